@@ -31,6 +31,7 @@ bench: $(VENV)/.dev  ## Measure cost and speed; needs an idle machine
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/fit.py
+	$(BIN)/python benchmarks/guard.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

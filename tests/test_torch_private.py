@@ -182,3 +182,49 @@ def test_cudas_private_names_and_the_in_process_loader():
     assert hasattr(torch.cuda, internals.CUDA_INITIALISER)
     assert all(hasattr(torch.cuda.memory, name) for name in internals.CUDA_SNAPSHOT_FUNCTIONS)
     assert next(internals.iterate_in_process(torch.utils.data.DataLoader([7]))).item() == 7
+
+
+def test_buffers_and_batch_norm():
+    module = torch.nn.BatchNorm1d(2)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+
+    assert torch_private.own_buffers(module)["running_mean"] is module.running_mean
+    assert torch_private.is_persistent(module, "running_mean") and not torch_private.is_persistent(module, "cache")
+    assert all(issubclass(kind, torch_private.BatchNorm) for kind in (torch.nn.SyncBatchNorm, torch.nn.LazyBatchNorm2d))
+
+
+def test_each_nested_backward_call_has_an_id_of_its_own():
+    weight, ids = torch.ones(1, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(lambda _: ids.append(torch_private.current_backward_id()))
+
+    checkpoint(lambda x: x * weight, weight * 2, use_reentrant=True).backward()
+
+    assert len(set(ids)) == 2 and torch_private.current_backward_id() == -1
+
+
+def test_a_friendly_mode_sees_signatures_and_leaves_the_compiler_on():
+    graphs, seen = [], []
+
+    class Mode(torch_private.CompilerFriendlyMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(torch_private.signature_of(op))
+            return op(*args, **kwargs or {})
+
+    with Mode():
+        torch.compile(lambda x: x.neg(), backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
+
+    assert len(graphs) == 1 and ("aten::neg", ["self"]) in seen
+
+
+def test_ddps_forward_and_extensions():
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        assert torch_private.ddp_extension(ddp) is None
+        ddp.register_comm_hook(None, lambda state, bucket: None)
+        assert torch_private.ddp_extension(ddp) == "a communication hook"
+        ddp.device_ids = [0]  # as on a GPU, where DDP moves the inputs
+        assert torch_private.forward_without_reducer(ddp, torch.zeros(1)) == ddp.module.bias
+    finally:
+        distributed.destroy_process_group()

@@ -7,16 +7,20 @@ if TYPE_CHECKING:
     from oomwise._api import explain, simulated_gpu, watch
     from oomwise._errors import OomwiseError
     from oomwise.diagnose.findings import Finding, Report
+    from oomwise.integrations.protect import protect
+    from oomwise.prevent.guard import Guard
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "OomwiseError", "Report", "explain", "simulated_gpu", "watch"]
+__all__ = ["Finding", "Guard", "OomwiseError", "Report", "explain", "protect", "simulated_gpu", "watch"]
 
 # Every watched process imports this package, so it loads nothing until a name is used.
 _HOMES = {
     "Finding": "oomwise.diagnose.findings",
+    "Guard": "oomwise.prevent.guard",
     "OomwiseError": "oomwise._errors",
     "Report": "oomwise.diagnose.findings",
     "explain": "oomwise._api",
+    "protect": "oomwise.integrations.protect",
     "simulated_gpu": "oomwise._api",
     "watch": "oomwise._api",
 }

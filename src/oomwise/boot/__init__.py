@@ -10,12 +10,19 @@ LAUNCH_VARIABLE = "OOMWISE_LAUNCH"
 TRACE_VARIABLE = "OOMWISE_TRACE"
 SIMULATE_VARIABLE = "OOMWISE_SIMULATED_BYTES"
 FIT_VARIABLE = "OOMWISE_FIT"
+PROTECT_VARIABLE = "OOMWISE_PROTECT"
 
 # Each framework's module that we patch, and the integration that does it.
 FRAMEWORKS = {
     "optuna.study.study": "optuna",
     "safetensors.torch": "safetensors",
     "transformers.trainer_callback": "transformers",
+}
+# The same for each module whose `Trainer` can be protected.
+PROTECTED = {
+    "lightning.pytorch.trainer.trainer": "lightning",
+    "pytorch_lightning.trainer.trainer": "lightning",
+    "transformers.trainer": "hugging_face",
 }
 
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
@@ -52,4 +59,10 @@ def arm() -> None:
             when_imported(
                 "torch",
                 lambda _: importlib.import_module("oomwise.rehearse.simulation").simulating(int(capacity)),
+            )
+        if os.environ.get(PROTECT_VARIABLE):
+            for name in PROTECTED:
+                expect(name)
+            when_imported(
+                "torch", lambda _: importlib.import_module("oomwise.integrations.protect").protect_everything()
             )

@@ -9,7 +9,7 @@ import click
 
 from oomwise._errors import OomwiseError, say
 from oomwise._sizes import parse_size
-from oomwise.boot import SIMULATE_VARIABLE
+from oomwise.boot import PROTECT_VARIABLE, SIMULATE_VARIABLE
 
 if TYPE_CHECKING:
     from oomwise.supervise.job import Job
@@ -67,6 +67,7 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
     "--simulate-gpu", metavar="SIZE", help="Compute on the CPU, and run out of memory as a GPU of SIZE would."
 )
 @click.option("--trace", is_flag=True, help="Keep the GPU allocator's recent history too.")
+@click.option("--protect", is_flag=True, help="Make a framework's steps survive running out of memory.")
 @click.option("--strict", is_flag=True, help="Exit with 3 if a job that succeeded has a finding.")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
 def run(
@@ -74,6 +75,7 @@ def run(
     host_limit: str | None,
     simulate_gpu: str | None,
     trace: bool,
+    protect: bool,
     strict: bool,
     words: tuple[str, ...],
 ) -> int:
@@ -85,4 +87,6 @@ def run(
 
         settings_from_environment(os.environ)  # to refuse bad ones before the job starts
         job.variables.update({SIMULATE_VARIABLE: str(parse_size(simulate_gpu)), "CUDA_VISIBLE_DEVICES": ""})
+    if protect:
+        job.variables[PROTECT_VARIABLE] = "1"
     return run_and_report(job, out, host_limit_bytes, trace, strict)

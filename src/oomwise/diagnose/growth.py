@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -206,7 +207,10 @@ def _rounded(number: int) -> int:
 
 def find_growths(subject: Subject) -> list[Growth]:
     by_path: dict[str, list[Sighting]] = {}
-    for before, census in zip(subject.censuses, subject.censuses[1:], strict=False):
+    # A failure's census sees the middle of a step, and counts only where there is no later one to be had.
+    censuses = [census for census in subject.censuses[:-1] if census.trigger != "failure"]
+    censuses += [census for census in subject.censuses[-1:] if census.trigger != "failure" or subject.death]
+    for before, census in itertools.pairwise(censuses):
         for holder in census.holders:
             if holder.before is not None:
                 by_path.setdefault(holder.path, []).append(Sighting(before, census, holder))

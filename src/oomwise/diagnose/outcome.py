@@ -6,7 +6,7 @@ from oomwise._sizes import format_size
 from oomwise.diagnose.subject import Subject
 from oomwise.diagnose.wording import count, describe_limit
 from oomwise.evidence.recording import LaunchLog
-from oomwise.evidence.records import HOST, SIMULATED, Ending, Exit, Failure, Sample
+from oomwise.evidence.records import HOST, SIMULATED, Ending, Exit, Failure, Rescue, Sample
 
 _KILLS = {
     "host-limit": "was killed at its --host-limit",
@@ -84,7 +84,11 @@ def caveats(launch: LaunchLog, subjects: list[Subject]) -> Iterator[str]:
         yield f"This system does not show {', '.join(launch.header.missing)}; shared pages count once for each process."
     for subject in subjects:
         failures = subject.process.all(Failure)
-        if failures and subject.death is None:
+        if rescue := subject.process.last(Rescue):
+            rank = subject.process.header.rank
+            whose = "" if rank is None else f" on rank {rank}"
+            yield f"oomwise rescued {count(rescue.number, 'batch')}{whose} from running out of memory."
+        elif failures and subject.death is None:
             yield f"The job survived {count(len(failures), 'failed allocation')}, the first at {failures[0].location}."
         if failures and failures[-1].snapshot:
             yield f"The allocator's snapshot at the failure is {failures[-1].snapshot}, in the recording's folder."

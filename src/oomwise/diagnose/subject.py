@@ -55,7 +55,8 @@ class Death:
 
 
 class Subject:
-    def __init__(self, launch: LaunchLog, process: ProcessLog) -> None:
+    def __init__(self, launch: LaunchLog, process: ProcessLog, dies_at_last_failure: bool = False) -> None:
+        self._dies_at_last_failure = dies_at_last_failure
         self.launch = launch
         self.process = process
         self.steps = [block for block in process.all(Block) if not block.evaluation]
@@ -80,7 +81,7 @@ class Subject:
     @functools.cached_property
     def death(self) -> Death | None:
         failure, ended = self.process.last(Failure), self.process.last(Exit)
-        if failure is not None and self._was_fatal(failure, ended):
+        if failure is not None and (self._dies_at_last_failure or self._was_fatal(failure, ended)):
             needed = footprint(failure.device, Level(failure.allocated, failure.reserved)) + (failure.requested or 0)
             return Death(failure.device, failure.step, failure.phase, needed, failure.location, failure)
         if not was_killed_for_memory(self.launch) or (ended is not None and ended.error is None):

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from oomwise.diagnose import rescues
 from oomwise.diagnose.findings import Finding, Report, Result
 from oomwise.diagnose.growth import Kind, find_growths
 from oomwise.diagnose.outcome import caveats, describe_outcome
@@ -86,10 +87,25 @@ def _diagnose_process(subject: Subject, explain_kill: bool) -> Iterator[Result]:
     death = subject.death
     if death is not None and (death.failure or explain_kill):
         findings = _explain_death(subject, death, findings)
+    elif death is None and (rescued := _explain_rescues(subject)):
+        causes = {finding.cause for finding in rescued}
+        findings = rescued + [finding for finding in findings if finding.cause not in causes]
     elif death is None and not findings:
         for device in filter(subject.is_near_limit, subject.devices):
             yield next(_training_costs(subject, device), None) or exhaustion.diagnose_nearly_full(subject, device)
     yield from findings
+
+
+def _explain_rescues(subject: Subject) -> list[Finding]:
+    """The verdict that the run would have had, if a rescued failure had ended it."""
+    findings: dict[str, Finding] = {}
+    for earlier, rescue in rescues.moments_of_failure(subject):
+        assert earlier.death is not None
+        results = [result for result in _apply_rules(earlier) if isinstance(result, Finding)]
+        cause = _explain_death(earlier, earlier.death, sorted(results, key=_precedence))[0]
+        cause.evidence.append(rescues.describe(rescue))
+        findings.setdefault(cause.cause, cause)
+    return list(findings.values())
 
 
 def _apply_rules(subject: Subject) -> Iterator[Result]:

@@ -20,9 +20,11 @@ class Log:
 
     def __init__(self) -> None:
         self._records: defaultdict[type, list[Any]] = defaultdict(list)
+        self.in_order: list[object] = []
 
     def add(self, record: object) -> None:
         self._records[type(record)].append(record)
+        self.in_order.append(record)
 
     def all(self, kind: type[R]) -> list[R]:
         return self._records[kind]
@@ -37,6 +39,13 @@ class ProcessLog(Log):
         super().__init__()
         self.header = header
         self._folder = folder
+
+    def first(self, count: int) -> "ProcessLog":
+        """The log as it was when it had that many records."""
+        earlier = ProcessLog(self.header, self._folder)
+        for record in self.in_order[:count]:
+            earlier.add(record)
+        return earlier
 
     def snapshot(self, name: str) -> "Snapshot | None":
         """Read only on demand, since it is large. None if it is lost or was cut short."""

@@ -285,6 +285,18 @@ class Failure:
 
 
 @dataclass
+class Rescue:
+    """A protected batch got through after `failures` OOMs. With none, its size was known to be too large."""
+
+    step: int
+    number: int
+    parts: int
+    windows: int
+    failures: int
+    evaluation: bool = False
+
+
+@dataclass
 class Exit:
     step: int
     memory: Levels
@@ -308,6 +320,7 @@ KINDS: dict[str, type] = {
     "phase": Phase,
     "plan": Plan,
     "process": Process,
+    "rescue": Rescue,
     "sample": Sample,
     "trial": Trial,
     "workers": Workers,

@@ -1,11 +1,13 @@
 """Delivers events from the hooks to each recording in progress, out of sight of the job and its compiler."""
 
 import atexit
+import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
 import threading
+from collections.abc import Iterator
 
 import torch
 
@@ -61,6 +63,16 @@ def notify(event: str, *arguments: object, only: Probe | None = None) -> int:
     finally:
         if callback is not None:
             torch_private.swap_dynamo_callback(callback)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For passes of our own, which are neither steps of the job nor its evaluation."""
+    earlier, state.in_backward = state.in_backward, True
+    try:
+        yield
+    finally:
+        state.in_backward = earlier
 
 
 def close(probe: Probe, error: BaseException | None) -> None:

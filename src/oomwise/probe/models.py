@@ -32,8 +32,9 @@ class KnownModule:
     announced: bool = False
 
 
-def _modules(root: torch.nn.Module) -> list[torch.nn.Module]:
-    found, seen = [root], {id(root)}
+def modules_under(*roots: torch.nn.Module) -> list[torch.nn.Module]:
+    """Runs none of the user's code, and is several times faster than `modules()`."""
+    found, seen = list({id(root): root for root in roots}.values()), set(map(id, roots))
     for module in found:
         for child in torch_private.submodules(module):
             if id(child) not in seen:
@@ -43,7 +44,7 @@ def _modules(root: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def _parameters(root: torch.nn.Module) -> list[torch.Tensor]:
-    owned = (parameter for module in _modules(root) for parameter in torch_private.own_parameters(module))
+    owned = (parameter for module in modules_under(root) for parameter in torch_private.own_parameters(module))
     return list({id(parameter): parameter for parameter in owned}.values())
 
 
@@ -75,7 +76,7 @@ def is_low_precision(root: torch.nn.Module) -> bool:
 
 
 def is_checkpointed(root: torch.nn.Module) -> bool:
-    for module in _modules(root):
+    for module in modules_under(root):
         forward = class_attribute(type(module), "forward")
         names = forward.__code__.co_names if type(forward) is FunctionType else ()
         if attributes(module).get("gradient_checkpointing") is True or not _CHECKPOINTING_NAMES.isdisjoint(names):
@@ -85,7 +86,7 @@ def is_checkpointed(root: torch.nn.Module) -> bool:
 
 def _vocabulary(root: torch.nn.Module) -> int | None:
     """The size of an output layer that has one row for each row of an embedding."""
-    settings = [attributes(module) for module in _modules(root)]
+    settings = [attributes(module) for module in modules_under(root)]
     embedded, projected = (
         {entry[name] for entry in settings if type(entry.get(name)) is int}
         for name in ("num_embeddings", "out_features")
@@ -98,6 +99,9 @@ class Models:
         self._modules: dict[int, KnownModule] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Any], int]] = {}
         self.any_optimizer = torch_private.any_optimizer_was_made()
+
+    def called(self) -> list[torch.nn.Module]:
+        return [module for known in self._modules.values() if (module := known.ref()) is not None]
 
     def identify(self, module: torch.nn.Module) -> KnownModule:
         known = self._modules.get(id(module))

@@ -94,7 +94,9 @@ class Surveyor:
             search.search_variables()
             census.heap_free = self._meter.host.heap_free_bytes
             first_seen = self._search_further(search, census)
-            census.holders = self._changes.holders(search, first_seen)
+            # The job may survive a failure, and what a step holds halfway through is no baseline.
+            changes = self._changes.fork() if census.trigger == "failure" else self._changes
+            census.holders = changes.holders(search, first_seen)
             census.roles = self._roles(search)
             if is_mid_step:
                 _count_the_rest_as_activations(census, search)

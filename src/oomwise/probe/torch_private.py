@@ -1,16 +1,20 @@
 """Every use of PyTorch's private API. tests/test_torch_private.py pins each one."""
 
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomwise.probe.shield import let_through_if_the_jobs
 
 _C: Any = torch._C
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+BatchNorm = _BatchNorm
 
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 # Given None, Dynamo stops looking at new frames in this thread. Returns the callback that was set.
@@ -64,6 +68,60 @@ def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
     return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+# Differs for each nested backward call, and is -1 outside of one.
+current_backward_id: Callable[[], int] = _C._current_graph_task_id
+
+
+class CompilerFriendlyMode(TorchDispatchMode):
+    """A plain dispatch mode turns `torch.compile` off for the frames that it meets, for good."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard against the compiler would import it, at a moment when memory is short
+
+    def __init_subclass__(cls) -> None:
+        hide_from_dynamo(cls.__torch_dispatch__.__code__)
+
+
+def signature_of(op: Any) -> tuple[str, list[str]]:
+    """An operator's name and those of its arguments."""
+    schema = getattr(op, "_schema", None)
+    return (schema.name, [argument.name for argument in schema.arguments]) if schema else ("", [])
+
+
+def forward_without_reducer(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What DDP's `forward` does, less everything that involves the other ranks."""
+    if ddp.device_ids:
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        [args], [kwargs] = importlib.import_module("torch.distributed.utils")._to_kwargs(args, kwargs, device, False)
+    return ddp.module(*args, **kwargs)
+
+
+def ddp_extension(ddp: Any) -> str | None:
+    """A feature that only DDP's own reducer carries out."""
+    features = {
+        "a communication hook": getattr(ddp, "_comm_hooks", None),
+        "join()": ddp._join_config.enable,
+        "its own mixed precision": ddp.mixed_precision,
+        "a delayed all-reduce": ddp._delay_all_reduce_params,
+    }
+    return next((name for name, is_on in features.items() if is_on), None)
 
 
 @functools.cache

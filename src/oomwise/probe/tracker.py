@@ -65,7 +65,7 @@ class Tracker:
         self._timeline = Timeline(write, self._meter, self._checkpoints.note_peaks)
         self._grad_passes = GradPasses(write)
         self._snapshots = failures.Snapshots(self._writer.stem)
-        self._throttles = {kind: Throttle() for kind in ("model", "trial", "workers", "failure")}
+        self._throttles = {kind: Throttle() for kind in ("model", "trial", "workers", "failure", "rescue")}
         self._step_ratchet, self._evaluation_ratchet = Ratchet(_STEP_RISE_BYTES), Ratchet(_EVALUATION_RISE_BYTES)
         self._step_inputs, self._pass_inputs = inputs.InputHistory(), inputs.InputHistory()
         self._lead_module: models.KnownModule | None = None
@@ -79,6 +79,8 @@ class Tracker:
         self._has_new_optimizer = False
         self._datasets: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._last_failure: tuple[object, ...] = ()
+        self._rescues, self._is_rescuing = 0, False
+        self._unwritten_rescue: records.Rescue | None = None
 
     def forward_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
         if torch.compiler.is_compiling() or torch_private.is_jit_tracing():  # its tensors are not real
@@ -298,7 +300,7 @@ class Tracker:
         # One failure reaches us from the allocator, from each hook that it passes, and at exit.
         identity = (self._steps, self._timeline.passes.count, failure.device)
         is_repeat = error is not None and identity == self._last_failure
-        if is_repeat or not (self._throttles["failure"].allows() or is_fatal):
+        if is_repeat or self._is_rescuing or not (self._throttles["failure"].allows() or is_fatal):
             return
         self._last_failure = identity
         census, frames = self._census("failure"), failures.unwound_frames(error) if error else []
@@ -310,8 +312,27 @@ class Tracker:
         self._write(failure)
         self._surveyor.take_census(census, unwound=frames, is_mid_step=failure.phase in _MODEL_PHASES)
 
+    def models_wanted(self, models: list[torch.nn.Module]) -> None:
+        models += self._models.called()
+
+    def rescue_started(self) -> None:
+        """The failures that a rescue meets on its way say nothing new about the job."""
+        self._is_rescuing = True
+
+    def rescue_ended(self) -> None:
+        self._is_rescuing = False
+
+    def rescued(self, rescue: records.Rescue) -> None:
+        self._rescues += 1
+        rescue.step, rescue.number, self._unwritten_rescue = self._steps, self._rescues, rescue
+        if self._throttles["rescue"].allows():
+            self._write(rescue)
+            self._unwritten_rescue = None
+
     def closing(self, error: BaseException | None) -> None:
         out_of_memory = error is not None and self.error_raised(error, is_fatal=True)
+        if self._unwritten_rescue is not None:  # its number is the total
+            self._write(self._unwritten_rescue)
         self._grad_passes.settle()
         self._timeline.close()
         self._checkpoints.review(self._steps, after_step=False)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomwise._errors import OomwiseError
 from oomwise.boot.imports import when_imported
+from oomwise.probe import torch_private
 from oomwise.rehearse.patches import Function, Patches
 
 CUDA_INITIALISER = "_lazy_init"
@@ -51,7 +52,7 @@ def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def is_in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+    return torch_private.current_backward_id() != -1
 
 
 def default_device() -> torch.device | None:

@@ -44,6 +44,12 @@ class Changes:
         self._previous = {path: _size(node) for path, node in nodes.items()}
         return holders
 
+    def fork(self) -> "Changes":
+        """For a search that the next one will not be compared with."""
+        aside = Changes()
+        aside._previous, aside._followed = self._previous, dict(self._followed)
+        return aside
+
     def _before(self, path: str) -> _Size:
         return (self._previous or {}).get(path, _NOTHING)
 

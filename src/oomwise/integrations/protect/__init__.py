@@ -1,0 +1,54 @@
+"""`oomwise.protect` and `run --protect`: the cures, applied to a framework's own loop."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any, TypeVar
+
+from oomwise._errors import OomwiseError
+from oomwise.boot import PROTECTED
+from oomwise.boot.imports import when_imported
+from oomwise.integrations.protect import marks, plain_loop
+
+T = TypeVar("T")
+
+
+def protect(trainer: T) -> T:
+    """Make a trainer's steps and evaluation batches survive running out of memory. Returns the trainer.
+
+    It takes Hugging Face's Trainer and its subclasses, Lightning's, or a SentenceTransformer before its `fit`.
+    """
+    kinds = () if isinstance(trainer, type) else type(trainer).__mro__
+    for kind in kinds:
+        if kind.__name__ == "Trainer" and kind.__module__ in PROTECTED:
+            if refusal := _integration(kind.__module__).refusal(trainer):
+                raise OomwiseError(f"{refusal}: leave protect() out, and use a smaller batch")
+            marks.mark(trainer, marks.Mark(_install, kind.__module__))
+            return trainer
+    if hasattr(trainer, "fit") and any(kind.__module__.startswith("sentence_transformers.") for kind in kinds):
+        marks.mark(trainer, marks.Mark(_install, "transformers.trainer"))
+        return trainer
+    raise OomwiseError(
+        f"protect() got a {type(trainer).__name__}: pass a Hugging Face or Lightning Trainer, "
+        "or use oomwise.Guard in a loop of your own"
+    )
+
+
+def protect_everything() -> None:
+    marks.everything.is_marked = True
+    plain_loop.install()
+    for name in PROTECTED:
+        when_imported(name, _patch)
+
+
+def _integration(module_name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{PROTECTED[module_name]}")
+
+
+def _install(module_name: str) -> None:
+    _patch(importlib.import_module(module_name))
+
+
+@functools.cache
+def _patch(module: ModuleType) -> None:
+    _integration(module.__name__).install(module.Trainer)

@@ -1,0 +1,186 @@
+"""Protects Lightning's automatic optimization and its evaluation. Its hooks run once for each batch, in their order."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from oomwise.integrations.protect import deferred, marks
+from oomwise.prevent.shadow import shadowed
+from oomwise.prevent.step import ooms, refusals
+from oomwise.prevent.step.protector import Protector
+from oomwise.prevent.step.work import Outcome, Undo, Unrepeatable, Work
+from oomwise.probe.hooks import Function, patch
+from oomwise.probe.models import modules_under
+
+_STRATEGIES = {
+    "FSDPStrategy": "FSDP",
+    "DeepSpeedStrategy": "DeepSpeed",
+    "ModelParallelStrategy": "FSDP or tensor parallelism",
+    "XLAStrategy": "XLA",
+}
+_EVALUATION_STEPS = ("validation_step", "test_step", "predict_step")
+_METRIC_ATTRIBUTES = ("_update_count", "_computed", "_forward_cache")
+
+
+def install(trainer_class: type) -> None:
+    patch(trainer_class, "_run_stage", _wrap_run_stage)
+
+
+def refusal(trainer: Any) -> str | None:
+    names = (_STRATEGIES[kind.__name__] for kind in type(trainer.strategy).__mro__ if kind.__name__ in _STRATEGIES)
+    return next(map(refusals.describe_refusal, names), None)
+
+
+def _wrap_run_stage(original: Function) -> Function:
+    def run_stage(trainer: Any) -> Any:
+        mark = marks.mark_of(trainer)
+        with contextlib.ExitStack() as stack:
+            if mark and (reason := refusal(trainer) or mark.training.refusal(trainer.strategy.model)):
+                mark.say_once(f"{reason}; training goes on without protection")
+            elif mark:
+                if trainer.training and not trainer.lightning_module.automatic_optimization:
+                    mark.say_once("steps under manual optimization are not protected: use oomwise.Guard in them")
+                loop, strategy = trainer.fit_loop.epoch_loop.automatic_optimization, trainer.strategy
+                make_closure = functools.partial(_make_closure, mark, loop, loop._make_closure)
+                stack.enter_context(shadowed(loop, "_make_closure", make_closure))
+                for name in _EVALUATION_STEPS:
+                    evaluate = functools.partial(_evaluate, mark, trainer, name, getattr(strategy, name))
+                    stack.enter_context(shadowed(strategy, name, evaluate))
+            return original(trainer)
+
+    return run_stage
+
+
+def _make_closure(mark: marks.Mark, loop: Any, original: Function, kwargs: Any, optimizer: Any, batch_idx: int) -> Any:
+    closure = original(kwargs, optimizer, batch_idx)
+    if "batch" not in kwargs or closure._backward_fn is None:
+        mark.say_once("a training_step that takes `dataloader_iter` is not protected: its batch cannot be run again")
+        return closure
+
+    def step() -> Any:
+        work = _Training(loop, kwargs, optimizer, closure._zero_grad_fn)
+        loss, extra = work.run(mark.training, kwargs["batch"])
+        work.end(loss)
+        return loop.output_result_cls(loss, extra=extra)
+
+    return type(closure)(step_fn=step)
+
+
+def _evaluate(mark: marks.Mark, trainer: Any, name: str, original: Function, batch: Any, *args: Any) -> Any:
+    if isinstance(batch, Iterator):
+        return original(batch, *args)
+    return _Evaluation(trainer, name, lambda part: original(part, *args)).run(mark.evaluation, batch)[1]
+
+
+class _LightningWork(Work):
+    def __init__(self, trainer: Any, hook: str) -> None:
+        self._trainer, self._module, self._hook = trainer, trainer.lightning_module, hook
+        self._metrics: list[Any] = [one for one in modules_under(self._module) if "_defaults" in vars(one)]
+        self._tallies = deferred.Tallies(self._module)
+        self.identity, self.step = hook, trainer.global_step + 1
+
+    def _call(self, part: Any) -> Outcome:
+        raise NotImplementedError
+
+    def run(self, protector: Protector, batch: Any) -> Outcome:
+        loss, outputs = protector.run([self._trainer.strategy.model], self, batch)
+        self._tallies.apply(outputs["tallies"], is_merged=self.was_split)
+        for index, value in outputs["metrics"].items():
+            self._metrics[index]._forward_cache = value
+        with shadowed(self._module, "_current_fx_name", self._hook):
+            deferred.make_calls(self._module, outputs["logged"])
+        return Outcome(loss, outputs["returned"])
+
+    def forward(self, part: Any, is_last: bool) -> Outcome:
+        module, caches = self._module, [metric._forward_cache for metric in self._metrics]
+        # Lightning does not put the hook's name back after an error.
+        with shadowed(module, "_current_fx_name", self._hook), deferred.calls_held_back(module, ["log"]) as calls:
+            try:
+                loss, returned = self._call(part)
+            except BaseException as error:
+                if ooms.device_that_ran_out(error) is None:  # a step may keep a record of its own OOMs
+                    self._tallies.take_back()
+                else:
+                    self._tallies = deferred.Tallies(module)
+                raise
+        # A metric's value for one batch is logged only in training.
+        fresh = {
+            index: metric._forward_cache
+            for index, metric in enumerate(self._metrics)
+            if self.trains and metric._forward_cache is not caches[index]
+        }
+        return Outcome(
+            loss, {"returned": returned, "logged": calls, "metrics": fresh, "tallies": self._tallies.take_back()}
+        )
+
+    def save_state(self) -> Undo:
+        """A metric of torchmetrics adds up over the parts by itself, and needs only to forget discarded passes."""
+        states = [(vars(metric), name) for metric in self._metrics for name in (*metric._defaults, *_METRIC_ATTRIBUTES)]
+        undos = [_save_entry(attributes, name) for attributes, name in states if name in attributes]
+
+        def undo() -> None:
+            for one in undos:
+                one()
+
+        return undo
+
+
+def _save_entry(attributes: dict[str, Any], name: str) -> Undo:
+    value = attributes[name]
+    content = (
+        value.detach().clone() if isinstance(value, torch.Tensor) else list(value) if type(value) is list else None
+    )
+
+    def undo() -> None:
+        attributes[name] = value
+        if isinstance(content, torch.Tensor):
+            value.data.copy_(content)
+        elif content is not None:
+            value[:] = content
+
+    return undo
+
+
+class _Training(_LightningWork):
+    def __init__(self, loop: Any, kwargs: Any, optimizer: Any, zero_grad: Callable[[], None] | None) -> None:
+        super().__init__(loop.trainer, "training_step")
+        self._loop, self._kwargs, self._optimizer, self._zero_grad = loop, kwargs, optimizer, zero_grad
+        self._precision = loop.trainer.strategy.precision_plugin
+        self._has_begun_backward = False
+
+    def _call(self, part: Any) -> Outcome:
+        hook = type(self._module).on_before_zero_grad
+        if self._has_begun_backward and self._zero_grad and "lightning" not in hook.__module__.partition(".")[0]:
+            raise Unrepeatable("on_before_zero_grad has run, and may have changed what the forward pass computes")
+        result = self._loop._training_step({**self._kwargs, "batch": part})
+        return Outcome(result.closure_loss, result.extra)
+
+    def backward(self, loss: torch.Tensor, is_real: bool) -> None:
+        if is_real and not self._has_begun_backward:
+            self._has_begun_backward = True
+            if self._zero_grad:
+                self._zero_grad()
+            loss = self._precision.pre_backward(loss, self._module)
+        elif scaler := getattr(self._precision, "scaler", None):
+            loss = scaler.scale(loss)
+        self._precision.backward(loss, self._module, self._optimizer)
+
+    def end(self, loss: torch.Tensor | None) -> None:
+        if loss is not None:
+            self._trainer.strategy.post_backward(self._precision.post_backward(loss, self._module))
+        elif self._zero_grad:
+            self._zero_grad()
+
+
+class _Evaluation(_LightningWork):
+    trains = False
+
+    def __init__(self, trainer: Any, hook: str, step: Callable[[Any], Any]) -> None:
+        super().__init__(trainer, hook)
+        self._step = step
+
+    def _call(self, part: Any) -> Outcome:
+        return Outcome(None, self._step(part))

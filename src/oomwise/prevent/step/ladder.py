@@ -1,0 +1,159 @@
+"""Gets one batch through by the cheapest way that is still right: as it is, again, in parts, or recomputed."""
+
+import functools
+from collections import deque
+from typing import Any, NamedTuple
+
+from oomwise.prevent.step import layouts, nests, ooms
+from oomwise.prevent.step.comparison import NotSeparable
+from oomwise.prevent.step.known_shapes import KnownShapes, Size, size_of
+from oomwise.prevent.step.ledger import Additions
+from oomwise.prevent.step.passes import Failed, Passes
+from oomwise.prevent.step.separability import Separability, Split
+from oomwise.prevent.step.shares import SAME, merge
+from oomwise.prevent.step.witnesses import Witnesses
+from oomwise.prevent.step.work import Outcome, Unrepeatable
+
+_WINDOWS = (3, 8, 24, 72)
+# More windows do nothing for a forward pass, which keeps no activations under any of them.
+_MOST_FORWARD_FAILURES = 2
+
+
+class _Piece(NamedTuple):
+    """`rows` is None for the whole batch."""
+
+    rows: range | None
+    left_out: Additions = frozenset()
+
+
+class Ladder:
+    def __init__(self, passes: Passes, separability: Separability, known: KnownShapes, batch: Any) -> None:
+        self._passes, self._separability, self._known = passes, separability, known
+        self._untouched: list[Any] = [batch]
+        self.batch = nests.in_new_containers(batch)
+        self._pending = deque([_Piece(None)])
+        self._done: list[tuple[range | None, Outcome]] = []
+        self._has_skipped = self._has_retried = False
+        self._forward_failures = 0
+        self.split: Split | None = None
+        self.why_not_split: str | None = None
+        self.windows = self.windows_tried = 0
+
+    @property
+    def parts(self) -> int:
+        return len(self._done)
+
+    @property
+    def has_added_gradients(self) -> bool:
+        return bool(self._done) or any(piece.left_out for piece in self._pending)
+
+    def climb(self) -> Outcome:
+        """Raises Unrepeatable when no way is left."""
+        while self._pending:
+            if self._as_it_is() or self._halve() or self._recompute():
+                continue
+            if not self._has_skipped:
+                raise Unrepeatable(self._describe_what_does_not_fit())
+            # What failed at an earlier step may fit now, and only a failure of this step may end it.
+            self._known.forget()
+            self._separability.forget()
+            self._has_skipped, self.why_not_split = False, None
+        return self._done[0][1] if self.split is None else ooms.insist(self._merged)
+
+    def _as_it_is(self) -> bool:
+        if self._is_known_to_fail(0):
+            return False
+        if self._attempt(0):
+            return True
+        if not self._has_retried:
+            self._has_retried = True
+            ooms.release_caches(thoroughly=False)
+            if self._attempt(0):
+                return True
+            if ooms.release_caches() and self._attempt(0):
+                return True
+        self._known.note_failure(self._size(), 0)
+        return False
+
+    def _halve(self) -> bool:
+        if self.split is None and self.why_not_split is None:
+            try:
+                self.split = self._separability.find_split(self._passes, self.batch)
+            except NotSeparable as objection:
+                self.why_not_split = str(objection)
+        if self.split is None:
+            return False
+        piece = self._pending[0]
+        rows = range(self.split.layout.rows) if piece.rows is None else piece.rows
+        if len(rows) == 1:
+            return False
+        middle = -(-len(rows) // 2)
+        self._pending[0] = piece._replace(rows=rows[middle:])
+        self._pending.appendleft(piece._replace(rows=rows[:middle]))
+        return True
+
+    def _recompute(self) -> bool:
+        self._forward_failures = 0
+        for windows in _WINDOWS if self._passes.work.trains else ():
+            if self._forward_failures < _MOST_FORWARD_FAILURES and not self._is_known_to_fail(windows):
+                self.windows_tried = max(self.windows_tried, windows)
+                if self._attempt(windows):
+                    self.windows = max(self.windows, windows)
+                    return True
+                self._known.note_failure(self._size(), windows)
+        return False
+
+    def _is_known_to_fail(self, windows: int) -> bool:
+        if not (self._known and self._known.will_fail(self._size(), windows)):
+            return False
+        self._has_skipped = self._passes.is_rescuing = True
+        self._untouched.clear()
+        return True
+
+    def _size(self) -> Size:
+        return ooms.insist(lambda: size_of(self._passes.work.identity, self._take(self._pending[0].rows)))
+
+    def _take(self, rows: range | None) -> Any:
+        return (
+            nests.in_new_containers(self.batch) if rows is None or self.split is None else self.split.layout.take(rows)
+        )
+
+    def _attempt(self, windows: int) -> bool:
+        rows, left_out = self._pending[0]
+        # The first pass gets the caller's own object, as it would without us.
+        take = self._untouched.pop if self._untouched else functools.partial(self._take, rows)
+        share = 1.0 if rows is None else ooms.insist(lambda: self._share(self._rule_for((0,)), rows))
+        result = self._passes.run(take, rows is None, len(self._pending) == 1, share, windows, left_out)
+        self._untouched.clear()
+        if isinstance(result, Failed):
+            self._pending[0] = _Piece(rows, left_out | result.additions)
+            self._forward_failures += not result.reached_backward
+            return False
+        self._done.append((self._pending.popleft().rows, result))
+        return True
+
+    def _rule_for(self, path: nests.Path) -> str:
+        assert self.split is not None
+        return self.split.rules.get(path, SAME)
+
+    def _share(self, rule: str, rows: range | None) -> float:
+        assert self.split is not None and rows is not None
+        return 1.0 if rule == SAME else self.split.shares.of(rule, rows, range(self.split.layout.rows))
+
+    def _merged(self) -> Outcome:
+        outcomes = [outcome for _, outcome in self._done]
+        merged: Outcome = merge(
+            outcomes, self._rule_for, lambda rule: [self._share(rule, rows) for rows, _ in self._done]
+        )
+        return merged
+
+    def _describe_what_does_not_fit(self) -> str:
+        rows = self._pending[0].rows
+        what = layouts.describe(ooms.insist(lambda: self._take(rows)))
+        layout = self.split.layout if self.split else next(iter(self._separability.layouts(self.batch)), None)
+        longest = ooms.insist(lambda: Witnesses(layout).longest_row()) if layout else None
+        if rows is not None:
+            padded = f"; it is padded to the length of sample {longest}" if longest not in (None, rows[0]) else ""
+            return f"sample {rows[0]} of the batch, counting from 0, does not fit alone ({what}){padded}"
+        culprit = "" if longest is None else f"; its longest sample is number {longest}, counting from 0"
+        return f"the batch does not fit ({what}){culprit}"

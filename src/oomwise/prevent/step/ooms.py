@@ -1,0 +1,64 @@
+"""Recognises a failed allocation, and gives back all that the failed pass held."""
+
+import contextlib
+import gc
+import traceback
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from oomwise.evidence.messages import SHARED_MEMORY, recognise
+from oomwise.evidence.records import HOST
+from oomwise.probe import accelerators
+from oomwise.probe.user_code import is_own_file
+
+T = TypeVar("T")
+_TRIES = 4
+
+
+def device_that_ran_out(error: BaseException) -> str | None:
+    """None for any other error, even one raised while an OOM was being handled."""
+    if isinstance(error, MemoryError):
+        return HOST
+    oom = recognise(str(error)) if isinstance(error, RuntimeError) else None
+    if oom is not None:
+        return None if oom.device == SHARED_MEMORY else oom.device
+    return "device" if isinstance(error, torch.cuda.OutOfMemoryError) else None
+
+
+def let_go_of_frames(error: BaseException) -> str:
+    """A traceback holds every activation of the failed pass. Returns it as text."""
+    frames = [entry for entry in traceback.extract_tb(error.__traceback__) if not is_own_file(entry.filename)]
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return "".join(traceback.format_list(frames))
+
+
+def drain_autograd() -> None:
+    """A failed backward pass leaves tasks in this thread's queue. They hold its graph until the next pass."""
+    with contextlib.suppress(RuntimeError, MemoryError), torch.inference_mode(False), torch.enable_grad():
+        start = torch.zeros(0, requires_grad=True, device="cpu")
+        torch.autograd.grad(start.view(0), start, start.detach())
+
+
+def release_caches(thoroughly: bool = True) -> bool:
+    """Returns whether it found garbage. A full collection takes a fifth of a second once a framework is loaded."""
+    found = gc.collect(2 if thoroughly else 1)
+    for backend in accelerators.built_backends().values():
+        if backend.is_initialized():
+            backend.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    return bool(found)
+
+
+def insist(action: Callable[[], T]) -> T:
+    """For small work of our own that can safely be done again."""
+    for failures in range(_TRIES - 1):
+        try:
+            return action()
+        except Exception as error:
+            if device_that_ran_out(error) is None:
+                raise
+        release_caches(thoroughly=failures > 0)
+    return action()

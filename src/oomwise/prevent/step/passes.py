@@ -1,0 +1,193 @@
+"""Runs one pass at a time over a batch or some of its rows. A pass that fails leaves no trace but its error."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from oomwise.prevent.step import modes, moments, nests, ooms
+from oomwise.prevent.step.comparison import NotSeparable, Trial
+from oomwise.prevent.step.ledger import Additions, Ledger, leaves_under
+from oomwise.prevent.step.recompute import Recomputation
+from oomwise.prevent.step.sketches import Sketcher
+from oomwise.prevent.step.work import Outcome, Unrepeatable, Work
+from oomwise.probe import events, torch_private
+
+Take = Callable[[], Any]
+_STEPS_OPTIMIZER = "an optimizer steps inside it, and a step cannot be taken back"
+
+
+@dataclass
+class Habits:
+    """What earlier steps have shown. `outside_leaves` get gradients without being parameters of the model."""
+
+    ledger: Ledger = field(default_factory=Ledger)
+    steady: set[Hashable] = field(default_factory=set)
+    walked: set[Hashable] = field(default_factory=set)
+    outside_leaves: weakref.WeakValueDictionary[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
+
+
+class Failed(NamedTuple):
+    additions: Additions
+    reached_backward: bool
+
+
+class Passes:
+    def __init__(self, habits: Habits, work: Work, modules: list[torch.nn.Module], batch: Any) -> None:
+        self._habits, self.work, self.modules = habits, work, modules
+        self._batch_tensors = nests.tensors(batch)
+        self._parameters = {id(one): one for module in modules for one in torch_private.own_parameters(module)}
+        self._devices = {one.device for one in self._parameters.values()}
+        self._loss: torch.Tensor | None = None
+        self._has_stepped = False
+        self.is_rescuing = False
+        self.first_error: BaseException | None = None
+        self.first_traceback = ""
+        self.failures = 0
+
+    def leaves(self) -> list[torch.Tensor]:
+        outside = [*self._habits.outside_leaves.values(), *(one for _, one in self._batch_tensors if one.is_leaf)]
+        return [one for one in (*self._parameters.values(), *outside) if one.requires_grad] if self.work.trains else []
+
+    def run(
+        self, take: Take, is_whole: bool, is_last: bool, share: float, windows: int, left_out: Additions
+    ) -> Outcome | Failed:
+        """A pass for real. `left_out` is what failed passes over these rows have added to gradients already."""
+        ledger, moment = self._habits.ledger, None
+        ledger.open(self.leaves())
+        try:
+            with self._precautions(windows):
+                moment = self._moment(is_whole)
+                outcome = self._forward(take, is_last, windows, moment)
+                if self._loss is not None and share:
+                    if self._find_outside_leaves(self._loss):
+                        ledger.open(self.leaves())
+                    with ledger.leaving_out(left_out, self.leaves() if left_out else []):
+                        self.work.backward(self._loss if share == 1 else self._loss * share, is_real=True)
+        except Exception as error:
+            if not self._is_noted_as_oom(error):
+                raise
+        else:
+            self._loss = None
+            if is_whole:
+                ooms.insist(moment.learn_what_is_steady)
+            return outcome
+        outcome = Outcome(None)
+        return self._clean_up(moment)
+
+    def _clean_up(self, moment: moments.Moment | None) -> Failed:
+        reached_backward = self._loss is not None
+        unknown = [] if self._loss is None else list(map(weakref.ref, self._unknown_leaves(self._loss)))
+        self._loss = None
+        additions = self._habits.ledger.close_after_failure()
+        ooms.drain_autograd()
+        if self._has_stepped:
+            raise Unrepeatable(_STEPS_OPTIMIZER)
+        if any((leaf := reference()) is not None and leaf.grad is not None for reference in unknown):
+            raise Unrepeatable("the loss has begun to train a tensor outside the model, which may have its gradient")
+        if moment is not None:
+            ooms.insist(moment.restore)
+        return Failed(additions, reached_backward)
+
+    def try_out(self, take: Take, with_gradients: bool, windows: int) -> Trial | None:
+        """A pass with dropout off that leaves nothing behind. None if it does not fit."""
+        moment, sketcher, mode = ooms.insist(lambda: self._moment(False)), Sketcher(), modes.WithoutDropout()
+        outcome, objection = None, None
+        try:
+            sketcher.include(self.leaves())
+            with events.unobserved(), self._precautions(windows=1), mode, torch.set_grad_enabled(with_gradients):
+                outcome = nests.transform(self._forward(take, False, windows, moment), _to_host)
+                if self._loss is not None and with_gradients:
+                    self._find_outside_leaves(self._loss)
+                    sketcher.include(self.leaves())
+                    self.work.backward(self._loss, is_real=False)
+            if buffer := moment.changed_buffer():
+                objection = f"each pass changes {buffer}"
+        except Exception as error:
+            outcome = None
+            if isinstance(error, Unrepeatable):
+                objection = str(error)
+            elif not self._is_noted_as_oom(error):
+                objection = f"it raises {type(error).__name__} on a part of the batch"
+        finally:
+            self._loss = None
+            sketcher.put_back()
+        ooms.drain_autograd()
+        ooms.insist(moment.restore)
+        if objection:
+            raise NotSeparable(objection)
+        return None if outcome is None else Trial(outcome, sketcher.result(), mode.precisions)
+
+    def _forward(self, take: Take, is_last: bool, windows: int, moment: moments.Moment) -> Outcome:
+        def rerun() -> None:
+            later = self._moment(False)
+            try:
+                moment.restore()
+                self.work.forward(take(), is_last)
+            finally:
+                ooms.insist(later.restore)
+
+        with Recomputation(windows, rerun, self._lasting()).recording() if windows else contextlib.nullcontext():
+            outcome = self.work.forward(take(), is_last)
+        detached: Outcome = nests.detached(outcome)
+        self._loss = outcome.loss if self.work.trains else None
+        return detached
+
+    def _lasting(self) -> list[torch.Tensor]:
+        buffers = (one.tensor for one in moments.watch_buffers(self.modules))
+        return [*self._parameters.values(), *buffers]
+
+    def _moment(self, with_batch: bool) -> moments.Moment:
+        watched = list(moments.watch_buffers(self.modules))
+        if with_batch:
+            watched += moments.watch_batch(self.work.identity, self._batch_tensors)
+        undos = [moments.save_random_state(self._devices), self.work.save_state()]
+        return moments.Moment(watched, self._habits.steady, undos)
+
+    @contextlib.contextmanager
+    def _precautions(self, windows: int) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_pre_hook(self._optimizer_steps))
+            if windows:
+                stack.enter_context(modes.uncompiled())
+            if self.is_rescuing:
+                stack.enter_context(modes.alone())
+            yield
+
+    def _optimizer_steps(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if any(id(one) in self._parameters for group in optimizer.param_groups for one in group["params"]):
+            if self.is_rescuing:
+                raise Unrepeatable(_STEPS_OPTIMIZER)
+            self._has_stepped = True
+
+    def _unknown_leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        known = set(map(id, self.leaves()))
+        return [leaf for leaf in leaves_under(loss) if id(leaf) not in known]
+
+    def _find_outside_leaves(self, loss: torch.Tensor) -> bool:
+        """Walking the graph is too slow for every step."""
+        if self.work.identity in self._habits.walked and not self.is_rescuing:
+            return False
+        self._habits.walked.add(self.work.identity)
+        found = self._unknown_leaves(loss)
+        self._habits.outside_leaves.update({id(leaf): leaf for leaf in found})
+        return bool(found)
+
+    def _is_noted_as_oom(self, error: Exception) -> bool:
+        if ooms.device_that_ran_out(error) is None:
+            return False
+        events.notify("error_raised", error)
+        events.notify("rescue_started")
+        self.failures, self.is_rescuing = self.failures + 1, True
+        text = ooms.let_go_of_frames(error)
+        if self.first_error is None:
+            self.first_error, self.first_traceback = error, text
+        return True
+
+
+def _to_host(_: nests.Path, leaf: Any) -> Any:
+    return moments.host_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf

@@ -1,0 +1,93 @@
+"""Takes a model's batches through their passes. `Guard` and each framework's protection are built on it."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from oomwise._errors import OomwiseError
+from oomwise.prevent.step import nests, ooms, refusals
+from oomwise.prevent.step.account import Account
+from oomwise.prevent.step.known_shapes import KnownShapes
+from oomwise.prevent.step.ladder import Ladder
+from oomwise.prevent.step.passes import Habits, Passes
+from oomwise.prevent.step.ranks import Ranks
+from oomwise.prevent.step.separability import Options, Separability
+from oomwise.prevent.step.work import Outcome, Unrepeatable, Work
+from oomwise.probe import events
+from oomwise.probe.models import modules_under
+
+
+class Protector:
+    steps_in_progress: ClassVar[int] = 0
+
+    def __init__(self, options: Options | None = None) -> None:
+        self._habits, self._known, self._account = Habits(), KnownShapes(), Account()
+        self._separability = Separability(options or Options(), self._known)
+        self._refusals: weakref.WeakKeyDictionary[torch.nn.Module, str | None] = weakref.WeakKeyDictionary()
+        weakref.finalize(self, self._habits.ledger.unhook)
+
+    def refusal(self, model: torch.nn.Module) -> str | None:
+        if model not in self._refusals:
+            name = refusals.name_what_is_unsupported(model.modules())
+            self._refusals[model] = name and refusals.describe_refusal(name)
+        return self._refusals[model]
+
+    def run(self, roots: list[torch.nn.Module], work: Work, batch: Any) -> Outcome:
+        """Returns the whole batch's outcome, detached."""
+        modules = modules_under(*roots)
+        self._account.batches += 1
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                if isinstance(module, DistributedDataParallel):
+                    if name := refusals.name_what_is_unsupported([module]):
+                        raise OomwiseError(f"{refusals.describe_refusal(name)}: call backward() yourself")
+                    ranks = Ranks(module)
+                    stack.enter_context(ranks.apart(work.trains))
+                    work.roll_calls = [*work.roll_calls, ranks.call_the_roll] if work.trains else []
+            stack.enter_context(self._in_progress())
+            with _cut_from_upstream(batch) as own_batch:
+                return self._run_alone(Passes(self._habits, work, modules, own_batch), own_batch)
+
+    @contextlib.contextmanager
+    def _in_progress(self) -> Iterator[None]:
+        Protector.steps_in_progress += 1
+        try:
+            yield
+        finally:
+            Protector.steps_in_progress -= 1
+            self._habits.ledger.close()
+
+    def _run_alone(self, passes: Passes, batch: Any) -> Outcome:
+        ladder, leaves = Ladder(passes, self._separability, self._known, batch), passes.leaves()
+        empty = [leaf for leaf in leaves if leaf.grad is None]
+        try:
+            outcome = ladder.climb()
+        except Unrepeatable as objection:
+            reason = str(objection)
+        else:
+            passes.work.was_split = ladder.split is not None
+            if passes.is_rescuing:
+                self._account.rescued(passes, ladder)
+            elif self._account.batches.bit_count() == 1:  # ever more rarely, so that it costs nothing
+                ooms.insist(lambda: self._separability.keep_spare(passes.work.identity, ladder.batch))
+            return outcome
+        finally:
+            if passes.failures:
+                events.notify("rescue_ended")
+        for leaf in empty:
+            leaf.grad = None
+        error = self._account.give_up(passes, ladder, reason, len(empty) < len(leaves))
+        raise error or torch.cuda.OutOfMemoryError(f"a batch of this size has run out of memory before, and {reason}")
+
+
+@contextlib.contextmanager
+def _cut_from_upstream(batch: Any) -> Iterator[Any]:
+    """The graph behind a batch can be walked back only once, so it waits for the whole batch's gradient."""
+    cuts = {path: (one, one.detach().requires_grad_()) for path, one in nests.tensors(batch) if one.grad_fn is not None}
+    yield nests.transform(batch, lambda path, leaf: cuts[path][1] if path in cuts else leaf) if cuts else batch
+    if reached := [(upstream, cut.grad) for upstream, cut in cuts.values() if cut.grad is not None]:
+        torch.autograd.backward([upstream for upstream, _ in reached], [gradient for _, gradient in reached])

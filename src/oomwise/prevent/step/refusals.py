@@ -1,0 +1,35 @@
+"""Set-ups in which one rank cannot repeat a pass alone."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from oomwise.probe import torch_private
+
+_ENGINES = {
+    "FullyShardedDataParallel": "FSDP",
+    "FSDPModule": "FSDP",
+    "XlaFullyShardedDataParallel": "FSDP",
+    "DeepSpeedEngine": "DeepSpeed",
+}
+
+
+def name_what_is_unsupported(modules: Iterable[torch.nn.Module]) -> str | None:
+    for module in modules:
+        if engine := next(
+            (_ENGINES[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _ENGINES), None
+        ):
+            return engine
+        if isinstance(module, DistributedDataParallel) and (feature := torch_private.ddp_extension(module)):
+            return f"DDP with {feature}"
+        for parameter in torch_private.own_parameters(module):
+            if hasattr(parameter, "ds_id"):
+                return "DeepSpeed"
+            if type(parameter).__name__ == "DTensor":
+                return "tensor parallelism"
+    return None
+
+
+def describe_refusal(name: str) -> str:
+    return f"a step under {name} cannot be protected, since one rank cannot repeat a pass alone there"

@@ -1,0 +1,485 @@
+"""`Guard` leaves the gradients of the unsplit step, wherever memory runs out."""
+
+import copy
+import gc
+import random
+import sys
+import weakref
+
+import pytest
+import torch
+from guard_harness import (
+    Cap,
+    FailAt,
+    Language,
+    error_of,
+    gradients,
+    language_batch,
+    oom,
+    plain_gradients,
+    refusing,
+    tokens_in,
+)
+from torch import nn
+from torch.nn import functional as F
+
+import oomwise
+
+EARLIER, BATCH = language_batch(seed=1), language_batch()
+ACTIVATIONS_DOMINATE = language_batch(rows=8, length=96)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each rescue collects garbage, and the test process holds every framework."""
+    with FailAt():  # the first dispatch mode imports the compiler
+        torch.ones(1)
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+def guarded_step(fault, reentrant, accumulates, most_rows=99, batch=BATCH, depth=1, **options):
+    model = Language(reentrant, depth=depth)
+    expected, expected_loss = plain_gradients(model, Language.loss, *[EARLIER] * accumulates, batch)
+    if accumulates:
+        model.loss(EARLIER).backward()
+    guard = oomwise.Guard(model, weight=tokens_in, **options)
+    with fault:
+        loss = guard.backward(refusing(model.loss, most_rows), batch)
+    assert not loss.requires_grad
+    return max(error_of(gradients(model), expected), error_of(loss, expected_loss))
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_an_oom_at_every_operator(reentrant, accumulates):
+    guarded_step(counter := FailAt(), reentrant, accumulates)
+
+    errors = [guarded_step(FailAt(position), reentrant, accumulates) for position in range(counter.count)]
+
+    assert len(errors) > 80 and max(errors) < 1e-5
+
+
+@pytest.mark.variant(after=1)
+@pytest.mark.parametrize("reentrant", [True, None, False])
+def test_an_oom_at_every_operator_of_a_step_in_parts(reentrant):
+    guarded_step(counter := FailAt(), reentrant, True, most_rows=3, separable=True)
+
+    positions = range(counter.count)
+    errors = [guarded_step(FailAt(one), reentrant, True, most_rows=3, separable=True) for one in positions]
+
+    assert max(errors) < 1e-5
+
+
+def test_several_ooms_anywhere_in_a_rescue():
+    guarded_step(counter := FailAt(), True, True, most_rows=4)
+    generator = random.Random(0)
+
+    faults = [FailAt(*generator.sample(range(counter.count), 3)) for _ in range(25)]
+
+    assert max(guarded_step(fault, True, True, most_rows=4) for fault in faults) < 1e-5
+
+
+@pytest.mark.parametrize("separable", [None, False])
+@pytest.mark.parametrize(("reentrant", "accumulates"), [(None, False), (None, True), (False, True), (True, True)])
+def test_caps_from_a_quarter_of_the_peak(reentrant, accumulates, separable):
+    options = {"batch": ACTIVATIONS_DOMINATE, "depth": 12 if reentrant is None else 6, "separable": separable}
+    if separable is False and reentrant is not None:  # checkpointing has left less to save
+        options["depth"], shares = 24, (0.6, 0.99)
+    else:
+        shares = (0.25, 0.4, 0.6, 0.8, 0.99)
+    guarded_step(free := Cap(), reentrant, accumulates, **options)
+
+    for share in shares:
+        cap = Cap(share * free.peak_bytes)
+        assert guarded_step(cap, reentrant, accumulates, **options) < 1e-5 and cap.failures, share
+
+
+def test_a_single_huge_sample_is_recomputed_with_the_same_dropout(capfd):
+    model, batch = Language(dropout=0.3, depth=8), language_batch(rows=1, length=512)
+    torch.manual_seed(1)
+    with Cap() as free:
+        expected, _ = plain_gradients(model, Language.loss, batch)
+    expected_next = torch.rand(1)
+
+    torch.manual_seed(1)
+    with Cap(0.35 * free.peak_bytes):
+        oomwise.Guard(model).backward(model.loss, batch)
+
+    assert torch.equal(gradients(model), expected) and torch.rand(1) == expected_next
+    assert "recomputed activations" in capfd.readouterr().err
+
+
+def deep_net(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(*(copy.deepcopy(one) for _ in range(6) for one in (nn.Linear(8, 8), *middle, nn.Tanh())))
+
+
+def in_batch_negatives(model, batch):
+    return F.cross_entropy(model(batch[0]).mean(1) @ model(batch[1]).mean(1).T, torch.arange(len(batch[0])))
+
+
+def chosen_then_rejected(model, batch):
+    """As at the start of DPO, the value is the same for any pairs. Only the gradients differ."""
+    scores = model(batch[0]).mean((1, 2))
+    chosen, rejected = (scores - scores.detach()).chunk(2)
+    return -F.logsigmoid(chosen - rejected).mean()
+
+
+def interleaved_pairs(model, batch):
+    scores = model(batch[0]).mean((1, 2))
+    return -F.logsigmoid(scores[::2] - scores[1::2]).mean()
+
+
+def regression(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+COUPLED = {
+    "BatchNorm": (deep_net(nn.BatchNorm1d(32)), regression, "BatchNorm1d in training mode"),
+    "running statistics": (deep_net(nn.InstanceNorm1d(32, track_running_stats=True)), regression, "running_mean"),
+    "in-batch negatives": (deep_net(nn.Dropout(0.1)), in_batch_negatives, "do not add up"),
+    "chosen then rejected": (deep_net(), chosen_then_rejected, "raises ValueError"),
+    "interleaved pairs": (deep_net(), interleaved_pairs, "raises RuntimeError"),
+    "a weak coupled term": (
+        deep_net(),
+        lambda model, batch: regression(model, batch) + 0.05 * model(batch[0]).mean(0).square().mean().sqrt(),
+        "do not add up",
+    ),
+    "a loss near zero": (deep_net(), lambda model, batch: 1e-6 * regression(model, batch), "too near zero"),
+}
+
+
+@pytest.mark.parametrize("name", COUPLED)
+def test_rows_that_are_not_shown_to_be_independent_are_recomputed(name, capfd):
+    model, loss_of, reason = COUPLED[name]
+    twin, batch = copy.deepcopy(model), tuple(torch.randn(2, 16, 32, 8))
+    torch.manual_seed(1)
+    with Cap() as free:
+        loss_of(twin, batch).backward()
+
+    torch.manual_seed(1)
+    with Cap(0.75 * free.peak_bytes):
+        oomwise.Guard(model).backward(lambda part: loss_of(model, part), batch)
+
+    assert error_of(gradients(model), gradients(twin)) < 1e-6
+    assert all(map(torch.equal, model.buffers(), twin.buffers()))
+    line = capfd.readouterr().err
+    assert "recomputed activations" in line and reason in line and line.count("\n") == 1
+
+
+def test_a_mean_over_tokens_is_not_taken_for_a_mean_over_rows():
+    model, batch = Language(), language_batch(rows=16)
+    batch["targets"] = batch["tokens"].clone()
+    guard, limited = oomwise.Guard(model), refusing(model.loss, 8)
+    guard.backward(limited, batch)
+    batch["targets"][-1, 1:] = -100
+
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        guard.backward(limited, batch)
+
+    assert "do not add up" in raised.value.__notes__[-1]
+
+
+def test_the_same_code_is_checked_again_when_it_computes_another_loss():
+    model, batch = deep_net(), tuple(torch.randn(2, 8, 4, 8))
+    guard = oomwise.Guard(model)
+
+    def step(loss_of):
+        guard.backward(refusing(lambda part: loss_of(model, part), 4, lambda part: len(part[0])), batch)
+
+    step(regression)
+    with pytest.raises(torch.OutOfMemoryError):
+        step(in_batch_negatives)
+
+
+def test_dropout_of_every_kind_is_off_during_the_check(capfd):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, batch_first=True)
+    seen = []
+
+    def loss_fn(batch):
+        return F.mse_loss(F.dropout(model(batch), 0.5), batch)
+
+    oomwise.Guard(model).backward(refusing(loss_fn, 4, len, seen), torch.randn(8, 5, 8))
+
+    assert [rows for rows in seen if rows < 8] == [
+        4,
+        1,
+        3,
+        4,
+        4,
+    ] and "split its 8 rows into 2 parts" in capfd.readouterr().err
+
+
+def test_rows_without_labels_do_not_spoil_the_mean():
+    batch = language_batch(rows=8)
+    batch["targets"][:4] = -100
+
+    assert guarded_step(FailAt(), None, False, most_rows=2, batch=batch) < 1e-5
+
+
+def test_a_known_shape_is_split_before_it_fails_and_short_batches_go_whole():
+    model, seen = Language(), []
+    guard = oomwise.Guard(model, weight=tokens_in, separable=True)
+    limited = refusing(model.loss, 40, lambda batch: batch["tokens"].numel(), seen)
+    guard.backward(limited, language_batch(8, 10))
+    seen.clear()
+
+    guard.backward(limited, language_batch(8, 10, seed=2))
+    guard.backward(limited, language_batch(8, 5))
+
+    assert seen == [40, 40, 40]
+
+
+def test_an_earlier_batch_stands_in_when_no_two_rows_fit():
+    model, long_batch = Language(), language_batch(4, 60)
+    expected, _ = plain_gradients(model, Language.loss, long_batch)
+    guard = oomwise.Guard(model, weight=tokens_in)
+    limited = refusing(model.loss, 60, lambda batch: batch["tokens"].numel())
+    guard.backward(limited, BATCH)
+    model.zero_grad()
+
+    guard.backward(limited, long_batch)
+
+    assert error_of(gradients(model), expected) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("separable", [None, False])
+def test_autocast_and_a_scaler(dtype, separable):
+    model, scaler = Language(depth=8), torch.amp.GradScaler("cpu", init_scale=256)
+    twin = copy.deepcopy(model)
+    with Cap() as free, torch.autocast("cpu", dtype):
+        scaler.scale(twin.loss(ACTIVATIONS_DOMINATE)).backward()
+    guard = oomwise.Guard(model, weight=tokens_in, scaler=scaler, separable=separable)
+
+    for _ in range(2):
+        model.zero_grad()
+        with Cap(0.6 * free.peak_bytes), torch.autocast("cpu", dtype):
+            loss = guard.backward(model.loss, ACTIVATIONS_DOMINATE)
+
+        assert error_of(gradients(model), gradients(twin)) < (1e-6 if separable is False else 2e-2) and loss < 50
+
+
+@pytest.mark.parametrize("separable", [None, False])
+def test_a_compiled_model_stays_compiled(separable):
+    model, calls = Language(), []
+    expected, _ = plain_gradients(model, Language.loss, EARLIER, BATCH)
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *arguments: calls.append(1) or compiled(*arguments)
+
+    compiled_loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
+    guard, failures = oomwise.Guard(model, weight=tokens_in, separable=separable), [oom(), oom()]
+    guard.backward(compiled_loss, EARLIER)
+
+    def fail_twice(gradient):
+        if failures:
+            raise failures.pop()
+
+    model.blocks[0][0].weight.register_hook(fail_twice)
+    guard.backward(compiled_loss, BATCH)
+    assert not failures and error_of(gradients(model), expected) < 1e-5
+    calls.clear()
+    guard.backward(compiled_loss, language_batch(rows=2))
+    assert calls
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("upstream", [False, True])
+def test_tensors_outside_the_model_get_their_gradients_once(upstream):
+    model, scale, inputs = deep_net(), torch.tensor(2.0, requires_grad=True), torch.randn(4, 8, requires_grad=True)
+
+    def loss_fn(batch):
+        return (model(batch) * scale - 1).square().mean()
+
+    def all_gradients(step, fault):
+        for one in (*model.parameters(), scale, inputs):
+            one.grad = torch.ones_like(one)
+        batch = inputs.exp() if upstream else inputs
+        with fault:
+            step(loss_fn, batch)
+        return torch.cat([gradients(model), scale.grad[None], inputs.grad.flatten()])
+
+    expected = all_gradients(lambda function, batch: function(batch).backward(), counter := FailAt())
+    for position in range(counter.count - 20, counter.count, 2):
+        found = all_gradients(oomwise.Guard(model).backward, FailAt(position, position + counter.count))
+        assert error_of(found, expected) < 1e-5
+
+
+def test_a_loss_that_edits_its_batch():
+    def loss_of(model, batch):
+        inputs = batch.pop("inputs").mul_(2)
+        return model(inputs).square().mean()
+
+    model, inputs = deep_net(), torch.randn(8, 64, 8)
+    with Cap() as free:
+        expected, _ = plain_gradients(model, loss_of, {"inputs": inputs.clone()})
+
+    for separable in (None, False):
+        model.zero_grad()
+        with Cap(0.8 * free.peak_bytes):
+            oomwise.Guard(model, separable=separable).backward(lambda x: loss_of(model, x), {"inputs": inputs.clone()})
+        assert error_of(gradients(model), expected) < 1e-5
+
+
+def test_a_forward_pass_that_cannot_be_repeated_is_not_recomputed():
+    model, generator, failures = deep_net(), torch.Generator().manual_seed(0), [oom(), oom()]
+
+    def loss_fn(batch):
+        if failures:
+            raise failures.pop()
+        return model(batch + torch.randn(batch.shape, generator=generator)).square().mean()
+
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        oomwise.Guard(model).backward(loss_fn, torch.randn(1, 8))
+
+    assert "other values than the first" in raised.value.__notes__[-1]
+
+
+def test_when_nothing_fits_the_first_error_names_the_sample():
+    model, errors = deep_net(), []
+    samples = [torch.randn(900 if row == 5 else 3 + row, 8) for row in range(8)]
+
+    def loss_fn(batch):
+        if sum(map(len, batch)) > 500:
+            errors.append(oom())
+            raise errors[-1]
+        return torch.stack([model(sample).square().mean() for sample in batch]).mean()
+
+    guard = oomwise.Guard(model)
+    for _ in range(2):
+        errors.clear()
+        with pytest.raises(torch.OutOfMemoryError) as raised:
+            guard.backward(loss_fn, samples)
+
+        where, note = raised.value.__notes__
+        assert raised.value is errors[0] and "in loss_fn" in where
+        assert "sample 5 of the batch" in note and "900 × 8" in note and "splitting it, recomputing" in note
+        assert all(one.grad is None for one in model.parameters())
+
+
+def test_other_errors_pass_through_even_while_an_oom_is_handled():
+    model, seen, error = Language(), [], RuntimeError("shapes do not match")
+
+    def broken(batch):
+        seen.append(batch)
+        raise error
+
+    try:
+        raise oom()
+    except torch.OutOfMemoryError:
+        with pytest.raises(RuntimeError) as raised:
+            oomwise.Guard(model).backward(broken, BATCH)
+
+    assert raised.value is error and not hasattr(error, "__notes__") and len(seen) == 1 and seen[0] is BATCH
+
+
+def test_an_optimizer_that_steps_in_backward_is_never_run_twice():
+    model, steps = deep_net(), []
+    optimizer = torch.optim.SGD(model[-2].parameters(), lr=0.1)
+    model[-2].weight.register_post_accumulate_grad_hook(lambda _: steps.append(optimizer.step()))
+
+    def fail(_):
+        raise oom()
+
+    model[0].weight.register_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        oomwise.Guard(model).backward(lambda batch: model(batch).sum(), torch.randn(4, 8))
+
+    assert len(steps) == 1 and "an optimizer steps inside it" in raised.value.__notes__[-1]
+
+
+def test_an_error_wrapped_by_data_parallel_counts():
+    model, failures = Language(), [1]
+
+    def loss_fn(batch):
+        if failures and failures.pop():
+            try:
+                raise oom()
+            except RuntimeError:
+                torch._utils.ExceptionWrapper(where="in replica 0 on device 0").reraise()
+        return model.loss(batch)
+
+    assert oomwise.Guard(model).backward(loss_fn, BATCH) == model.loss(BATCH)
+
+
+def test_rescues_leave_nothing_behind():
+    model = Language(depth=4)
+    guard = oomwise.Guard(model, weight=tokens_in)
+    with Cap() as free:
+        model.loss(ACTIVATIONS_DOMINATE).backward()
+    levels = []
+
+    with Cap(0.5 * free.peak_bytes) as cap:
+        for _ in range(6):
+            guard.backward(model.loss, ACTIVATIONS_DOMINATE)
+            levels.append(sum(cap.live.values()))
+
+    reference = weakref.ref(guard)
+    del guard
+    assert max(levels) <= 8 and reference() is None
+    assert not any(one._post_accumulate_grad_hooks for one in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: oomwise.Guard(lambda x: x), "pass the torch.nn.Module"),
+        (lambda: oomwise.Guard(Language(), take_rows=len), "both count_rows= and take_rows="),
+        (lambda: oomwise.Guard(Language()).backward(lambda _: (1, 2), BATCH), "returned a tuple"),
+        (lambda: oomwise.Guard(type("DeepSpeedEngine", (nn.Module,), {})()), "under DeepSpeed"),
+        (lambda: oomwise.protect(Language()), "use oomwise.Guard"),
+    ],
+)
+def test_bad_input_gets_one_line(make, message):
+    with pytest.raises(oomwise.OomwiseError, match=message):
+        make()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_a_real_allocator_failure_is_survived_and_diagnosed(project):
+    result = project.run("""
+        import resource, psutil, torch, oomwise
+        from torch import nn
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 1))
+        sgd, guard = torch.optim.SGD(net.parameters(), lr=0), oomwise.Guard(net)
+        loss_fn = lambda batch: (net(batch) - 1).square().mean()
+        long_batch = torch.randn(32, 1024, 8)
+        for part in long_batch.split(1):
+            (loss_fn(part) / 32).backward()
+        expected = net[0].weight.grad.clone()
+        resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 300 * 2**20, -1))
+        for batch in [torch.randn(32, 8, 8)] * 6 + [long_batch]:
+            sgd.zero_grad()
+            guard.backward(loss_fn, batch)
+            sgd.step()
+        print(float((net[0].weight.grad - expected).norm() / expected.norm()))
+    """)
+
+    assert float(result.stdout) < 1e-5 and "batch 7 ran out of memory" in result.stderr
+    assert (result.causes, result.finding["where"], result.report["out_of_memory"]) == (["long-batch"], "host", False)
+    assert [(record["step"], record["number"]) for record in result.records("rescue")] == [(6, 1)]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("separable", [None, False])
+def test_a_real_cuda_oom(separable):
+    model = Language(depth=8).cuda()
+    batch = {name: tensor.cuda() for name, tensor in language_batch(64, 8192).items()}
+    torch.cuda.reset_peak_memory_stats()
+    expected, _ = plain_gradients(model, Language.loss, batch)
+    share = 0.7 * torch.cuda.max_memory_allocated() / torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(share)
+    try:
+        oomwise.Guard(model, weight=tokens_in, separable=separable).backward(model.loss, batch)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    assert error_of(gradients(model), expected) < 1e-4
