@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import oomwise
 
 STEPS, ROWS, LONG_STEP, CAPACITY = 40, 16, 32, "150MiB"
-PAIRS, RESCUES = 150, 1000
+PAIRS, RESCUES = 200, 1000
 
 
 def bert(width, layers):
@@ -102,12 +102,15 @@ def grow_over_rescues():
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     model.bert.pooler.dense.weight.register_hook(fail)
+    standard_error = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # each rescue prints a line
     for rescue in range(RESCUES + 100):
         failures.append(True)
         guard.backward(lambda part: model(**part).loss, batch)
         if rescue in (99, RESCUES + 99):
             gc.collect()
             levels.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
+    os.dup2(standard_error, 2)
     (first_bytes, first_objects), (last_bytes, last_objects) = levels
     print(f"Over {RESCUES:,} rescues: {last_bytes - first_bytes:+,} bytes, {last_objects - first_objects:+} objects")
 

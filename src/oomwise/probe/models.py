@@ -34,18 +34,17 @@ class KnownModule:
 
 def modules_under(*roots: torch.nn.Module) -> list[torch.nn.Module]:
     """Runs none of the user's code, and is several times faster than `modules()`."""
-    found, seen = list({id(root): root for root in roots}.values()), set(map(id, roots))
-    for module in found:
-        for child in torch_private.submodules(module):
-            if id(child) not in seen:
-                seen.add(id(child))
-                found.append(child)
-    return found
+    found: dict[int, torch.nn.Module] = {}
+    level = list(roots)
+    while level:
+        new = {id(module): module for module in level if id(module) not in found}
+        found |= new
+        level = torch_private.submodules(*new.values())
+    return list(found.values())
 
 
 def _parameters(root: torch.nn.Module) -> list[torch.Tensor]:
-    owned = (parameter for module in modules_under(root) for parameter in torch_private.own_parameters(module))
-    return list({id(parameter): parameter for parameter in owned}.values())
+    return list({id(one): one for one in torch_private.own_parameters(*modules_under(root))}.values())
 
 
 def _argument_names(module: torch.nn.Module) -> tuple[str, ...]:

@@ -62,12 +62,12 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def submodules(module: torch.nn.Module) -> list[torch.nn.Module]:
-    return [child for child in module._modules.values() if child is not None]
+def submodules(*modules: torch.nn.Module) -> list[torch.nn.Module]:
+    return [child for module in modules for child in module._modules.values() if child is not None]
 
 
-def own_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [parameter for parameter in module._parameters.values() if parameter is not None]
+def own_parameters(*modules: torch.nn.Module) -> list[torch.Tensor]:
+    return [one for module in modules for one in module._parameters.values() if one is not None]
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:

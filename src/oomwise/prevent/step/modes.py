@@ -65,9 +65,12 @@ class Alone(torch_private.CompilerFriendlyMode):
         return op(*args, **(kwargs or {}))
 
 
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def alone() -> contextlib.AbstractContextManager[object]:
-    distributed = torch.distributed
-    has_peers = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+    has_peers = has_process_group() and torch.distributed.get_world_size() > 1
     return Alone() if has_peers else contextlib.nullcontext()  # type: ignore[no-untyped-call]
 
 

@@ -40,7 +40,8 @@ class Passes:
     def __init__(self, habits: Habits, work: Work, modules: list[torch.nn.Module], batch: Any) -> None:
         self._habits, self.work, self.modules = habits, work, modules
         self._batch_tensors = nests.tensors(batch)
-        self._parameters = {id(one): one for module in modules for one in torch_private.own_parameters(module)}
+        self._parameters = {id(one): one for one in torch_private.own_parameters(*modules)}
+        self._with_buffers = list(filter(torch_private.own_buffers, modules))
         self._devices = {one.device for one in self._parameters.values()}
         self._loss: torch.Tensor | None = None
         self._has_stepped = False
@@ -138,11 +139,11 @@ class Passes:
         return detached
 
     def _lasting(self) -> list[torch.Tensor]:
-        buffers = (one.tensor for one in moments.watch_buffers(self.modules))
+        buffers = (one.tensor for one in moments.watch_buffers(self._with_buffers))
         return [*self._parameters.values(), *buffers]
 
     def _moment(self, with_batch: bool) -> moments.Moment:
-        watched = list(moments.watch_buffers(self.modules))
+        watched = list(moments.watch_buffers(self._with_buffers))
         if with_batch:
             watched += moments.watch_batch(self.work.identity, self._batch_tensors)
         undos = [moments.save_random_state(self._devices), self.work.save_state()]

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from oomwise._errors import OomwiseError
-from oomwise.prevent.step import nests, ooms, refusals
+from oomwise.prevent.step import modes, nests, ooms, refusals
 from oomwise.prevent.step.account import Account
 from oomwise.prevent.step.known_shapes import KnownShapes
 from oomwise.prevent.step.ladder import Ladder
@@ -41,7 +41,7 @@ class Protector:
         modules = modules_under(*roots)
         self._account.batches += 1
         with contextlib.ExitStack() as stack:
-            for module in modules:
+            for module in modules if modes.has_process_group() else ():
                 if isinstance(module, DistributedDataParallel):
                     if name := refusals.name_what_is_unsupported([module]):
                         raise OomwiseError(f"{refusals.describe_refusal(name)}: call backward() yourself")

@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ from oomwise.prevent.shadow import shadowed
 from oomwise.prevent.step.ooms import insist
 from oomwise.probe import torch_private
 
-_BUCKET_BYTES = MIB
+_BUCKET_BYTES = 16 * MIB
 _FAREWELL = datetime.timedelta(seconds=10)
 
 
@@ -53,7 +54,7 @@ class Ranks:
         ddp, source = self._ddp, dist.get_global_rank(self._group, 0)
         # Through `.data`, as DDP does it: a graph that is still alive may have saved a buffer.
         buffers = [one.data for name, one in ddp.module.named_buffers() if name not in ddp.parameters_to_ignore]
-        _exchange(buffers, _BUCKET_BYTES, lambda flat: dist.broadcast(flat, source, self._group, async_op=True))
+        _exchange(buffers, MIB, lambda flat: dist.broadcast(flat, source, self._group, async_op=True))
 
     def _ballot(self, has_failed: bool, flags: list[bool]) -> tuple[torch.Tensor, Any]:
         """One entry for each rank, set if it has failed, then the flags. Every ballot has the same length."""
@@ -102,8 +103,9 @@ class Ranks:
 
     def _has_room(self) -> bool:
         """For a bucket. If one rank has none, all must send their gradients one by one."""
+        small_bytes = sum(one.nbytes for one in self._parameters if one.requires_grad and one.nbytes < _BUCKET_BYTES)
         try:
-            torch.empty(2 * _BUCKET_BYTES, dtype=torch.uint8, device=self._device)
+            torch.empty(min(small_bytes, 2 * _BUCKET_BYTES), dtype=torch.uint8, device=self._device)
         except (RuntimeError, MemoryError):
             return False
         return True
@@ -127,7 +129,7 @@ def _fill_missing(parameters: list[torch.nn.Parameter]) -> None:
 
 def _exchange(tensors: list[torch.Tensor], bucket_bytes: int, collective: Callable[[torch.Tensor], Any]) -> None:
     """Large tensors go as they are, with no copy. Each small step is repeated if it meets an OOM."""
-    works, buckets = [], dict[object, list[torch.Tensor]]()
+    works, buckets, filled_bytes = [], dict[object, list[torch.Tensor]](), Counter[object]()
 
     def send(bucket: list[torch.Tensor]) -> None:
         flat = insist(lambda: torch.cat([one.reshape(-1) for one in bucket]))
@@ -138,10 +140,12 @@ def _exchange(tensors: list[torch.Tensor], bucket_bytes: int, collective: Callab
         if tensor.is_sparse or tensor.nbytes >= bucket_bytes:
             works.append(insist(functools.partial(_send_in_place, tensor, collective)))
             continue
-        bucket = buckets.setdefault((tensor.dtype, tensor.device), [])
-        bucket.append(tensor)
-        if sum(one.nbytes for one in bucket) >= bucket_bytes:
-            send(buckets.pop((tensor.dtype, tensor.device)))
+        kind = tensor.dtype, tensor.device
+        buckets.setdefault(kind, []).append(tensor)
+        filled_bytes[kind] += tensor.nbytes
+        if filled_bytes[kind] >= bucket_bytes:
+            send(buckets.pop(kind))
+            del filled_bytes[kind]
     for bucket in buckets.values():
         send(bucket)
     for work in works:
