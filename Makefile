@@ -32,6 +32,10 @@ bench: $(VENV)/.dev  ## Measure cost and speed; needs an idle machine
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/fit.py
 	$(BIN)/python benchmarks/guard.py
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/trials.py
+	$(BIN)/python benchmarks/shared_records.py
+	$(BIN)/python benchmarks/budget.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

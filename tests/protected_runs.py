@@ -1,5 +1,6 @@
 """Short real trainings in each framework, and a comparison of a capped, protected one with a free one."""
 
+import collections
 import contextlib
 import os
 import random
@@ -118,6 +119,17 @@ def tagger(prepare):
     return trainer.model, logged_by(prepare(trainer))
 
 
+def two_backward_passes(prepare):
+    class Adversarial(transformers.Trainer):
+        def compute_loss(self, model, inputs, **options):
+            self.accelerator.backward(model(**inputs).logits.square().mean())
+            return super().compute_loss(model, inputs, **options)
+
+    rows = [{"input_ids": torch.randint(3, 9, (8,)), "labels": row % 2} for row in range(16)]
+    model = transformers.BertForSequenceClassification(bert_config())
+    return model, logged_by(prepare(Adversarial(model, transformers.TrainingArguments(**ARGUMENTS), None, rows)))
+
+
 def lora():
     from peft import LoraConfig
 
@@ -208,9 +220,15 @@ def lightning(prepare, normalise=False):
             self.net = nn.Sequential(*middle, *(one for _ in range(8) for one in (nn.Linear(8, 8), nn.Tanh())))
             self.accuracy = MulticlassAccuracy(8, average="micro")
             self.kept, self.correct, self.batches = [], 0, 0
+            self.steps, self.scale, self.best = 0, 1.0, float("inf")
+            self.seen = {"held out": {"classes": torch.zeros(8), "recent": collections.deque(maxlen=1)}}
+
+        def on_before_zero_grad(self, _):
+            self.scale += 0.25
 
         def training_step(self, batch, index):
-            logits = self.net(batch[0]).mean(1)
+            self.steps += 1
+            logits = self.net(batch[0]).mean(1) * self.scale * self.steps
             self.accuracy(logits, batch[1])
             self.log_dict({"loss": (loss := F.cross_entropy(logits, batch[1])), "accuracy": self.accuracy})
             self.log("rows", float(len(logits)), on_epoch=True, sync_dist=True)
@@ -222,6 +240,8 @@ def lightning(prepare, normalise=False):
             self.kept.append(logits)
             self.correct += int((logits.argmax(1) == batch[1]).sum())
             self.batches += 1
+            self.seen["held out"]["classes"] += batch[1].bincount(minlength=8)
+            self.seen["held out"]["recent"].append(batch[1].numpy())
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.5)
@@ -237,6 +257,8 @@ def lightning(prepare, normalise=False):
         def on_validation_end(self, trainer, module):
             logs.update({name: float(value) for name, value in trainer.callback_metrics.items()})
             logs.update(kept=len(module.kept), last=float(module.kept[-1][-1, 0]), batches=module.batches)
+            classes, recent = module.seen["held out"].values()
+            logs.update(best=module.best, steps=module.steps, classes=float(classes.sum()), recent=len(recent[0]))
             logs.update(correct=module.correct, counted=int(module.accuracy.tp.sum() + module.accuracy.fn.sum()))
 
     data = torch.utils.data.TensorDataset(torch.randn(64, 64, 8), torch.randint(0, 8, (64,)))

@@ -337,3 +337,31 @@ def test_a_job_with_no_optimizer_counts_backward_passes(project):
 
     assert (result.causes, result.finding["holder"]) == (["leak"], "kept")
     assert "after 50 steps" in result.report["outcome"]
+
+
+@pytest.mark.variant
+def test_isolation_is_not_offered_for_models_that_are_read_afterwards(project):
+    source = FOLDS.replace("    return model", "    kept[fold] = model").replace("results.append(KEPT)", "fit(fold)")
+
+    result = project.run(f"kept = {{}}{source}print(kept[0])")
+
+    assert "on_disk(model)" in result.finding["fix"] and "isolated" not in result.finding["fix"]
+
+
+@pytest.mark.variant
+def test_protect_trims_what_malloc_keeps(project):
+    source = with_prelude("""
+        import ctypes, psutil, time
+        ctypes.CDLL(None).mallopt(-3, 2**25)
+        pins = []
+        for step in range(8):
+            blocks = [(torch.ones(2**18), pins.append(bytearray(2**13))) for _ in range(300 * (step == 3))]
+            del blocks
+            time.sleep(0.25)
+            train_step()
+        print(psutil.Process().memory_info().rss)
+    """)
+
+    plain, protected = project.run(source), project.run(source, "--protect")
+
+    assert int(plain.stdout) - int(protected.stdout) > 200 * MIB and "malloc held" in protected.stderr

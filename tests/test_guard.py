@@ -1,9 +1,11 @@
 """`Guard` leaves the gradients of the unsplit step, wherever memory runs out."""
 
+import collections.abc
 import copy
 import gc
 import random
 import sys
+import types
 import weakref
 
 import pytest
@@ -324,6 +326,96 @@ def test_a_loss_that_edits_its_batch():
         with Cap(0.8 * free.peak_bytes):
             oomwise.Guard(model, separable=separable).backward(lambda x: loss_of(model, x), {"inputs": inputs.clone()})
         assert error_of(gradients(model), expected) < 1e-5
+
+
+def run_both_ways(model, loss_of, make_batches, share):
+    """The error of the last batch's gradients under a cap."""
+    twin, guard = copy.deepcopy(model), oomwise.Guard(model)
+    for plain_batch, batch in zip(make_batches(), make_batches(), strict=True):
+        twin.zero_grad(), model.zero_grad()
+        with Cap() as free:
+            loss_of(twin, plain_batch).backward()
+        with Cap(share * free.peak_bytes):
+            guard.backward(lambda part: loss_of(model, part), batch)
+    return error_of(gradients(model), gradients(twin))
+
+
+def inputs(seed=0):
+    return torch.randn(16, 64, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def test_a_rare_class_with_a_weight_of_its_own():
+    weights = torch.tensor([1.0, 1, 10, 1, 1])
+
+    def loss_of(model, batch):
+        return F.cross_entropy(model(batch[0]).mean(1)[:, :5], batch[1], weights)
+
+    def batches():
+        return [(inputs(), torch.tensor([0, 1, 3, 4] * 3 + [0, 1, rare, 4])) for rare in (3, 2)]
+
+    assert run_both_ways(deep_net(), loss_of, batches, 0.75) < 1e-5
+
+
+def test_state_that_is_carried_in_an_attribute():
+    def loss_of(model, batch):
+        output, (hidden, cell) = model.rnn(model.net(batch), getattr(model, "carried", None))
+        model.carried = hidden.detach(), cell.detach()
+        return output.square().mean()
+
+    model = nn.ModuleDict({"net": deep_net(*deep_net()[:8]), "rnn": nn.LSTM(8, 2, batch_first=True)})
+
+    assert run_both_ways(model, loss_of, lambda: [inputs(0), inputs(1), inputs(2)], 0.8) == 0
+
+
+def test_a_gradient_penalty_is_split_every_time():
+    def loss_of(model, batch):
+        points = batch.clone().requires_grad_()
+        return torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].square().mean() * 1e4
+
+    assert run_both_ways(deep_net(), loss_of, lambda: [inputs(0), inputs(1)], 0.6) < 1e-5
+
+
+class Rows(collections.abc.MutableMapping):
+    def __init__(self, x):
+        self.inner = {"x": x}
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    __delitem__ = __len__ = None
+
+
+class OneOf(tuple):
+    def __new__(cls, first, unused):
+        return super().__new__(cls, [first])
+
+
+def halved_field(batch):
+    batch.x = batch.x / 2
+    return batch.x
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (Rows, lambda batch: batch["x"]),
+        (lambda x: OneOf(x, None), lambda batch: batch[0]),
+        (lambda x: types.SimpleNamespace(x=x), halved_field),
+        (torch.Tensor.numpy, lambda batch: torch.from_numpy(batch.__imul__(2))),
+    ],
+    ids=["mapping", "tuple", "object that is edited", "array that is edited"],
+)
+def test_batches_of_other_types_start_each_pass_as_they_came(make, read):
+    def loss_of(model, batch):
+        return model(read(batch)).square().mean()
+
+    assert run_both_ways(deep_net(), loss_of, lambda: [make(inputs())], 0.75) < 1e-5
 
 
 def test_a_forward_pass_that_cannot_be_repeated_is_not_recomputed():

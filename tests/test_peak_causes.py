@@ -50,9 +50,9 @@ train(2)
 {SAVE}""")
 
     assert faulty.causes == ["resume-peak"]
-    _, loading, _, restoring = faulty.finding["fix"].splitlines()
-    project.write(project.paste(loading, over="torch.load"))
-    project.assert_cured(faulty, project.paste(restoring, over="optimizer.load_state_dict"))
+    project.write(project.paste("", over="model.load_state_dict"))
+    project.write(project.paste("", over="optimizer.load_state_dict"))
+    project.assert_cured(faulty, project.paste(faulty.finding["fix"], over="torch.load"))
 
 
 @pytest.mark.variant

@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import weakref
 
+import optuna
 import protected_runs
 import pytest
 import torch
@@ -40,7 +42,7 @@ def test_the_weights_and_the_logs_stay_as_they_were(training, share, lines, capf
     assert [line for line in lines if line not in said] == [], said
 
 
-@pytest.mark.parametrize("training", [protected_runs.sft, protected_runs.lightning])
+@pytest.mark.parametrize("training", [protected_runs.sft, protected_runs.lightning, protected_runs.two_backward_passes])
 def test_with_memory_to_spare_nothing_changes_at_all(training, capfd):
     found = protected_runs.compare(training, 9)
 
@@ -116,3 +118,41 @@ def test_on_a_plain_loop_the_flag_shows_the_two_lines(project):
 
     assert result.stderr.count(f"cannot retry the backward pass at {project.line_of('loss.backward()')}") == 1
     assert "guard = oomwise.Guard(model)" in result.stderr and "guard.backward(loss_fn, batch)" in result.stderr
+
+
+def test_a_search_holds_one_model_at_a_time(tmp_path):
+    models, alive = [], []
+
+    def model_init(trial):
+        alive.append(sum(weight() is not None for weight in models))
+        model = transformers.BertForSequenceClassification(protected_runs.bert_config())
+        models.append(weakref.ref(model.classifier.weight))
+        return model
+
+    def search(prepare):
+        models.clear(), alive.clear()
+        arguments = transformers.TrainingArguments(**protected_runs.ARGUMENTS | {"output_dir": tmp_path})
+        rows = [{"input_ids": torch.full((4,), row), "labels": row % 2} for row in range(8)]
+        trainer = prepare(transformers.Trainer(None, arguments, None, rows, rows, model_init=model_init))
+        space = lambda trial: {"learning_rate": trial.suggest_float("rate", 0.1, 1)}  # noqa: E731
+        best = trainer.hyperparameter_search(space, n_trials=3, sampler=optuna.samplers.RandomSampler(0))
+        return best.objective, max(alive)
+
+    (expected, plain_most), (found, most) = search(lambda trainer: trainer), search(oomwise.protect)
+
+    assert found == expected and most == 0 < plain_most
+
+
+@pytest.mark.variant(after=1)
+@pytest.mark.parametrize("own_setting", ["", "max_split_size_mb:64"])
+def test_the_flag_turns_expandable_segments_on_unless_the_script_has_settings(project, own_setting):
+    source = f"""
+        import os, torch
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "{own_setting}")
+        kept = torch.ones(8, device="cuda")
+        print(torch.cuda.memory._snapshot()["segments"][0]["is_expandable"])
+    """
+
+    result = project.run(source, "--protect", "--simulate-gpu", "1GiB")
+
+    assert result.stdout == f"{not own_setting}\n" and ("turned on expandable" in result.stderr) != bool(own_setting)

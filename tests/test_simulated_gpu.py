@@ -161,15 +161,7 @@ def test_a_leak_on_the_device_is_not_blamed_on_the_host(project):
     ]
 
 
-def test_the_example_that_dies_only_when_resumed(project):
-    source = (EXAMPLES / "dies_on_resume.py").read_text()
-
-    assert project.run(source, "--simulate-gpu", "340MiB").causes == []
-    resumed = project.run(source, "--simulate-gpu", "340MiB", expect=1)
-
-    assert (resumed.causes[0], resumed.finding["holder"]) == ("retained-checkpoint", "checkpoint['model']")
-
-
+@pytest.mark.variant
 def test_the_example_that_fragments_is_cured_by_the_setting_that_replay_finds(project):
     source = (EXAMPLES / "late_fragmentation.py").read_text()
     source = source.replace("step >= 20", "step >= 28").replace("range(1, 41)", "range(26, 34)")

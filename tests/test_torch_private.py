@@ -1,6 +1,9 @@
 """Pins each private symbol of torch's that oomwise relies on."""
 
+import collections
 import inspect
+import io
+import pickle
 import sys
 from pathlib import Path
 
@@ -228,3 +231,21 @@ def test_ddps_forward_and_extensions():
         assert torch_private.forward_without_reducer(ddp, torch.zeros(1)) == ddp.module.bias
     finally:
         distributed.destroy_process_group()
+
+
+def test_what_reads_a_checkpoint_and_starts_workers():
+    storage = torch_private.typed_storage(
+        torch.UntypedStorage(8), torch_private.dtype_of_storage_type(torch.IntStorage)
+    )
+    state = collections.OrderedDict()
+    torch_private.copy_versions(torch.nn.BatchNorm1d(1).state_dict(), state)
+
+    assert torch._utils._rebuild_tensor(storage, 0, (2,), (1,)).dtype is torch.int32
+    assert torch_private.weights_only_unpickler()(io.BytesIO(pickle.dumps([1], 2))).load() == [1]
+    assert vars(state) == vars(torch.nn.BatchNorm1d(1).state_dict())
+    assert f"self.{torch_private.STARTS_WORKERS}()" in inspect.getsource(torch.utils.data.DataLoader)
+
+
+def test_allocator_settings_are_set_only_where_there_are_none():
+    assert torch_private.set_allocator_settings("expandable_segments:False")
+    assert not torch_private.set_allocator_settings("expandable_segments:True")

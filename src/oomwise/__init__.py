@@ -7,20 +7,47 @@ if TYPE_CHECKING:
     from oomwise._api import explain, simulated_gpu, watch
     from oomwise._errors import OomwiseError
     from oomwise.diagnose.findings import Finding, Report
+    from oomwise.integrations.budget import BudgetSampler
     from oomwise.integrations.protect import protect
+    from oomwise.prevent.checkpoints.load import load_checkpoint
+    from oomwise.prevent.checkpoints.save import save_checkpoint
     from oomwise.prevent.guard import Guard
+    from oomwise.prevent.records.share import share
+    from oomwise.prevent.trials.isolated import isolated
+    from oomwise.prevent.trials.verdict import TrialOutOfMemory
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Guard", "OomwiseError", "Report", "explain", "protect", "simulated_gpu", "watch"]
+__all__ = [
+    "BudgetSampler",
+    "Finding",
+    "Guard",
+    "OomwiseError",
+    "Report",
+    "TrialOutOfMemory",
+    "explain",
+    "isolated",
+    "load_checkpoint",
+    "protect",
+    "save_checkpoint",
+    "share",
+    "simulated_gpu",
+    "watch",
+]
 
 # Every watched process imports this package, so it loads nothing until a name is used.
 _HOMES = {
+    "BudgetSampler": "oomwise.integrations.budget",
     "Finding": "oomwise.diagnose.findings",
     "Guard": "oomwise.prevent.guard",
     "OomwiseError": "oomwise._errors",
     "Report": "oomwise.diagnose.findings",
+    "TrialOutOfMemory": "oomwise.prevent.trials.verdict",
     "explain": "oomwise._api",
+    "isolated": "oomwise.prevent.trials.isolated",
+    "load_checkpoint": "oomwise.prevent.checkpoints.load",
     "protect": "oomwise.integrations.protect",
+    "save_checkpoint": "oomwise.prevent.checkpoints.save",
+    "share": "oomwise.prevent.records.share",
     "simulated_gpu": "oomwise._api",
     "watch": "oomwise._api",
 }

@@ -11,6 +11,7 @@ from oomwise._sizes import MIB
 from oomwise.evidence.snapshots.schema import RecordedSettings
 
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
+VARIABLES = (VARIABLE, "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 BLOCK_BYTES = 512
 LARGEST_SMALL_BYTES = MIB
 SMALL_SEGMENT_BYTES = 2 * MIB
@@ -112,8 +113,7 @@ def parse_settings(text: str) -> Settings:
 
 def settings_from_environment(environment: Mapping[str, str]) -> Settings:
     """The first variable that is set wins, as in PyTorch."""
-    names = (VARIABLE, "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-    return parse_settings(next((environment[name] for name in names if name in environment), ""))
+    return parse_settings(next((environment[name] for name in VARIABLES if name in environment), ""))
 
 
 def settings_in_force(recorded: RecordedSettings | None, is_expandable: bool) -> Settings:

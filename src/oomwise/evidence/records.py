@@ -63,6 +63,7 @@ class Site:
     accumulates: bool = False
     trimmed: bool = False
     stacked: bool = False
+    read: bool = False
 
 
 @dataclass
@@ -218,7 +219,10 @@ class Census:
 
 @dataclass
 class Checkpoint:
-    """What became of a loaded checkpoint. A later record with the same number replaces an earlier one."""
+    """What became of a loaded checkpoint. A later record with the same number replaces an earlier one.
+
+    `restores` are the user's calls of `load_state_dict` on its variable.
+    """
 
     number: int
     step: int
@@ -230,7 +234,7 @@ class Checkpoint:
     loaded_bytes: dict[str, int] = field(default_factory=dict)
     statement: str | None = None
     resumes_optimizer: bool = False
-    optimizer_site: Site | None = None
+    restores: list[Site] = field(default_factory=list)
     retained: dict[str, int] = field(default_factory=dict)
     steps_retained: int = 0
     holders: list[Holder] = field(default_factory=list)

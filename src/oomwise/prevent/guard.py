@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from oomwise._errors import OomwiseError
-from oomwise.prevent.step.layouts import Layout
+from oomwise.prevent.step.layouts import OWN, Layout
 from oomwise.prevent.step.protector import Protector
 from oomwise.prevent.step.separability import Options
-from oomwise.prevent.step.work import Outcome, Work
+from oomwise.prevent.step.work import Outcome, Role, Work
 
 
 class Guard:
@@ -63,7 +63,7 @@ class _LossFunction(Work):
         self._loss_fn, self._backward = loss_fn, backward
         self.identity = _code_of(loss_fn)
 
-    def forward(self, part: Any, is_last: bool) -> Outcome:
+    def forward(self, part: Any, role: Role) -> Outcome:
         loss = self._loss_fn(part)
         if not isinstance(loss, torch.Tensor):
             raise OomwiseError(f"loss_fn returned a {type(loss).__name__}: have it return the loss, as a tensor")
@@ -85,4 +85,4 @@ def _scaled_backward(scaler: Any, loss: torch.Tensor) -> None:
 
 
 def _own_layout(count_rows: Callable[[Any], int], take_rows: Callable[[Any, list[int]], Any], batch: Any) -> Layout:
-    return Layout("own", count_rows(batch), lambda rows: take_rows(batch, list(rows)))
+    return Layout(OWN, count_rows(batch), lambda rows: take_rows(batch, list(rows)))

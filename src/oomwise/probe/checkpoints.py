@@ -19,11 +19,11 @@ from oomwise.probe.inputs import shape_of
 from oomwise.probe.meter import raise_peaks
 from oomwise.probe.models import Models
 from oomwise.probe.shield import let_through_if_the_jobs
-from oomwise.probe.statements import statement_of, without_literals
+from oomwise.probe.statements import calls_that_restore, statement_of, without_literals
 from oomwise.probe.surveyor import Surveyor
 from oomwise.probe.tensors import find_tensors, storages
 from oomwise.probe.throttle import Throttle
-from oomwise.probe.user_code import calling_user_frame, user_frame, user_location
+from oomwise.probe.user_code import calling_user_frame, format_location, user_frame, user_location
 
 _SMALLEST_BYTES = 8 * MIB
 _HEAD_BYTES = 64 * KIB
@@ -102,6 +102,10 @@ class Checkpoints:
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], (ast.Name, ast.Attribute)):
             record.variable = ast.unparse(statement.targets[0])
             record.statement = without_literals(statement) if calling_user_frame() else None
+            if frame and record.statement:
+                filename = frame.f_code.co_filename
+                calls = calls_that_restore(filename, frame.f_lineno, record.variable)
+                record.restores = [Site(format_location(filename, one.lineno), without_literals(one)) for one in calls]
             self._opening.is_converted = isinstance(statement.value, ast.DictComp)
         if is_checkpoint:
             self._write(record)
@@ -135,13 +139,9 @@ class Checkpoints:
                 raise_peaks(followed.record.peak, peaks)
 
     def note_optimizer_resumed(self) -> None:
-        frame, location = calling_user_frame(), user_location()
-        statement = statement_of(frame) if frame else None
         for followed in self.followed:
             if followed.is_loading:
                 followed.record.resumes_optimizer = True
-                if statement and location:
-                    followed.record.optimizer_site = Site(location, without_literals(statement))
 
     def review(self, step: int, after_step: bool) -> None:
         """Called before the first forward pass after a load, since that may be the last, and after a few steps."""

@@ -4,6 +4,7 @@ import ast
 import functools
 import itertools
 import linecache
+import math
 import re
 import warnings
 from types import CodeType, FrameType
@@ -55,6 +56,19 @@ def _statement_at(filename: str, line: int) -> ast.Assign | ast.Expr | None:
         if isinstance(node, (ast.Assign, ast.Expr)) and node.lineno <= line <= (node.end_lineno or node.lineno):
             return node
     return None
+
+
+def calls_that_restore(filename: str, line: int, variable: str) -> list[ast.Call]:
+    """Each `load_state_dict` of the variable or of one of its entries, from that line until it is assigned again."""
+    tree, calls, end = parse_file(filename, "load_state_dict"), [], math.inf
+    for node in ast.walk(tree) if tree else ():
+        if isinstance(node, ast.Assign) and node.lineno > line and ast.unparse(node.targets[0]) == variable:
+            end = min(end, node.lineno)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "load_state_dict" and node.args:
+            state = node.args[0].value if isinstance(node.args[0], ast.Subscript) else node.args[0]
+            if node.lineno >= line and ast.unparse(state) == variable:
+                calls.append(node)
+    return sorted((call for call in calls if call.lineno < end), key=lambda call: call.lineno)
 
 
 def call_arguments(frame: FrameType, names: tuple[str, ...]) -> dict[str, str]:

@@ -15,6 +15,8 @@ from oomwise.probe.shield import let_through_if_the_jobs
 _C: Any = torch._C
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 BatchNorm = _BatchNorm
+# Unlike `__iter__`, a DataLoader calls this only when its workers start.
+STARTS_WORKERS = "_get_iterator"
 
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
 # Given None, Dynamo stops looking at new frames in this thread. Returns the callback that was set.
@@ -170,3 +172,31 @@ def record_allocation_history(backend: Any, max_entries: int) -> None:
 def allocator_snapshot(backend: Any) -> object | None:
     snapshot = getattr(getattr(backend, "memory", None), "_snapshot", None)
     return snapshot() if snapshot else None
+
+
+def weights_only_unpickler() -> type:
+    unpickler: type = importlib.import_module("torch._weights_only_unpickler").Unpickler
+    return unpickler
+
+
+def dtype_of_storage_type(kind: Any) -> torch.dtype:
+    """The public `dtype` of a class such as `torch.FloatStorage` warns that it is deprecated."""
+    dtype: torch.dtype = getattr(kind, "_dtype", torch.uint8)
+    return dtype
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def copy_versions(source: object, state_dict: Any) -> None:
+    """Each module's version travels on the state dict, and tells its loading hooks what to convert."""
+    state_dict._metadata = getattr(source, "_metadata", None)
+
+
+def set_allocator_settings(settings: str) -> bool:
+    """Returns False, and leaves them, if the job has set some itself."""
+    if getattr(_C, "_accelerator_getAllocatorSettings", str)():
+        return False
+    (getattr(_C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(settings)
+    return True

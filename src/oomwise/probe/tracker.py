@@ -78,6 +78,7 @@ class Tracker:
         self._trial_began_at = 0
         self._has_new_optimizer = False
         self._datasets: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._dataset_is_shared = False
         self._last_failure: tuple[object, ...] = ()
         self._rescues, self._is_rescuing = 0, False
         self._unwritten_rescue: records.Rescue | None = None
@@ -261,8 +262,12 @@ class Tracker:
     def save_ended(self) -> None:
         self._timeline.enter("other")
 
+    def dataset_shared(self) -> None:
+        """The workers that start next do not read the dataset's lists."""
+        self._dataset_is_shared = True
+
     def workers_started(self, loader: Any, iterator: object) -> None:
-        pids = torch_private.worker_pids(iterator)
+        pids, is_shared, self._dataset_is_shared = torch_private.worker_pids(iterator), self._dataset_is_shared, False
         if not pids or not self._throttles["workers"].allows():
             return
         self._timeline.read()
@@ -272,7 +277,8 @@ class Tracker:
         known = self._datasets.get(id(loader.dataset))
         if known is None or known[0]() is None:
             known = self._datasets[id(loader.dataset)] = weakref.ref(loader), len(self._datasets) + 1
-            workers.holders = self._surveyor.dataset_holders(loader.dataset) if self._surveyor.can_search() else []
+            is_searched = not is_shared and self._surveyor.can_search()
+            workers.holders = self._surveyor.dataset_holders(loader.dataset) if is_searched else []
         workers.loader = known[1]
         self._write(workers)
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -28,13 +29,17 @@ class SimulatedDevice(Ledger):
         super().__init__()
         self.capacity_bytes = capacity_bytes
         self.memory = SimpleNamespace(_snapshot=self.snapshot)
+        self.before_first_use: list[Callable[[dict[str, str]], None]] = []
         self._ooms = 0
         self._stacks: dict[tuple[tuple[CodeType, int], ...], list[Entry]] = {}
 
     @functools.cached_property
     def allocator(self) -> TracedAllocator:
         """Made at first use, as CUDA's is, since scripts set its options at their top."""
-        return TracedAllocator(settings_from_environment(os.environ), Driver(self.capacity_bytes), _TRACE_ENTRIES)
+        environment = dict(os.environ)
+        for adjust in self.before_first_use:
+            adjust(environment)
+        return TracedAllocator(settings_from_environment(environment), Driver(self.capacity_bytes), _TRACE_ENTRIES)
 
     def _open(self, size_bytes: int) -> Block:
         allocator = self.allocator

@@ -28,6 +28,13 @@ class Killers:
             self._kernel_log = os.open(root / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
             os.lseek(self._kernel_log, 0, os.SEEK_END)
 
+    def __enter__(self) -> "Killers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._kernel_log is not None:
+            os.close(self._kernel_log)
+
     def identify(self, signal_name: str | None, job_pids: Collection[int], cpu_s: float | None) -> str | None:
         """For a job that failed: `kernel-oom`, `probable-kernel-oom`, `time-limit`, `cpu-limit`, `other` or None."""
         cgroup_kills = self._cgroup.oom_kills() if self._cgroup else None

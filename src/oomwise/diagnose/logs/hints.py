@@ -42,13 +42,12 @@ def _history(scene: Scene, failure: Finding) -> Iterator[_Hint]:
         noun = scene.trial.noun
         summary = f"It failed in {noun} {scene.trial.number}, so earlier {noun}s are the suspect: they may still hold "
         summary += "their models, unless this one simply has larger settings."
-        yield "trial-leak", summary, f"Keep no model or trainer from one {noun} to the next, or give each a process."
+        yield "trial-leak", summary, f"Give each {noun} a process of its own: oomwise.isolated(function)"
     if scene.was_just_resumed:
         summary = (
             "It failed just after a checkpoint was loaded, and the loaded copy may still be alive beside the model."
         )
-        cure = "Load with mmap=True" if failure.where == "host" else 'Load with map_location="cpu"'
-        yield "resume-peak", summary, f"{cure}, and `del` the loaded dict before training."
+        yield "resume-peak", summary, "Stream it: oomwise.load_checkpoint(path, model=model, optimizer=optimizer)"
     if scene.passes_through(r":(?:nested_concat|\w*pad_and_concatenate)$"):
         summary = "It failed while joining the outputs of all evaluation batches."
         yield "eval-accumulation", summary, "Reduce each batch's logits first, with preprocess_logits_for_metrics."
@@ -59,12 +58,16 @@ def _history(scene: Scene, failure: Finding) -> Iterator[_Hint]:
         fits = f"Memory sufficed until {scene.distance}"
         if scene.event.sign.name == "worker":
             summary = f"{fits}, so the workers may have been slowly copying the dataset."
-            yield "worker-copy-on-write", summary, "Keep the dataset in arrays or Arrow, not in Python objects."
+            yield "worker-copy-on-write", summary, "Keep its records in one buffer: records = oomwise.share(records)"
         elif failure.where == "host":
             yield "leak", f"{fits}, so something may grow with each step.", "Keep numbers, with .item(), not tensors."
         else:
             summary = f"{fits}, so either this batch was unusually large or something grows with each step."
-            yield "long-batch", summary, "If it fails at the same step each time, cap the length of the inputs."
+            yield (
+                "long-batch",
+                summary,
+                "If it fails at the same step each time, use `oomwise run --protect` or oomwise.Guard.",
+            )
 
 
 def find_hints(scene: Scene, failure: Finding) -> Iterator[Finding]:

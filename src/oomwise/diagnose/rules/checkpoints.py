@@ -45,7 +45,8 @@ def diagnose_retained(subject: Subject) -> Iterator[Result]:
         step=record.step or None,
         summary=summary,
         evidence=evidence,
-        fix=f"# After its last use, below {record.location}:\ndel {', '.join(names)}",
+        fix=f"# After its last use, below {record.location}:\ndel {', '.join(names)}\n"
+        f"# Or never hold it, in place of the load and its load_state_dict calls:\n# {_streaming(record)[1]}",
     )
 
 
@@ -114,43 +115,44 @@ def _peak_finding(
         step=record.step or None,
         summary=summary,
         evidence=evidence,
-        fix=_peak_fix(record, [one for one in _checkpoints(subject) if one.step == record.step]),
+        fix=_peak_fix(record),
     )
 
 
-def _peak_fix(record: Checkpoint, loads: list[Checkpoint]) -> str:
-    """Optimizer state is copied out, because state that is left mapped crashes when the file is saved over."""
-    mapped = {one.location: _mapping(one.statement) for one in loads}
-    if all(mapped.values()):
-        lines = [f"# Map the file instead of reading it. Replace {at} with:\n{code}" for at, code in mapped.items()]
-    else:
-        lines = [
-            f"# At {record.location}, map the file:",
-            'checkpoint = torch.load(path, map_location="cpu", mmap=True)',
-        ]
-    site = record.optimizer_site
-    call = re.fullmatch(r"([\w.]+)\.load_state_dict\((.+)\)", site.statement) if site else None
-    optimizer, state = call.groups() if call else ("optimizer", 'checkpoint["optimizer"]')
-    place = f"Replace {site.location} with" if site and call else "Restore the optimizer with"
-    return "\n".join(
-        [
-            *lines,
-            f"# {place} a copy; state that is left mapped crashes when the file is saved over:",
-            f"import copy; {optimizer}.state.clear(); {optimizer}.load_state_dict(copy.deepcopy({state}))",
-        ]
+def _peak_fix(record: Checkpoint) -> str:
+    places, call = _streaming(record)
+    if places:
+        return f"# Stream it into place. Replace {places} with:\nimport oomwise; {call}"
+    if record.statement is None:
+        return f"# For Trainer, run with --protect, which streams it. In a loop of your own:\nimport oomwise; {call}"
+    return (
+        f"# Stream it into place, in place of {record.location} and its load_state_dict calls:\nimport oomwise; {call}"
     )
 
 
-def _mapping(statement: str | None) -> str | None:
-    """The user's `torch.load`, with the options that map the file."""
+def _streaming(record: Checkpoint) -> tuple[str, str]:
+    """The user's lines that one `load_checkpoint` replaces, and that call. No lines, if they are not understood."""
     try:
-        tree = ast.parse(statement or "")
-    except (SyntaxError, ValueError):
-        return None
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and ast.unparse(call.func) == "torch.load":
-            kept = [keyword for keyword in call.keywords if keyword.arg not in ("map_location", "mmap")]
-            added = [ast.keyword("map_location", ast.Constant("cpu")), ast.keyword("mmap", ast.Constant(True))]
-            call.args, call.keywords = call.args[:1], kept + added
-            return ast.unparse(tree)
-    return None
+        loading = ast.parse(record.statement or "").body[0]
+        if not (isinstance(loading, ast.Assign) and isinstance(loading.value, ast.Call) and record.restores):
+            raise ValueError(record.statement)
+        arguments = [ast.unparse(loading.value.args[0])]
+        options = {key: False for key in ("weights_only", "strict") if f"{key}=False" in _statements(record)}
+        arguments += [repr(options)] * bool(options) + [_as_keyword(site.statement) for site in record.restores]
+    except (SyntaxError, ValueError, IndexError):
+        return "", "rest = oomwise.load_checkpoint(path, model=model, optimizer=optimizer)"
+    lines = ", ".join(site.location.rpartition(":")[2] for site in record.restores)
+    places = f"{record.location}, and line{'s' * (len(record.restores) > 1)} {lines},"
+    return places, f"{record.variable} = oomwise.load_checkpoint({', '.join(arguments)})"
+
+
+def _statements(record: Checkpoint) -> str:
+    return " ".join([record.statement or "", *(site.statement for site in record.restores)])
+
+
+def _as_keyword(statement: str) -> str:
+    """`optimizer=adam` for `adam.load_state_dict(saved['optimizer'])`."""
+    call = re.fullmatch(r"([\w.]+)\.load_state_dict\([\w.]+(?:\['(\w+)'\])?(?:, strict=\w+)?\)", statement)
+    if call is None:
+        raise ValueError(statement)
+    return f"{call[2] or 'model'}={call[1]}"

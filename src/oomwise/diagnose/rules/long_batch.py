@@ -17,6 +17,10 @@ _OUTLIER_RATIO = 2.0
 _OUTLIER_RATIO_WHEN_FIXED = 1.5
 _FATAL_RATIO = 1.2
 _SMALLEST_SHARE_OF_PEAK = 0.2
+_CURES = """\
+# With the same gradients: run with --protect, or use oomwise.Guard(model).backward(loss_fn, batch)
+# With other batches: DataLoader(data, batch_sampler=oomwise.BudgetSampler(lengths, max_tokens=...))
+"""
 
 
 @dataclass(frozen=True)
@@ -152,7 +156,7 @@ def _finding(
         step=(batch.step or None) if batch.evaluation else batch.index,
         summary=f"{when} is {ratio:.1f} times the usual size.",
         evidence=[f"`{variable}` has shape {describe_shape(shape)}; the usual shape is {describe_shape(usual)}."],
-        fix=_fix(variable, _caps(name, shape, usual, ordinary)),
+        fix=_CURES + _fix(variable, _caps(name, shape, usual, ordinary)),
     )
 
 
@@ -173,11 +177,11 @@ def _caps(name: str, shape: list[int], usual: list[int], ordinary: list[Block]) 
 def _fix(variable: str, caps: dict[int, int]) -> str:
     if "input_ids" in variable and 1 in caps:
         return (
-            f"# Ordinary batches have up to {caps[1]} tokens. Cut longer samples to that, or filter them out\n"
+            f"# With other data: cut samples to the {caps[1]} tokens of ordinary batches, or filter them out\n"
             "# (in sentence-transformers, set model.max_seq_length):\n"
             f"tokenizer(texts, truncation=True, max_length={caps[1]})"
         )
-    advice = "# Resize, split or filter out such samples where they are loaded"
+    advice = "# With other data: resize, split or filter out such samples where they are loaded"
     if not caps:
         return f"{advice}, or batch them by size."
     cut = ", ".join(f":{caps.get(axis, '')}" for axis in range(max(caps) + 1))

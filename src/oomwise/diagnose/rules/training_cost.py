@@ -13,7 +13,8 @@ _LOGIT_COPIES = 3
 _SMALLEST_VOCABULARY = 1000
 _LOGITS_SHARE = 0.3
 _LOGITS_FIX = """\
-# Take the loss a slice at a time, so that the full logits never exist (hidden: tokens × width):
+# Run with --protect, or use oomwise.Guard(model).backward(loss_fn, batch), to split the batch when it must be.
+# Or take the loss a slice at a time, so that the full logits never exist (hidden: tokens × width):
 from torch.utils.checkpoint import checkpoint
 part = lambda h, y: torch.nn.functional.cross_entropy(head(h), y, reduction="sum")
 parts = zip(hidden.split(128), labels.split(128))

@@ -12,6 +12,9 @@ from oomwise.diagnose.wording import as_expression
 from oomwise.evidence.records import Holder, Trial
 
 _SMALLEST_REMARK_BYTES = 16 * MIB
+_ISOLATION = """
+# Or give each trial a process of its own, by wrapping the function that runs one:
+# study.optimize(oomwise.isolated(objective), catch=oomwise.TrialOutOfMemory)"""
 _SAVER = """\
 def on_disk(kept):  # torch.load(path, weights_only=False) brings it back
     import tempfile
@@ -56,7 +59,7 @@ def diagnose(growth: Growth) -> Iterator[Result]:
         confidence="measured" if piles_up else "likely",
         summary=summary,
         evidence=evidence,
-        fix=_fix(holder),
+        fix=_fix(holder) + _ISOLATION * _can_be_isolated(holder),
         forecast=forecast,
     )
 
@@ -66,6 +69,11 @@ def _stayed_flat(growth: Growth) -> bool:
     later = [trial for trial in growth.subject.process.all(Trial) if trial.step > growth.last_seen]
     per_rise = growth.measured_bytes / len(growth.rises)
     return len(later) >= 2 and growth.own_trend.rise(growth.last_seen + 1) < per_rise / 2
+
+
+def _can_be_isolated(holder: Holder) -> bool:
+    """What a trial adds in a process of its own is lost, and what it returns to the loop is kept as before."""
+    return "(): " not in holder.path and not (holder.site and holder.site.read)
 
 
 def _fix(holder: Holder) -> str:

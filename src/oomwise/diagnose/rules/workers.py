@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from oomwise._sizes import MIB, format_size
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.rewrites import container_of, is_mapping
+from oomwise.diagnose.rewrites import container_of
 from oomwise.diagnose.subject import Subject
 from oomwise.diagnose.wording import as_expression, count
 from oomwise.evidence.records import HOST, Holder, ProcessMemory, Sample, Workers
@@ -14,15 +14,6 @@ _INTERPRETER_COPY_BYTES = 8 * MIB
 _SMALLEST_DATASET_BYTES = 16 * MIB
 _SMALLEST_WORKER_LEAK_BYTES = 128 * MIB
 _FEWEST_SAMPLES = 6
-_PACKED = """\
-import mmap, pickle, tempfile, torch
-class Packed:  # all records in one mapped file, which workers read without copying
-    def __init__(self, records):
-        with tempfile.TemporaryFile(buffering=0) as file:
-            self.ends = torch.tensor([0, *(file.write(pickle.dumps(r)) for r in records)]).cumsum(0)
-            self.data = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
-    def __len__(self): return len(self.ends) - 1
-    def __getitem__(self, i): return pickle.loads(self.data[self.ends[i] : self.ends[i + 1]].numpy())"""
 
 
 def diagnose(subject: Subject) -> Iterator[Result]:
@@ -82,9 +73,8 @@ def _copies(
 
 def _fix(holder: Holder) -> str:
     name = container_of(holder) or as_expression(holder.path)
-    if is_mapping(holder):
-        return f"{_PACKED}\n{name} = Packed({name}.values())  # once it is built; then index it by position"
-    return f"{_PACKED}\n{name} = Packed({name})  # once it is built"
+    no_edit = "; or run with --protect" if holder.type == "list" else ""
+    return f"# Once it is built{no_edit}:\nimport oomwise; {name} = oomwise.share({name})"
 
 
 def _leak(subject: Subject, first: Workers, sweeps: list[list[ProcessMemory]]) -> Iterator[Result]:

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from oomwise._errors import OomwiseError
 from oomwise.boot import PROTECTED
 from oomwise.boot.imports import when_imported
-from oomwise.integrations.protect import marks, plain_loop
+from oomwise.integrations.protect import allocators, marks, plain_loop, trials, workers
 
 T = TypeVar("T")
 
 
 def protect(trainer: T) -> T:
-    """Make a trainer's steps and evaluation batches survive running out of memory. Returns the trainer.
+    """Make a trainer's steps and evaluation batches survive an OOM, and apply the cures that change no result.
 
     It takes Hugging Face's Trainer and its subclasses, Lightning's, or a SentenceTransformer before its `fit`.
     """
@@ -37,6 +37,8 @@ def protect(trainer: T) -> T:
 def protect_everything() -> None:
     marks.everything.is_marked = True
     plain_loop.install()
+    _patch_torch()
+    when_imported("optuna.study.study", trials.install_for_optuna)
     for name in PROTECTED:
         when_imported(name, _patch)
 
@@ -46,7 +48,14 @@ def _integration(module_name: str) -> Any:
 
 
 def _install(module_name: str) -> None:
+    _patch_torch()
     _patch(importlib.import_module(module_name))
+
+
+@functools.cache
+def _patch_torch() -> None:
+    allocators.install()
+    workers.install()
 
 
 @functools.cache

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from oomwise.integrations.protect import deferred, marks, trl
+from oomwise.integrations.protect import deferred, marks, resuming, trials, trl
 from oomwise.prevent.shadow import shadowed
 from oomwise.prevent.step import modes, nests, refusals
 from oomwise.prevent.step.protector import Protector
-from oomwise.prevent.step.work import Outcome, Undo, Work
+from oomwise.prevent.step.work import Outcome, Role, Undo, Work
 from oomwise.probe.hooks import Function, patch
 
 _LOGGING_METHODS = ("log", "track_loss_components")
@@ -26,6 +26,8 @@ def install(trainer_class: type) -> None:
     patch(trainer_class, "train", functools.partial(_wrap_train, trainer_class))
     patch(trainer_class, "training_step", _wrap_training_step)
     patch(trainer_class, "evaluation_loop", _wrap_evaluation_loop)
+    resuming.install(trainer_class, refusal)
+    trials.install_for_trainer(trainer_class)
 
 
 def refusal(trainer: Any) -> str | None:
@@ -61,7 +63,8 @@ def _wrap_train(base: type, original: Function) -> Function:
                     f"{kind.__name__}.training_step does not call Trainer's, so its steps are not protected: "
                     "use oomwise.Guard in it"
                 )
-        return original(trainer, *args, **kwargs)
+        with marks.in_force(mark):
+            return original(trainer, *args, **kwargs)
 
     return train
 
@@ -125,6 +128,7 @@ class _TrainerWork(Work):
         self._trainer, self._call = trainer, call
         self._metrics = trl.Metrics(trainer, self) if trl.trainer_names(trainer) else None
         self.identity, self.step = self.trains, trainer.state.global_step + 1
+        self._logging = deferred.Logging(trainer, _LOGGING_METHODS)
         self.why_not_split = trl.why_not_split(trainer)
 
     def run(self, protector: Protector, model: torch.nn.Module, inputs: Any) -> Any:
@@ -134,15 +138,17 @@ class _TrainerWork(Work):
         with shadowed(self._trainer, "_prepare_inputs", lambda prepared: prepared):  # some trainers count its calls
             outcome = protector.run(roots, self, inputs)
         result, calls = outcome.outputs
-        deferred.make_calls(self._trainer, calls)
+        self._logging.catch_up(calls)
         return self._result(outcome.loss, result)
 
     def _result(self, loss: torch.Tensor | None, result: Any) -> Any:
         return result
 
-    def _call_once(self, part: Any, is_last: bool) -> tuple[Any, deferred.Calls]:
-        metrics = self._metrics.one_pass(is_last) if self._metrics else contextlib.nullcontext()
-        with metrics, deferred.calls_held_back(self._trainer, _LOGGING_METHODS) as calls:
+    def _call_once(self, part: Any, role: Role) -> tuple[Any, deferred.Calls]:
+        metrics = (
+            self._metrics.one_pass(role in (Role.WHOLE, Role.LAST_PART)) if self._metrics else contextlib.nullcontext()
+        )
+        with metrics, self._logging.one_pass(role) as calls:
             return self._call(part), calls
 
     def save_state(self) -> Undo:
@@ -150,10 +156,19 @@ class _TrainerWork(Work):
 
 
 class _Training(_TrainerWork):
-    def forward(self, part: Any, is_last: bool) -> Outcome:
-        losses: list[torch.Tensor] = []
-        with shadowed(self._trainer.accelerator, "backward", losses.append):
-            outputs = self._call_once(part, is_last)
+    def forward(self, part: Any, role: Role) -> Outcome:
+        accelerator, losses = self._trainer.accelerator, list[torch.Tensor]()
+        compute_loss, backward = self._trainer.compute_loss, accelerator.backward
+
+        def compute_loss_freely(*args: Any, **kwargs: Any) -> Any:
+            with shadowed(accelerator, "backward", backward):  # it may have backward passes of its own
+                return compute_loss(*args, **kwargs)
+
+        with (
+            shadowed(accelerator, "backward", losses.append),
+            shadowed(self._trainer, "compute_loss", compute_loss_freely),
+        ):
+            outputs = self._call_once(part, role)
         return Outcome(losses.pop(), outputs)
 
     def backward(self, loss: torch.Tensor, is_real: bool) -> None:
@@ -163,8 +178,8 @@ class _Training(_TrainerWork):
 class _Evaluation(_TrainerWork):
     trains = False
 
-    def forward(self, part: Any, is_last: bool) -> Outcome:
-        (loss, *predictions), calls = self._call_once(part, is_last)
+    def forward(self, part: Any, role: Role) -> Outcome:
+        (loss, *predictions), calls = self._call_once(part, role)
         return Outcome(loss, (predictions, calls))
 
     def _result(self, loss: torch.Tensor | None, result: Any) -> Any:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from oomwise.integrations.protect import deferred, marks
+from oomwise.integrations.protect.tallies import Tallies
 from oomwise.prevent.shadow import shadowed
-from oomwise.prevent.step import ooms, refusals
+from oomwise.prevent.step import refusals
 from oomwise.prevent.step.protector import Protector
-from oomwise.prevent.step.work import Outcome, Undo, Unrepeatable, Work
+from oomwise.prevent.step.work import Outcome, Role, Undo, Unrepeatable, Work
 from oomwise.probe.hooks import Function, patch
 from oomwise.probe.models import modules_under
 
@@ -37,7 +38,7 @@ def refusal(trainer: Any) -> str | None:
 def _wrap_run_stage(original: Function) -> Function:
     def run_stage(trainer: Any) -> Any:
         mark = marks.mark_of(trainer)
-        with contextlib.ExitStack() as stack:
+        with marks.in_force(mark), contextlib.ExitStack() as stack:
             if mark and (reason := refusal(trainer) or mark.training.refusal(trainer.strategy.model)):
                 mark.say_once(f"{reason}; training goes on without protection")
             elif mark:
@@ -61,7 +62,7 @@ def _make_closure(mark: marks.Mark, loop: Any, original: Function, kwargs: Any, 
         return closure
 
     def step() -> Any:
-        work = _Training(loop, kwargs, optimizer, closure._zero_grad_fn)
+        work = _Training(loop, kwargs, optimizer, batch_idx, zeroes=closure._zero_grad_fn is not None)
         loss, extra = work.run(mark.training, kwargs["batch"])
         work.end(loss)
         return loop.output_result_cls(loss, extra=extra)
@@ -79,7 +80,8 @@ class _LightningWork(Work):
     def __init__(self, trainer: Any, hook: str) -> None:
         self._trainer, self._module, self._hook = trainer, trainer.lightning_module, hook
         self._metrics: list[Any] = [one for one in modules_under(self._module) if "_defaults" in vars(one)]
-        self._tallies = deferred.Tallies(self._module)
+        self._tallies = Tallies(self._module)
+        self._logging = deferred.Logging(self._module, ["log"])
         self.identity, self.step = hook, trainer.global_step + 1
 
     def _call(self, part: Any) -> Outcome:
@@ -87,39 +89,39 @@ class _LightningWork(Work):
 
     def run(self, protector: Protector, batch: Any) -> Outcome:
         loss, outputs = protector.run([self._trainer.strategy.model], self, batch)
-        self._tallies.apply(outputs["tallies"], is_merged=self.was_split)
-        for index, value in outputs["metrics"].items():
-            self._metrics[index]._forward_cache = value
-        with shadowed(self._module, "_current_fx_name", self._hook):
-            deferred.make_calls(self._module, outputs["logged"])
+        if self.rules is not None:
+            self._tallies.merge_parts(outputs["tallies"], self._rules_of_tallies())
+            for index, value in outputs["metrics"].items():
+                self._metrics[index]._forward_cache = value
+            with shadowed(self._module, "_current_fx_name", self._hook):
+                self._logging.catch_up(outputs["logged"])
         return Outcome(loss, outputs["returned"])
 
-    def forward(self, part: Any, is_last: bool) -> Outcome:
-        module, caches = self._module, [metric._forward_cache for metric in self._metrics]
+    def _rules_of_tallies(self) -> dict[Any, str]:
+        return {path[-1]: rule for path, rule in (self.rules or {}).items() if path[1:3] == ("tallies", "added")}
+
+    def forward(self, part: Any, role: Role) -> Outcome:
+        self._tallies.rewind(self._rules_of_tallies())
+        caches, before = [metric._forward_cache for metric in self._metrics], self._tallies.look()
         # Lightning does not put the hook's name back after an error.
-        with shadowed(module, "_current_fx_name", self._hook), deferred.calls_held_back(module, ["log"]) as calls:
+        with shadowed(self._module, "_current_fx_name", self._hook), self._logging.one_pass(role) as calls:
             try:
                 loss, returned = self._call(part)
-            except BaseException as error:
-                if ooms.device_that_ran_out(error) is None:  # a step may keep a record of its own OOMs
-                    self._tallies.take_back()
-                else:
-                    self._tallies = deferred.Tallies(module)
-                raise
+            finally:
+                tallies = self._tallies.note_pass(before)
         # A metric's value for one batch is logged only in training.
         fresh = {
             index: metric._forward_cache
             for index, metric in enumerate(self._metrics)
             if self.trains and metric._forward_cache is not caches[index]
         }
-        return Outcome(
-            loss, {"returned": returned, "logged": calls, "metrics": fresh, "tallies": self._tallies.take_back()}
-        )
+        return Outcome(loss, {"returned": returned, "logged": calls, "metrics": fresh, "tallies": tallies})
 
     def save_state(self) -> Undo:
         """A metric of torchmetrics adds up over the parts by itself, and needs only to forget discarded passes."""
         states = [(vars(metric), name) for metric in self._metrics for name in (*metric._defaults, *_METRIC_ATTRIBUTES)]
         undos = [_save_entry(attributes, name) for attributes, name in states if name in attributes]
+        undos.append(self._tallies.save_state())
 
         def undo() -> None:
             for one in undos:
@@ -145,34 +147,47 @@ def _save_entry(attributes: dict[str, Any], name: str) -> Undo:
 
 
 class _Training(_LightningWork):
-    def __init__(self, loop: Any, kwargs: Any, optimizer: Any, zero_grad: Callable[[], None] | None) -> None:
+    """`on_before_zero_grad` may update a teacher, so in a rescue it waits until every forward pass is over."""
+
+    def __init__(self, loop: Any, kwargs: Any, optimizer: Any, batch_index: int, zeroes: bool) -> None:
         super().__init__(loop.trainer, "training_step")
-        self._loop, self._kwargs, self._optimizer, self._zero_grad = loop, kwargs, optimizer, zero_grad
+        self._loop, self._kwargs, self._optimizer, self._batch_index = loop, kwargs, optimizer, batch_index
         self._precision = loop.trainer.strategy.precision_plugin
-        self._has_begun_backward = False
+        self._zeroes, self._has_announced, self._has_begun_backward = zeroes, False, False
 
     def _call(self, part: Any) -> Outcome:
         hook = type(self._module).on_before_zero_grad
-        if self._has_begun_backward and self._zero_grad and "lightning" not in hook.__module__.partition(".")[0]:
+        if self._has_announced and "lightning" not in hook.__module__.partition(".")[0]:
             raise Unrepeatable("on_before_zero_grad has run, and may have changed what the forward pass computes")
         result = self._loop._training_step({**self._kwargs, "batch": part})
         return Outcome(result.closure_loss, result.extra)
 
+    def _announce_zeroing(self) -> None:
+        if self._zeroes and not self._has_announced:
+            self._has_announced = True
+            self._loop._on_before_zero_grad(self._optimizer)
+
+    def _zero(self) -> None:
+        if self._zeroes:
+            self._loop._optimizer_zero_grad(self._batch_index, self._optimizer)
+
     def backward(self, loss: torch.Tensor, is_real: bool) -> None:
         if is_real and not self._has_begun_backward:
             self._has_begun_backward = True
-            if self._zero_grad:
-                self._zero_grad()
+            if not self.is_rescuing:
+                self._announce_zeroing()
+            self._zero()
             loss = self._precision.pre_backward(loss, self._module)
         elif scaler := getattr(self._precision, "scaler", None):
             loss = scaler.scale(loss)
         self._precision.backward(loss, self._module, self._optimizer)
 
     def end(self, loss: torch.Tensor | None) -> None:
-        if loss is not None:
+        self._announce_zeroing()
+        if loss is None:
+            self._zero()
+        else:
             self._trainer.strategy.post_backward(self._precision.post_backward(loss, self._module))
-        elif self._zero_grad:
-            self._zero_grad()
 
 
 class _Evaluation(_LightningWork):

@@ -1,6 +1,7 @@
 """Which trainers are protected. The patches are on their classes, and pass every other trainer's calls on."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ from oomwise.prevent.step.protector import Protector
 
 _ATTRIBUTE = "_oomwise_protection"
 everything = SimpleNamespace(is_marked=False)
+_running: list["Mark"] = []
 
 
 class Mark:
@@ -41,3 +43,19 @@ def mark_of(trainer: Any) -> Mark | None:
         mark(trainer, Mark())
     found: Mark | None = vars(trainer).get(_ATTRIBUTE)
     return found
+
+
+@contextlib.contextmanager
+def in_force(mark: Mark | None) -> Iterator[None]:
+    """The cures that belong to no trainer apply while a protected one runs."""
+    if mark is not None:
+        _running.append(mark)
+    try:
+        yield
+    finally:
+        if mark is not None:
+            _running.remove(mark)
+
+
+def is_any_in_force() -> bool:
+    return bool(everything.is_marked or _running)

@@ -51,6 +51,8 @@ def _describe_cure(ladder: Ladder) -> str:
     recomputed = f"recomputed activations in {ladder.windows} windows"
     if ladder.split is not None:
         split = f"split its {ladder.split.layout.rows:,} rows into {ladder.parts:,} parts"
+        if ladder.guessed:
+            split += ", taking a figure of the step's for their mean without proof"
         return f"{split} and {recomputed}" if ladder.windows else split
     if ladder.windows:
         return f"{recomputed}, and did not split it because {ladder.why_not_split}"

@@ -8,7 +8,7 @@ import torch
 
 from oomwise.prevent.step import nests
 from oomwise.prevent.step.modes import TF32
-from oomwise.prevent.step.shares import JOINED, SAME, SUM, Rules, combine, is_figure
+from oomwise.prevent.step.shares import JOINED, SAME, SUM, UNSEEN, Rules, combine, is_count, is_figure
 
 # Relative errors that rounding alone can give, by the least precise type that a pass computed in.
 _TOLERANCES: dict[object, float] = {torch.bfloat16: 3e-2, torch.float16: 5e-3, TF32: 2e-3}
@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     outcome: Any
     sketches: dict[int, torch.Tensor]
     precisions: set[object]
+    attribute_shapes: dict[str, object]
 
 
 class NotSeparable(Exception):
@@ -39,8 +40,12 @@ class Comparison:
     def __init__(self, whole: Trial, parts: Sequence[Trial], shares: Callable[[str], list[float]]) -> None:
         self._whole, self._parts, self._shares = whole, parts, shares
         self._tolerance = max((_TOLERANCES.get(one, _FULL_TOLERANCE) for one in whole.precisions), default=0)
-        self._values = dict(nests.leaves(whole.outcome))
-        self._part_values = [dict(nests.leaves(part.outcome)) for part in parts]
+        for name, shapes in whole.attribute_shapes.items():
+            if any(part.attribute_shapes.get(name) != shapes for part in parts):
+                raise NotSeparable(f"each pass leaves its rows in {name}")
+        records = set(nests.uneven_lists([trial.outcome for trial in (whole, *parts)]))
+        self._values = dict(nests.leaves(whole.outcome, stop=records))
+        self._part_values = [dict(nests.leaves(part.outcome, stop=records)) for part in parts]
         if any(values.keys() != self._values.keys() for values in self._part_values):
             raise NotSeparable("a part of the batch gives results of another kind than the whole")
 
@@ -52,10 +57,9 @@ class Comparison:
         means = list(dict.fromkeys(rule for rule in (rules.get(LOSS, SUM), *for_figures) if rule != SUM))
         for path, value in self._values.items():
             if path not in rules:
-                is_count = isinstance(value, int) or (isinstance(value, torch.Tensor) and not value.is_floating_point())
-                choices = (
-                    [JOINED, *([SUM, *means] if is_count else [*means, SUM])] if is_figure(value) else [JOINED, SAME]
-                )
+                choices = [JOINED, SAME]
+                if is_figure(value):
+                    choices = [JOINED, UNSEEN, *([SUM, *means] if is_count(value) else [*means, SUM])]
                 rule = next((rule for rule in choices if self._error(path, rule) <= self._tolerance), None)
                 if rule is None:
                     raise NotSeparable(f"its result {'/'.join(map(str, path[1:]))} does not add up over the rows")
@@ -75,6 +79,11 @@ class Comparison:
             raise NotSeparable("the losses and gradients of its parts do not add up to the whole's")
         return rule
 
+    def adds_up(self, rules: Rules) -> bool:
+        """For the loss alone, with its gradients."""
+        rule = rules.get(LOSS, SAME)
+        return rule == SAME or max(self._error(LOSS, rule), self._gradient_error(rule)) <= self._tolerance
+
     def confirms(self, rules: Rules) -> bool:
         return rules.keys() == self._values.keys() and all(
             self._error(path, rule) <= self._tolerance for path, rule in rules.items()
@@ -83,16 +92,36 @@ class Comparison:
     def _error(self, path: nests.Path, rule: str) -> float:
         whole, parts = self._values[path], [values[path] for values in self._part_values]
         if not all(map(is_figure, (whole, *parts))):
-            return 0.0 if _is_equal(whole, parts, rule) else math.inf
+            return 0.0 if self._is_equal(whole, parts, rule) else math.inf
         whole, parts = _as_tensor(whole), [_as_tensor(part) for part in parts]
         if rule == JOINED:
             fits = all(part.dim() and part.shape[1:] == whole.shape[1:] for part in parts)
             if not (fits and whole.dim() and sum(map(len, parts)) == len(whole)):
                 return math.inf
             return _relative(*_gap(whole, [torch.cat(parts)], [1.0]))
+        if rule == UNSEEN:
+            return math.inf if any(one.any() for one in (whole, *parts)) else 0.0
         if rule == SAME or any(part.shape != whole.shape for part in parts):
             return math.inf
         return _relative(*_gap(whole, parts, self._shares(rule)))
+
+    def _is_equal(self, whole: Any, parts: list[Any], rule: str) -> bool:
+        if rule != JOINED:
+            return rule == SAME and all(part is whole or (part == whole) is True for part in parts)
+        if not all(type(one) is list for one in (whole, *parts)):
+            return False
+        ours, theirs = (list(nests.leaves(tuple(records))) for records in (whole, combine(JOINED, parts, [])))
+        return len(ours) == len(theirs) and all(map(self._is_alike, ours, theirs))
+
+    def _is_alike(self, one: tuple[nests.Path, Any], other: tuple[nests.Path, Any]) -> bool:
+        values = [leaf for _, leaf in (one, other)]
+        if not all(is_figure(leaf) or (nests.is_column(leaf) and is_figure(leaf[0])) for leaf in values):
+            return (values[0] == values[1]) is True
+        first, second = map(_as_tensor, values)
+        # One number can be near 0 by chance, where its own size says nothing about its rounding.
+        return first.shape == second.shape and _gap(first, [second], [1.0])[0] <= self._tolerance * (
+            1 + first.float().norm()
+        )
 
     def _gradient_error(self, rule: str) -> float:
         gaps = []
@@ -106,21 +135,6 @@ class Comparison:
 
 def _as_tensor(value: Any) -> torch.Tensor:
     return torch.as_tensor(value, device="cpu")
-
-
-def _is_equal(whole: Any, parts: list[Any], rule: str) -> bool:
-    if rule == JOINED:
-        return all(map(nests.is_column, (whole, *parts))) and _columns_agree(whole, combine(JOINED, parts, []))
-    return rule == SAME and all(part is whole or (part == whole) is True for part in parts)
-
-
-def _columns_agree(whole: list[Any], joined: list[Any]) -> bool:
-    return len(whole) == len(joined) and all(
-        math.isclose(one, other, rel_tol=_TOLERANCES[TF32], abs_tol=_FULL_TOLERANCE)
-        if isinstance(one, float)
-        else one == other
-        for one, other in zip(whole, joined, strict=True)
-    )
 
 
 def _gap(whole: torch.Tensor, parts: list[torch.Tensor], shares: list[float]) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from oomwise.prevent.step.passes import Failed, Passes
 from oomwise.prevent.step.separability import Separability, Split
 from oomwise.prevent.step.shares import SAME, merge
 from oomwise.prevent.step.witnesses import Witnesses
-from oomwise.prevent.step.work import Outcome, Unrepeatable
+from oomwise.prevent.step.work import Outcome, Role, Unrepeatable
 
 _WINDOWS = (3, 8, 24, 72)
 # More windows do nothing for a forward pass, which keeps no activations under any of them.
@@ -38,6 +38,7 @@ class Ladder:
         self.split: Split | None = None
         self.why_not_split: str | None = None
         self.windows = self.windows_tried = 0
+        self.guessed: list[nests.Path] = []
 
     @property
     def parts(self) -> int:
@@ -79,6 +80,7 @@ class Ladder:
         if self.split is None and self.why_not_split is None:
             try:
                 self.split = self._separability.find_split(self._passes, self.batch)
+                self._passes.work.rules = self.split.rules
             except NotSeparable as objection:
                 self.why_not_split = str(objection)
         if self.split is None:
@@ -106,12 +108,15 @@ class Ladder:
     def _is_known_to_fail(self, windows: int) -> bool:
         if not (self._known and self._known.will_fail(self._size(), windows)):
             return False
-        self._has_skipped = self._passes.is_rescuing = True
+        self._has_skipped = self._passes.work.is_rescuing = True
         self._untouched.clear()
         return True
 
     def _size(self) -> Size:
-        return ooms.insist(lambda: size_of(self._passes.work.identity, self._take(self._pending[0].rows)))
+        return ooms.insist(lambda: size_of(self._passes.work.identity, self._look(self._pending[0].rows)))
+
+    def _look(self, rows: range | None) -> Any:
+        return self.batch if rows is None or self.split is None else self.split.layout.look(rows)
 
     def _take(self, rows: range | None) -> Any:
         return (
@@ -123,7 +128,8 @@ class Ladder:
         # The first pass gets the caller's own object, as it would without us.
         take = self._untouched.pop if self._untouched else functools.partial(self._take, rows)
         share = 1.0 if rows is None else ooms.insist(lambda: self._share(self._rule_for((0,)), rows))
-        result = self._passes.run(take, rows is None, len(self._pending) == 1, share, windows, left_out)
+        role = Role.WHOLE if rows is None else Role.LAST_PART if len(self._pending) == 1 else Role.PART
+        result = self._passes.run(take, role, share, windows, left_out)
         self._untouched.clear()
         if isinstance(result, Failed):
             self._pending[0] = _Piece(rows, left_out | result.additions)
@@ -141,15 +147,14 @@ class Ladder:
         return 1.0 if rule == SAME else self.split.shares.of(rule, rows, range(self.split.layout.rows))
 
     def _merged(self) -> Outcome:
-        outcomes = [outcome for _, outcome in self._done]
-        merged: Outcome = merge(
-            outcomes, self._rule_for, lambda rule: [self._share(rule, rows) for rows, _ in self._done]
-        )
-        return merged
+        assert self.split is not None
+        outcomes, parts = [outcome for _, outcome in self._done], [rows for rows, _ in self._done]
+        merged, self.guessed = merge(outcomes, self.split.rules, lambda rule: [self._share(rule, one) for one in parts])
+        return Outcome(*merged)
 
     def _describe_what_does_not_fit(self) -> str:
         rows = self._pending[0].rows
-        what = layouts.describe(ooms.insist(lambda: self._take(rows)))
+        what = layouts.describe(ooms.insist(lambda: self._look(rows)))
         layout = self.split.layout if self.split else next(iter(self._separability.layouts(self.batch)), None)
         longest = ooms.insist(lambda: Witnesses(layout).longest_row()) if layout else None
         if rows is not None:

@@ -11,6 +11,7 @@ from oomwise.diagnose.wording import describe_shape
 from oomwise.prevent.step import nests
 
 Rows = Sequence[int]
+BY_DIMENSION, OWN = "dimension", "the user's own"
 # A shorter list of like tensors is more often (inputs, targets, weights) than a list of samples.
 _FEWEST_LISTED_SAMPLES = 4
 
@@ -20,11 +21,20 @@ class Layout(NamedTuple):
     rows: int
     take: Callable[[Rows], Any]
 
+    def look(self, rows: Rows) -> Any:
+        """For reading only: neighbouring rows come as views, which need no memory."""
+        return self.take(_Viewed(rows[0], rows[-1] + 1) if list(rows) == list(range(rows[0], rows[-1] + 1)) else rows)
+
+
+class _Viewed(list[int]):
+    def __init__(self, start: int, stop: int) -> None:
+        super().__init__(range(start, stop))
+
 
 def layouts_of(batch: Any) -> list[Layout]:
     """The likelier one first."""
     leading = _leading_sizes(batch)
-    by_dimension = [Layout("dimension", size, functools.partial(_take, batch, size, False)) for size in leading[:1]]
+    by_dimension = [Layout(BY_DIMENSION, size, functools.partial(_take, batch, size, False)) for size in leading[:1]]
     lengths = sorted(set(_sample_list_lengths(batch)), reverse=True)
     by_list = [Layout(f"list of {size}", size, functools.partial(_take, batch, size, True)) for size in lengths]
     is_list_likelier = max(lengths, default=0) >= _FEWEST_LISTED_SAMPLES or len(set(leading) - {1}) != 1
@@ -70,7 +80,11 @@ def _take(node: Any, count: int, by_list: bool, rows: Rows) -> Any:
     if entries is None:
         if _length(node) != count:
             return node
-        return [node[row] for row in rows] if nests.is_column(node) else node[list(rows)]
+        if nests.is_column(node):
+            return [node[row] for row in rows]
+        if getattr(node, "is_sparse", False):
+            return node.index_select(0, torch.tensor(list(rows), device=node.device))
+        return node[rows[0] : rows[-1] + 1] if isinstance(rows, _Viewed) else node[list(rows)]
     if len(entries) == count and _is_sample_list(node):
         holds_rows = any(_length(leaf) == count for _, leaf in nests.leaves(node))
         if by_list or not holds_rows:

@@ -33,8 +33,9 @@ class WithoutDropout(torch_private.CompilerFriendlyMode):
             elif argument in kwargs:
                 kwargs[argument] = 0.0
         result = op(*args, **kwargs)
-        if isinstance(result, torch.Tensor):
-            self.precisions.add(TF32 if _may_use_tf32(name, result) else result.dtype)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, torch.Tensor):
+            self.precisions.add(TF32 if _may_use_tf32(name, first) else first.dtype)
         return result
 
 
@@ -44,7 +45,11 @@ def _may_use_tf32(name: str, result: torch.Tensor) -> bool:
         return False
     matmul = torch.backends.cuda.matmul
     has_new_switch = hasattr(torch.backends, "fp32_precision")
-    return "convolution" in name or bool(matmul.fp32_precision == TF32 if has_new_switch else matmul.allow_tf32)
+    return (
+        "convolution" in name
+        or "cudnn" in name
+        or bool(matmul.fp32_precision == TF32 if has_new_switch else matmul.allow_tf32)
+    )
 
 
 @functools.cache
@@ -77,11 +82,11 @@ def alone() -> contextlib.AbstractContextManager[object]:
 @contextlib.contextmanager
 def with_the_other_ranks() -> Iterator[None]:
     """For a collective that is made exactly once in a step, however many passes there are."""
-    Alone.is_lifted = True
+    earlier, Alone.is_lifted = Alone.is_lifted, True
     try:
         yield
     finally:
-        Alone.is_lifted = False
+        Alone.is_lifted = earlier
 
 
 def uncompiled() -> contextlib.AbstractContextManager[object]:

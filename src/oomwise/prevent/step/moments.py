@@ -1,5 +1,6 @@
 """Saves what a pass may change, so that the next one starts from the same place."""
 
+import contextlib
 import random
 import sys
 from collections.abc import Hashable, Iterator
@@ -9,6 +10,7 @@ import torch
 
 from oomwise._sizes import MIB
 from oomwise.prevent.step import nests
+from oomwise.prevent.step.attributes import Attributes
 from oomwise.prevent.step.work import Undo, Unrepeatable
 from oomwise.probe import torch_private
 
@@ -35,8 +37,15 @@ def watch_buffers(modules: list[torch.nn.Module]) -> Iterator[Watched]:
                 yield Watched((id(module), name), buffer, module, name)
 
 
-def watch_batch(identity: Hashable, tensors: list[tuple[nests.Path, torch.Tensor]]) -> Iterator[Watched]:
-    return (Watched((identity, path), one, None, nests.name_of(path)) for path, one in tensors if _is_plain(one))
+def watch_batch(identity: Hashable, batch: Any) -> Iterator[Watched]:
+    fields = list(nests.leaves(batch))
+    fields += [one for path, leaf in fields if nests.is_opaque(leaf) for one in nests.leaves(vars(leaf), path)]
+    for path, leaf in fields:
+        if type(leaf).__name__ == "ndarray" and leaf.flags.writeable:
+            with contextlib.suppress(TypeError, ValueError):  # a type or strides that torch does not have
+                leaf = torch.from_numpy(leaf)
+        if _is_plain(leaf):
+            yield Watched((identity, path), leaf, None, nests.name_of(path))
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -66,8 +75,10 @@ class Moment:
     Large ones, and the batch, are copied to the host until a pass has left them unchanged: those are `steady`.
     """
 
-    def __init__(self, watched: list[Watched], steady: set[Hashable], undos: list[Undo]) -> None:
-        self._steady, self._undos = steady, undos
+    def __init__(
+        self, watched: list[Watched], steady: set[Hashable], undos: list[Undo], attributes: Attributes
+    ) -> None:
+        self._steady, self._undos, self.attributes = steady, undos, attributes
         self._write_counts = [(one, torch_private.write_count(one.tensor)) for one in watched]
         groups: dict[object, list[Watched]] = {}
         self._copies: list[tuple[Watched, torch.Tensor]] = []
@@ -112,6 +123,7 @@ class Moment:
         for one in self._written():
             if one.key not in copied:
                 raise Unrepeatable(f"the step changes {one.describe()} in place, and no copy of it was kept")
+        self.attributes.restore()
         for undo in self._undos:
             undo()
         torch.clear_autocast_cache()  # a cast that was made without gradients must not serve a pass with them

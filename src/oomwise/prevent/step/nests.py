@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 Path = tuple[Any, ...]
+_HEAP_TYPE = 1 << 9
 _ATOMS = (str, bytes, int, float)
 
 
@@ -29,14 +30,31 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
+def is_opaque(leaf: object) -> bool:
+    """An object of a class of the user's own, such as a graph with its features."""
+    return type(getattr(leaf, "__dict__", None)) is dict and not (isinstance(leaf, torch.Tensor) or callable(leaf))
+
+
 def rebuild(node: Any, entries: list[tuple[Any, Any]]) -> Any:
     """A new container of the node's type."""
-    if isinstance(node, (list, tuple)):
+    twin: Any
+    if isinstance(node, tuple):
         values = [value for _, value in entries]
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
+        # A subclass's constructor may take anything. Those that are written in C take the values.
+        is_python_class = type(node).__flags__ & _HEAP_TYPE and not hasattr(node, "n_fields")
+        twin = tuple.__new__(type(node), values) if is_python_class else type(node)(values)
+        getattr(twin, "__dict__", {}).update(getattr(node, "__dict__", {}))
+        return twin
+    if isinstance(node, list):
+        twin = [] if type(node) is list else copy.copy(node)
+        twin[:] = [value for _, value in entries]
+        return twin
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return dict(entries)
     twin = copy.copy(node)
+    if isinstance(twin, MutableMapping):  # its entries may be in a dict that the copy shares
+        attributes = getattr(twin, "__dict__", {})
+        attributes.update({name: copy.copy(one) for name, one in attributes.items() if isinstance(one, dict)})
     for key, value in entries:
         if isinstance(twin, MutableMapping):
             twin[key] = value
@@ -45,23 +63,35 @@ def rebuild(node: Any, entries: list[tuple[Any, Any]]) -> Any:
     return twin
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    entries = children(node)
+def leaves(node: Any, path: Path = (), stop: Container[Path] = ()) -> Iterator[tuple[Path, Any]]:
+    """Whatever is at a path in `stop` counts as a leaf."""
+    entries = None if path in stop else children(node)
     if entries is None:
         yield path, node
     for key, value in entries or ():
-        yield from leaves(value, (*path, key))
+        yield from leaves(value, (*path, key), stop)
 
 
 def tensors(node: Any) -> list[tuple[Path, torch.Tensor]]:
     return [(path, leaf) for path, leaf in leaves(node) if isinstance(leaf, torch.Tensor)]
 
 
-def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    entries = children(node)
+def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = (), stop: Container[Path] = ()) -> Any:
+    entries = None if path in stop else children(node)
     if entries is None:
         return change(path, node)
-    return rebuild(node, [(key, transform(value, change, (*path, key))) for key, value in entries])
+    return rebuild(node, [(key, transform(value, change, (*path, key), stop)) for key, value in entries])
+
+
+def uneven_lists(nodes: list[Any], path: Path = ()) -> Iterator[Path]:
+    """Where these nests have lists of different lengths, as they do with one record for each row."""
+    if all(type(node) is list for node in nodes) and len(set(map(len, nodes))) > 1:
+        yield path
+        return
+    tables = [dict(children(node) or ()) for node in nodes]
+    for key in tables[0]:
+        if all(key in table for table in tables):
+            yield from uneven_lists([table[key] for table in tables], (*path, key))
 
 
 def in_new_containers(node: Any) -> Any:

@@ -10,11 +10,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomwise.prevent.step import modes, moments, nests, ooms
+from oomwise.prevent.step.attributes import Attributes
 from oomwise.prevent.step.comparison import NotSeparable, Trial
 from oomwise.prevent.step.ledger import Additions, Ledger, leaves_under
 from oomwise.prevent.step.recompute import Recomputation
 from oomwise.prevent.step.sketches import Sketcher
-from oomwise.prevent.step.work import Outcome, Unrepeatable, Work
+from oomwise.prevent.step.work import Outcome, Role, Unrepeatable, Work
 from oomwise.probe import events, torch_private
 
 Take = Callable[[], Any]
@@ -28,6 +29,8 @@ class Habits:
     ledger: Ledger = field(default_factory=Ledger)
     steady: set[Hashable] = field(default_factory=set)
     walked: set[Hashable] = field(default_factory=set)
+    watched_whole: set[Hashable] = field(default_factory=set)
+    stateful: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
     outside_leaves: weakref.WeakValueDictionary[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
 
 
@@ -39,13 +42,12 @@ class Failed(NamedTuple):
 class Passes:
     def __init__(self, habits: Habits, work: Work, modules: list[torch.nn.Module], batch: Any) -> None:
         self._habits, self.work, self.modules = habits, work, modules
-        self._batch_tensors = nests.tensors(batch)
+        self._batch, self._batch_tensors = nests.in_new_containers(batch), nests.tensors(batch)
         self._parameters = {id(one): one for one in torch_private.own_parameters(*modules)}
         self._with_buffers = list(filter(torch_private.own_buffers, modules))
         self._devices = {one.device for one in self._parameters.values()}
         self._loss: torch.Tensor | None = None
         self._has_stepped = False
-        self.is_rescuing = False
         self.first_error: BaseException | None = None
         self.first_traceback = ""
         self.failures = 0
@@ -54,28 +56,29 @@ class Passes:
         outside = [*self._habits.outside_leaves.values(), *(one for _, one in self._batch_tensors if one.is_leaf)]
         return [one for one in (*self._parameters.values(), *outside) if one.requires_grad] if self.work.trains else []
 
-    def run(
-        self, take: Take, is_whole: bool, is_last: bool, share: float, windows: int, left_out: Additions
-    ) -> Outcome | Failed:
+    def run(self, take: Take, role: Role, share: float, windows: int, left_out: Additions) -> Outcome | Failed:
         """A pass for real. `left_out` is what failed passes over these rows have added to gradients already."""
         ledger, moment = self._habits.ledger, None
         ledger.open(self.leaves())
         try:
-            with self._precautions(windows):
-                moment = self._moment(is_whole)
-                outcome = self._forward(take, is_last, windows, moment)
+            with self._precautions(windows), ledger.leaving_out(left_out, self.leaves() if left_out else []):
+                moment = self._moment(role is Role.WHOLE)
+                outcome = self._forward(take, role, windows, moment)
                 if self._loss is not None and share:
                     if self._find_outside_leaves(self._loss):
                         ledger.open(self.leaves())
-                    with ledger.leaving_out(left_out, self.leaves() if left_out else []):
-                        self.work.backward(self._loss if share == 1 else self._loss * share, is_real=True)
+                    self.work.backward(self._loss if share == 1 else self._loss * share, is_real=True)
         except Exception as error:
-            if not self._is_noted_as_oom(error):
+            if not self.is_noted_as_oom(error):
                 raise
         else:
             self._loss = None
-            if is_whole:
+            if role is Role.WHOLE:
                 ooms.insist(moment.learn_what_is_steady)
+                self._habits.stateful.update(
+                    one for one in moment.attributes.owners_that_changed() if isinstance(one, torch.nn.Module)
+                )
+                self._habits.watched_whole.add(self.work.identity)
             return outcome
         outcome = Outcome(None)
         return self._clean_up(moment)
@@ -101,7 +104,7 @@ class Passes:
         try:
             sketcher.include(self.leaves())
             with events.unobserved(), self._precautions(windows=1), mode, torch.set_grad_enabled(with_gradients):
-                outcome = nests.transform(self._forward(take, False, windows, moment), _to_host)
+                outcome = nests.transform(self._forward(take, Role.TRIAL, windows, moment), _to_host)
                 if self._loss is not None and with_gradients:
                     self._find_outside_leaves(self._loss)
                     sketcher.include(self.leaves())
@@ -112,28 +115,29 @@ class Passes:
             outcome = None
             if isinstance(error, Unrepeatable):
                 objection = str(error)
-            elif not self._is_noted_as_oom(error):
+            elif not self.is_noted_as_oom(error):
                 objection = f"it raises {type(error).__name__} on a part of the batch"
         finally:
             self._loss = None
             sketcher.put_back()
+        attribute_shapes = moment.attributes.shapes()
         ooms.drain_autograd()
         ooms.insist(moment.restore)
         if objection:
             raise NotSeparable(objection)
-        return None if outcome is None else Trial(outcome, sketcher.result(), mode.precisions)
+        return None if outcome is None else Trial(outcome, sketcher.result(), mode.precisions, attribute_shapes)
 
-    def _forward(self, take: Take, is_last: bool, windows: int, moment: moments.Moment) -> Outcome:
+    def _forward(self, take: Take, role: Role, windows: int, moment: moments.Moment) -> Outcome:
         def rerun() -> None:
             later = self._moment(False)
             try:
                 moment.restore()
-                self.work.forward(take(), is_last)
+                self.work.forward(take(), role)
             finally:
                 ooms.insist(later.restore)
 
         with Recomputation(windows, rerun, self._lasting()).recording() if windows else contextlib.nullcontext():
-            outcome = self.work.forward(take(), is_last)
+            outcome = self.work.forward(take(), role)
         detached: Outcome = nests.detached(outcome)
         self._loss = outcome.loss if self.work.trains else None
         return detached
@@ -144,10 +148,14 @@ class Passes:
 
     def _moment(self, with_batch: bool) -> moments.Moment:
         watched = list(moments.watch_buffers(self._with_buffers))
+        # Looking at every module's attributes is too slow for every step.
+        is_new = self.work.is_rescuing or self.work.identity not in self._habits.watched_whole
+        owners: list[Any] = list(self.modules if is_new else self._habits.stateful)
         if with_batch:
-            watched += moments.watch_batch(self.work.identity, self._batch_tensors)
+            watched += moments.watch_batch(self.work.identity, self._batch)
+        owners += [leaf for _, leaf in nests.leaves(self._batch) if nests.is_opaque(leaf)]
         undos = [moments.save_random_state(self._devices), self.work.save_state()]
-        return moments.Moment(watched, self._habits.steady, undos)
+        return moments.Moment(watched, self._habits.steady, undos, Attributes(owners))
 
     @contextlib.contextmanager
     def _precautions(self, windows: int) -> Iterator[None]:
@@ -155,13 +163,13 @@ class Passes:
             stack.enter_context(register_optimizer_step_pre_hook(self._optimizer_steps))
             if windows:
                 stack.enter_context(modes.uncompiled())
-            if self.is_rescuing:
+            if self.work.is_rescuing:
                 stack.enter_context(modes.alone())
             yield
 
     def _optimizer_steps(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if any(id(one) in self._parameters for group in optimizer.param_groups for one in group["params"]):
-            if self.is_rescuing:
+            if self.work.is_rescuing:
                 raise Unrepeatable(_STEPS_OPTIMIZER)
             self._has_stepped = True
 
@@ -171,19 +179,19 @@ class Passes:
 
     def _find_outside_leaves(self, loss: torch.Tensor) -> bool:
         """Walking the graph is too slow for every step."""
-        if self.work.identity in self._habits.walked and not self.is_rescuing:
+        if self.work.identity in self._habits.walked and not self.work.is_rescuing:
             return False
         self._habits.walked.add(self.work.identity)
         found = self._unknown_leaves(loss)
         self._habits.outside_leaves.update({id(leaf): leaf for leaf in found})
         return bool(found)
 
-    def _is_noted_as_oom(self, error: Exception) -> bool:
+    def is_noted_as_oom(self, error: Exception) -> bool:
         if ooms.device_that_ran_out(error) is None:
             return False
         events.notify("error_raised", error)
         events.notify("rescue_started")
-        self.failures, self.is_rescuing = self.failures + 1, True
+        self.failures, self.work.is_rescuing = self.failures + 1, True
         text = ooms.let_go_of_frames(error)
         if self.first_error is None:
             self.first_error, self.first_traceback = error, text

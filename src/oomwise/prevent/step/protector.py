@@ -68,9 +68,12 @@ class Protector:
             outcome = ladder.climb()
         except Unrepeatable as objection:
             reason = str(objection)
+        except Exception as error:
+            if not passes.is_noted_as_oom(error):
+                raise
+            reason = "there is no memory even to take the batch apart"
         else:
-            passes.work.was_split = ladder.split is not None
-            if passes.is_rescuing:
+            if passes.work.is_rescuing:
                 self._account.rescued(passes, ladder)
             elif self._account.batches.bit_count() == 1:  # ever more rarely, so that it costs nothing
                 ooms.insist(lambda: self._separability.keep_spare(passes.work.identity, ladder.batch))
@@ -80,8 +83,10 @@ class Protector:
                 events.notify("rescue_ended")
         for leaf in empty:
             leaf.grad = None
-        error = self._account.give_up(passes, ladder, reason, len(empty) < len(leaves))
-        raise error or torch.cuda.OutOfMemoryError(f"a batch of this size has run out of memory before, and {reason}")
+        original = self._account.give_up(passes, ladder, reason, len(empty) < len(leaves))
+        raise original or torch.cuda.OutOfMemoryError(
+            f"a batch of this size has run out of memory before, and {reason}"
+        )
 
 
 @contextlib.contextmanager

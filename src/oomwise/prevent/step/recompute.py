@@ -121,7 +121,8 @@ def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not first.is_floating_point():
-        return first.is_complex() or torch.equal(first, second)
+        # An RNN kernel's workspace is bytes, of which some are never written.
+        return first.is_complex() or first.dtype is torch.uint8 or torch.equal(first, second)
     tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
     first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
     return not first.numel() or bool((first - second).abs().max() <= tolerance * first.abs().max())

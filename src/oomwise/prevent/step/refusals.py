@@ -15,19 +15,24 @@ _ENGINES = {
 }
 
 
+def name_sharding(module: torch.nn.Module) -> str | None:
+    for kind in type(module).__mro__:
+        if kind.__name__ in _ENGINES:
+            return _ENGINES[kind.__name__]
+    for parameter in torch_private.own_parameters(module):
+        if hasattr(parameter, "ds_id"):
+            return "DeepSpeed"
+        if type(parameter).__name__ == "DTensor":
+            return "tensor parallelism"
+    return None
+
+
 def name_what_is_unsupported(modules: Iterable[torch.nn.Module]) -> str | None:
     for module in modules:
-        if engine := next(
-            (_ENGINES[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _ENGINES), None
-        ):
-            return engine
+        if name := name_sharding(module):
+            return name
         if isinstance(module, DistributedDataParallel) and (feature := torch_private.ddp_extension(module)):
             return f"DDP with {feature}"
-        for parameter in torch_private.own_parameters(module):
-            if hasattr(parameter, "ds_id"):
-                return "DeepSpeed"
-            if type(parameter).__name__ == "DTensor":
-                return "tensor parallelism"
     return None
 
 

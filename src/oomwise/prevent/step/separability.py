@@ -12,7 +12,7 @@ from oomwise._sizes import MIB
 from oomwise.prevent.step import nests, ooms
 from oomwise.prevent.step.comparison import LOSS, Comparison, NotSeparable, Unproven
 from oomwise.prevent.step.known_shapes import KnownShapes, size_of
-from oomwise.prevent.step.layouts import Layout, Rows, layouts_of
+from oomwise.prevent.step.layouts import BY_DIMENSION, OWN, Layout, Rows, layouts_of
 from oomwise.prevent.step.passes import Passes
 from oomwise.prevent.step.shares import Rules, Shares
 from oomwise.prevent.step.witnesses import Witnesses
@@ -21,7 +21,7 @@ from oomwise.probe import torch_private
 # Some couplings, such as mining a triplet, do not show in fewer rows.
 _FEWEST_TELLING_ROWS = 4
 _WINDOWS = (4, 16)
-_MOST_VERDICTS = 64
+_MOST_VERDICTS, _MOST_CLASSES = 64, 4096
 _MOST_SPARES, _LARGEST_SPARE_BYTES = 3, MIB
 
 
@@ -43,6 +43,9 @@ class Split(NamedTuple):
 class _Proof(NamedTuple):
     rules: Rules
     differences: frozenset[object]
+    classes: frozenset[object]
+    rows_that_fit: int
+    windows: int
 
 
 class _Sample:
@@ -71,7 +74,7 @@ class Separability:
 
     def layouts(self, batch: Any) -> list[Layout]:
         found = [self._options.layout_of(batch)] if self._options.layout_of else layouts_of(batch)
-        return [layout for layout in found if layout.rows > 1]
+        return [layout for layout in found if layout.rows > 1 and _can_be_taken(layout)]
 
     def find_split(self, passes: Passes, batch: Any) -> Split:
         """Raises NotSeparable."""
@@ -93,7 +96,7 @@ class Separability:
         if self._options.separable is False:
             return "separable=False"
         if not layouts:
-            return "it has only one row"
+            return "it has only one row, or none that can be taken out"
         if self._options.separable is None:
             for module in passes.modules:
                 if module.training and isinstance(module, torch_private.BatchNorm):
@@ -108,7 +111,8 @@ class Separability:
         sample = ooms.insist(lambda: _Sample(layout, self._options.weight))
         try:
             if earlier is None or not self._still_holds(passes, sample, earlier):
-                earlier = self._verdicts[key] = self._prove(passes, kind, sample)
+                earlier = self._prove(passes, kind, sample)
+            earlier = self._verdicts[key] = self._extend_to_new_classes(passes, sample, earlier)
         except NotSeparable as error:
             if not isinstance(error, Unproven):
                 self._verdicts[key] = str(error)
@@ -123,16 +127,37 @@ class Separability:
         pair = sample.witnesses.order[:2]
         if not sample.witnesses.differences(pair) <= proof.differences:
             return False
-        comparison = self._compare(passes, sample, pair, with_gradients=False, windows=0)
+        try:
+            comparison = self._compare(passes, sample, pair, with_gradients=False, windows=0)
+        except NotSeparable:  # a loss that takes gradients itself cannot run without them
+            return False
         return comparison is None or ooms.insist(lambda: comparison.confirms(proof.rules))
 
     def _prove(self, passes: Passes, kind: Hashable, sample: _Sample) -> _Proof:
         for candidate, rows, windows in self._candidates(kind, sample, passes.work.trains):
             if comparison := self._compare(passes, candidate, rows, passes.work.trains, windows):
-                shares, share_of_batch = candidate.shares, len(rows) / candidate.layout.rows
-                find = functools.partial(comparison.find_rules, shares.for_loss, shares.for_figures, share_of_batch)
-                return _Proof(ooms.insist(find), candidate.witnesses.differences(rows))
+                rules, witnesses = _rules(comparison, candidate, rows), candidate.witnesses
+                fitting = len(rows) if candidate is sample else 2
+                return _Proof(rules, witnesses.differences(rows), witnesses.classes(rows), fitting, windows)
         raise Unproven("no two of its rows fit together, so their independence could not be checked")
+
+    def _extend_to_new_classes(self, passes: Passes, sample: _Sample, proof: _Proof) -> _Proof:
+        """One row of each class that no check has seen goes beside a row that one has."""
+        (anchor, *others), known, rows = sample.witnesses.order, set(proof.classes), list[int]()
+        for row in others:
+            if not sample.witnesses.classes([row]) <= known or (
+                not rows and not sample.witnesses.classes([anchor]) <= known
+            ):
+                known |= sample.witnesses.classes([anchor, row])
+                rows.append(row)
+        for start in range(0, len(rows), proof.rows_that_fit - 1):
+            group = [anchor, *rows[start : start + proof.rows_that_fit - 1]]
+            comparison = self._compare(passes, sample, group, passes.work.trains, proof.windows)
+            if comparison is None:
+                return proof
+            if not ooms.insist(functools.partial(comparison.adds_up, proof.rules)):
+                raise NotSeparable("its loss weighs some classes more than others: pass that as weight=")
+        return proof._replace(classes=frozenset(known)) if len(known) <= _MOST_CLASSES else proof
 
     def _candidates(self, kind: Hashable, sample: _Sample, trains: bool) -> Iterator[tuple[_Sample, Rows, int]]:
         """The largest first."""
@@ -162,7 +187,9 @@ class Separability:
     ) -> Comparison | None:
         """One row against the rest, which no layout of pairs or groups survives. None if they do not fit."""
         take = sample.layout.take
-        size = ooms.insist(lambda: size_of(passes.work.identity, take(rows)))
+        # The first rows have the shape of any others, and need no copy. Listed samples are never copied.
+        like = range(len(rows)) if sample.layout.name == BY_DIMENSION else rows
+        size = ooms.insist(lambda: size_of(passes.work.identity, sample.layout.look(like)))
         if with_gradients == passes.work.trains and self._known.will_fail(size, windows):
             return None
         parts, trials = (rows[:1], rows[1:]), []
@@ -172,6 +199,22 @@ class Separability:
                 return None
             trials.append(trial)
         return Comparison(trials[0], trials[1:], lambda rule: [sample.shares.of(rule, part, rows) for part in parts])
+
+
+def _rules(comparison: Comparison, sample: _Sample, rows: Rows) -> Rules:
+    shares, share_of_batch = sample.shares, len(rows) / sample.layout.rows
+    return ooms.insist(lambda: comparison.find_rules(shares.for_loss, shares.for_figures, share_of_batch))
+
+
+def _can_be_taken(layout: Layout) -> bool:
+    """Some kinds of tensor cannot be indexed."""
+    try:
+        layout.take([0])
+    except Exception as error:
+        if layout.name == OWN and ooms.device_that_ran_out(error) is None:
+            raise
+        return ooms.device_that_ran_out(error) is not None
+    return True
 
 
 def _copy(_: nests.Path, leaf: Any) -> Any:

@@ -14,7 +14,7 @@ from oomwise.prevent.step.layouts import Layout, Rows
 class Witnesses:
     def __init__(self, layout: Layout) -> None:
         rows = range(layout.rows)
-        described = [_traits(layout.take([row])) for row in rows]
+        described = [_traits(layout.look([row])) for row in rows]
         self._traits = {name: [traits.get(name, 0) for traits in described] for name in described[0]}
         # Listed samples differ in size, and the small ones are the likeliest to fit.
         self._sizes = [sum(count for (_, kind), count in traits.items() if kind == "size") for traits in described]
@@ -31,6 +31,15 @@ class Witnesses:
     def differences(self, rows: Rows) -> frozenset[object]:
         return frozenset(name for name, counts in self._traits.items() if len({counts[row] for row in rows}) > 1)
 
+    def classes(self, rows: Rows) -> frozenset[object]:
+        """A rare class can have a weight of its own. Numbers count as classes where they repeat."""
+        return frozenset(
+            (path, values[row])
+            for (path, kind), values in self._traits.items()
+            if kind == "class" or (kind == "number" and 2 * len(set(values)) <= len(values))
+            for row in rows
+        )
+
     def longest_row(self) -> int | None:
         """The one that the others are padded to."""
         is_padded = len(set(self._sizes)) == 1 and len(set(self._padding)) > 1
@@ -38,7 +47,7 @@ class Witnesses:
 
 
 def _traits(row: Any) -> dict[tuple[nests.Path, str], int]:
-    """Counts that a loss may be a mean over."""
+    """Counts that a loss may be a mean over, and classes that it may weigh."""
     traits = {}
     for path, leaf in nests.leaves(row):
         if nests.is_column(leaf):
@@ -46,10 +55,10 @@ def _traits(row: Any) -> dict[tuple[nests.Path, str], int]:
         elif isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
             values = leaf.detach().cpu().flatten()
             traits[path, "size"], traits[path, "zeros"] = len(values), int((values == 0).sum())
-            if values.is_floating_point() or values.is_complex():
+            if len(values) == 1:
+                traits[path, "number" if values.is_floating_point() else "class"] = hash(values.nan_to_num().item())
+            elif values.is_floating_point() or values.is_complex():
                 traits[path, "missing"] = int(values.isnan().sum())
-            elif len(values) == 1:
-                traits[path, "class"] = int(values)
             elif len(values):
                 traits[path, "ignored"] = int((values < 0).sum())
                 traits[path, "run"] = _padding_in(values)

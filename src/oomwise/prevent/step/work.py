@@ -1,5 +1,6 @@
 """What is to be done with one batch, in the terms that let it be done again, or in parts."""
 
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,15 @@ class Outcome(NamedTuple):
     outputs: Any = None
 
 
+class Role(enum.Enum):
+    """What a pass covers. When the last part runs, every other row has had its pass."""
+
+    WHOLE = enum.auto()
+    PART = enum.auto()
+    LAST_PART = enum.auto()
+    TRIAL = enum.auto()
+
+
 class Work:
     """Each framework has a subclass."""
 
@@ -27,12 +37,13 @@ class Work:
     identity: Hashable = None
     why_not_split: str | None = None
     step: int | None = None
-    # The protector sets these two: what to call before a collective, and how the outcome came about.
+    # Set from outside: whether the plain pass is out of the question, what to call before a collective, and how the
+    # parts are merged, if there are any.
+    is_rescuing = False
     roll_calls: Sequence[Callable[[], None]] = ()
-    was_split = False
+    rules: dict[tuple[Any, ...], str] | None = None
 
-    def forward(self, part: Any, is_last: bool) -> Outcome:
-        """`is_last` says that this pass is for real, and that every other row of the batch has had its own."""
+    def forward(self, part: Any, role: Role) -> Outcome:
         raise NotImplementedError
 
     def backward(self, loss: torch.Tensor, is_real: bool) -> None:

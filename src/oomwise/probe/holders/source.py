@@ -18,7 +18,7 @@ _JOINING_FUNCTIONS = {"cat", "concat", "stack"}
 
 @dataclass(frozen=True)
 class _Use:
-    """`action` is one of accumulates, assigns, trims and stacks."""
+    """`action` is one of accumulates, assigns, trims, stacks and reads."""
 
     action: str
     functions: tuple[str, ...]
@@ -46,17 +46,28 @@ class _Index(ast.NodeVisitor):
         self.uses: list[_Use] = []
         self._wanted = wanted
         self._functions: tuple[str, ...] = ()
+        self._written: set[ast.AST] = set()
 
     def _add(self, action: str, target: ast.AST, statement: ast.stmt | ast.expr) -> None:
         if _name_of(target) == self._wanted:
             text = without_literals(statement) if action in ("accumulates", "assigns") else ""
             line = statement.lineno
+            if action in ("accumulates", "assigns", "trims"):
+                self._written.update(ast.walk(target))
             self.uses.append(_Use(action, self._functions, line, statement.end_lineno or line, text))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
         self._functions += (node.name,)
         self.generic_visit(node)
         self._functions = self._functions[:-1]
+
+    def visit_Name(self, node: ast.Name | ast.Attribute) -> None:
+        if isinstance(node.ctx, ast.Load) and node not in self._written:
+            self._add("reads", node, node)
+        self.generic_visit(node)
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        self.visit_Name(node)
 
     def visit_Call(self, node: ast.Call) -> None:
         if isinstance(node.func, ast.Attribute):
@@ -136,4 +147,5 @@ def find_site(scope: Scope, user_files: Iterable[str]) -> Site | None:
         accumulates=use.action == "accumulates",
         trimmed=bool(by_action["trims"]),
         stacked=bool(by_action["stacks"]),
+        read=bool(by_action["reads"]),
     )

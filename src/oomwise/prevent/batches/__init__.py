@@ -1,0 +1,1 @@
+"""Batches that all cost about the same."""

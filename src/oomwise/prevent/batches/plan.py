@@ -1,0 +1,99 @@
+"""Sorts samples into cells of like lengths, and cuts each cell into even batches.
+
+The cells do not depend on the seed, so every epoch has as many batches. Which samples meet in a batch does.
+"""
+
+import heapq
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oomwise._errors import OomwiseError
+from oomwise.prevent.batches.costs import Cost
+
+# How much longer than its shortest sample a cell's longest may be. The widest that wastes little shuffles best.
+_WIDTHS = (8.0, 3.0, 2.0, 1.5, 1.3, 1.2, 1.14, 1.1, 1.07, 1.04)
+_MOST_PADDING = 0.04
+_MOST_SAMPLES_TRIED = 100_000
+_DENSE_KEYS = 1 << 24
+
+
+class Cells(NamedTuple):
+    of_sample: Any
+    sizes: Any
+    most_rows: Any
+    padding: float
+
+    def batch_counts(self, scale: float = 1) -> Any:
+        return np.ceil(self.sizes * scale / self.most_rows).astype(np.int64)
+
+
+def find_cells(table: Any, cost: Cost, budget: float, max_rows: int | None) -> Cells:
+    tried = table
+    if len(table) > _MOST_SAMPLES_TRIED:
+        tried = table[np.random.default_rng(0).integers(len(table), size=_MOST_SAMPLES_TRIED)]
+    best = None
+    for width in _WIDTHS:
+        cells = _cells(tried, width, cost, budget, max_rows)
+        if table.shape[1] == 1:
+            best = 0, width
+            if cells.padding <= _MOST_PADDING:
+                break
+        else:  # narrow cells in several columns would each hold a few samples, so here the fewest batches win
+            batches = int(cells.batch_counts(len(table) / len(tried)).sum())
+            best = min(best or (batches, width), (batches, width))
+    assert best is not None
+    return _cells(table, best[1], cost, budget, max_rows)
+
+
+def _cells(table: Any, width: float, cost: Cost, budget: float, max_rows: int | None) -> Cells:
+    of_sample = np.zeros(len(table), np.int64)
+    for column in table.T:
+        buckets = (np.log(column) / np.log(width)).astype(np.int64)
+        of_sample = _numbered(of_sample * (int(buckets.max()) + 1) + buckets)
+    tops = _longest(table, of_sample)
+    # Where the longest of each column do not fit together, each set of lengths gets a cell of its own.
+    is_too_wide = (cost.at(tops).sum(axis=1) > budget)[of_sample]
+    if is_too_wide.any():
+        of_sample[is_too_wide] = len(tops) + np.unique(table[is_too_wide], axis=0, return_inverse=True)[1].ravel()
+        of_sample = _numbered(of_sample)
+        tops = _longest(table, of_sample)
+    sizes = np.bincount(of_sample)
+    most_rows = np.minimum(budget // cost.at(tops).sum(axis=1), max_rows or len(table)).astype(np.int64)
+    padding = 1 - table.sum() / (tops.sum(axis=1) * sizes).sum()
+    return Cells(of_sample.astype(np.min_scalar_type(len(sizes))), sizes, most_rows, float(padding))
+
+
+def _numbered(keys: Any) -> Any:
+    """From 0, with no gaps."""
+    if keys.max() >= _DENSE_KEYS:
+        return np.unique(keys, return_inverse=True)[1]
+    return (np.cumsum(np.bincount(keys) > 0) - 1)[keys]
+
+
+def _longest(table: Any, of_sample: Any) -> Any:
+    tops = np.zeros((table.shape[1], int(of_sample.max()) + 1), np.int64)
+    for top, column in zip(tops, table.T, strict=True):
+        np.maximum.at(top, of_sample, column)
+    return tops.T.astype(float)
+
+
+def batch_bounds(cells: Cells, ranks: int) -> Any:
+    """Where each batch starts among the samples in the order of their cells, and where the last one ends."""
+    counts, sizes = cells.batch_counts(), cells.sizes
+    fullest = [(-size / count, cell) for cell, (size, count) in enumerate(zip(sizes, counts, strict=True))]
+    heapq.heapify(fullest)
+    for _ in range(-int(counts.sum()) % ranks):
+        cell = fullest[0][1]
+        if counts[cell] == sizes[cell]:
+            raise OomwiseError(
+                f"{sizes.sum():,} samples in batches of one cannot be shared evenly among {ranks} ranks: "
+                "raise the budget, or leave a few samples out"
+            )
+        counts[cell] += 1
+        heapq.heapreplace(fullest, (-sizes[cell] / counts[cell], cell))
+    place_in_cell = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    starts = np.repeat(np.cumsum(sizes) - sizes, counts) + place_in_cell * np.repeat(sizes, counts) // np.repeat(
+        counts, counts
+    )
+    return np.append(starts, sizes.sum())

@@ -1,0 +1,1 @@
+"""Checkpoints that are saved and loaded without a second copy in memory."""

@@ -1,0 +1,1 @@
+"""Records in one buffer, which workers read without copying."""

@@ -1,0 +1,1 @@
+"""Calls that each run in a process of their own."""

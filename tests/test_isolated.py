@@ -1,0 +1,168 @@
+"""Each call runs in a process of its own, forked or fresh."""
+
+import dataclasses
+import os
+import random
+import signal
+import sys
+import threading
+import time
+
+import optuna
+import psutil
+import pytest
+import torch
+from harness import with_prelude
+
+import oomwise
+
+both_ways = pytest.mark.parametrize("fresh", [False, True])
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+@both_ways
+def test_results_errors_output_and_random_state_come_back(fresh, capsys):
+    @dataclasses.dataclass
+    class Score:
+        value: float
+
+    class Diverged(Exception):
+        def __init__(self, step, loss):
+            super().__init__(f"{loss} at {step}")
+            self.step = step
+
+    kept = []
+
+    def work(scale, fail=False):
+        kept.append(1)
+        print("training", file=sys.stderr if fail else sys.stdout)
+        if fail:
+            raise Diverged(7, "nan")
+        return Score(scale * random.random()), torch.rand(2), os.getpid()
+
+    def draws(function):
+        random.seed(0), torch.manual_seed(0)
+        return [(score, values.tolist()) for score, values, _ in (function(2), function(3))]
+
+    call = oomwise.isolated(work, fresh=fresh)
+    assert draws(call) == draws(work) and call(1)[2] != os.getpid() and len(kept) == 2
+    with pytest.raises(Diverged, match="nan at 7") as raised:
+        call(1, fail=True)
+    assert raised.value.step == 7 and "in work" in str(raised.value.__cause__)
+    assert capsys.readouterr() == ("training\n" * 5, "training\n")
+
+
+def objective(trial):
+    assert isinstance(trial, optuna.Trial)
+    x = trial.suggest_float("x", -1, 1) + len(trial.suggest_categorical("word", ["a", "bb"]))
+    trial.set_user_attr("seen", [trial.number, sorted(trial.params), trial.study.direction.name])
+    for step in range(3):
+        trial.report(x, step)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    if trial.number == 7:
+        trial.study.stop()
+    return x
+
+
+def search(function, **options):
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=1)
+    study = optuna.create_study(
+        sampler=optuna.samplers.TPESampler(seed=0), pruner=pruner, storage=options.pop("storage", None)
+    )
+    study.optimize(function, **options)
+    return [(one.state, one.params, one.value, one.user_attrs, one.intermediate_values) for one in study.trials]
+
+
+@both_ways
+@pytest.mark.parametrize("has_database", [False, True])
+def test_a_study_is_the_same_as_without(fresh, has_database, tmp_path):
+    storage = f"sqlite:///{tmp_path}/study.db" if has_database else None
+
+    found = search(oomwise.isolated(objective, fresh=fresh), n_trials=9, storage=storage)
+
+    assert found == search(objective, n_trials=9)
+    assert {state.name for state, *_ in found} == {"COMPLETE", "PRUNED"}
+
+
+def test_a_trial_in_a_closure_and_several_jobs():
+    def indirect(trial):
+        return oomwise.isolated(lambda: objective(trial))()
+
+    trials = search(indirect, n_trials=6, n_jobs=3)
+
+    assert [attributes["seen"] for _, _, _, attributes, _ in trials] == [
+        [n, ["word", "x"], "MINIMIZE"] for n in range(6)
+    ]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("work", "error", "message"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "TrialOutOfMemory", "killed by SIGKILL"),
+        (lambda: torch.empty(2**50), "TrialOutOfMemory", "ran out of memory; host-alloc-failed"),
+        (lambda: os._exit(3), "OomwiseError", "exited with code 3"),
+        (lambda: threading.Lock(), "OomwiseError", "cannot leave the trial's process"),
+    ],
+)
+def test_each_ending_is_named(fresh, work, error, message):
+    with pytest.raises(oomwise.OomwiseError, match=message) as raised:
+        oomwise.isolated(work, fresh=fresh)()
+
+    assert type(raised.value).__name__ == error
+
+
+def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project):
+    script = with_prelude("""
+        import optuna, oomwise, psutil
+        torch.set_num_threads(2)
+        torch.ones(2000, 2000) @ torch.ones(2000, 2000)  # a plain fork would hang from here on
+        kept = []
+        def objective(trial):
+            loader = torch.utils.data.DataLoader(range(2), num_workers=1)
+            assert (torch.ones(500, 500) @ torch.ones(500, 500)).sum() and len(list(loader)) == 2
+            with oomwise.simulated_gpu("200MiB"):
+                for step in range(40 if trial.number == 1 else 2):
+                    train_step()
+                    kept.append(torch.ones(2**21, device="cuda"))
+            return len(kept)
+        study = optuna.create_study()
+        study.optimize(oomwise.isolated(objective), n_trials=3, catch=oomwise.TrialOutOfMemory)
+        print([trial.value for trial in study.trials], len(kept), psutil.Process().children())
+    """)
+
+    done = project.call([sys.executable, project.write(script)])
+
+    assert done.stdout == "[2.0, None, 2.0] 0 []\n", done.stderr
+    assert "TrialOutOfMemory: the trial ran out of memory; leak at train.py:" in done.stderr and "`kept`" in done.stderr
+
+
+@pytest.mark.variant(after=1)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@both_ways
+def test_no_orphan_is_left(project, fresh, number):
+    script = f"import oomwise, time\noomwise.isolated(lambda: (print(flush=True), time.sleep(99)), fresh={fresh})()"
+    with project.start([sys.executable, project.write(script)]) as parent:
+        parent.stdout.readline()
+        children = psutil.Process(parent.pid).children(recursive=True)
+
+        parent.send_signal(number)
+
+        parent.communicate(timeout=30)  # the pipes close only when every process that has them is gone
+    time.sleep(0.1)
+    assert children and not any(one.is_running() and one.status() != "zombie" for one in children)
+
+
+def test_a_parent_that_has_used_cuda_does_not_fork(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+
+    assert oomwise.isolated(lambda: os.getppid())() != os.getpid()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_trials_use_the_gpu_after_the_parent_has():
+    values = torch.ones(3, device="cuda")
+
+    assert [oomwise.isolated(lambda scale: float((values * scale).sum()))(scale) for scale in (1, 2)] == [3, 6]
