@@ -20,7 +20,8 @@ def padding(lengths, batches):
 
 
 def make_model():
-    return BertForSequenceClassification(BertConfig(1000, 128, 2, 4, 512))
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 512}
+    return BertForSequenceClassification(BertConfig(vocab_size=1000, **sizes))
 
 
 def train(model, lengths, batches):

@@ -40,11 +40,18 @@ def private_bytes(process):
     return sum(one.private_dirty for one in process.memory_maps() if "memfd" not in one.path)
 
 
+def read_all(rows):
+    """As a collate function does, which touches every token."""
+    return len(
+        [list(row["input_ids"]) if type(row["input_ids"]) is list else row["input_ids"].tolist() for row in rows]
+    )
+
+
 def workers_bytes(data, workers):
     """After each worker has read its share of a shuffled epoch."""
     order = torch.randperm(len(data)).numpy()
     batches = [order[start : start + 1000] for start in range(0, len(order), 1000)]
-    options = {"num_workers": workers, "persistent_workers": True, "collate_fn": len}
+    options = {"num_workers": workers, "persistent_workers": True, "collate_fn": read_all}
     loader = DataLoader(data, batch_sampler=batches, **options)
     assert sum(loader) == len(data)
     return sum(map(private_bytes, psutil.Process().children()))
@@ -52,7 +59,7 @@ def workers_bytes(data, workers):
 
 def memory(way, kind, count, workers):
     _ = oomwise.share
-    idle_bytes, before = workers_bytes(range(1000 * workers), workers), psutil.Process().memory_info().rss
+    idle_bytes, before = workers_bytes([RECORDS[kind](0)] * 1000 * workers, workers), psutil.Process().memory_info().rss
     data = make(way, kind, count)
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
     gc.collect()

@@ -16,7 +16,9 @@ kept = []
 
 
 def objective(trial):
-    model = BertForSequenceClassification(BertConfig(8000, 128, 2, 2, 512))
+    model = BertForSequenceClassification(
+        BertConfig(vocab_size=8000, hidden_size=128, num_hidden_layers=2, num_attention_heads=2)
+    )
     optimizer = torch.optim.AdamW(model.parameters(), trial.suggest_float("rate", 1e-5, 1e-3))
     for _ in range(3):
         loss = model(torch.ones(4, 16, dtype=torch.long), labels=torch.ones(4, dtype=torch.long)).loss

@@ -87,7 +87,7 @@ def diagnose_malloc(subject: Subject, growths: list[Growth]) -> Iterator[Result]
         location=pinner.location if pinner else censuses[-1].location,
         summary=summary,
         evidence=evidence,
-        fix=f"# Run with --protect, or have malloc give back large blocks, at the script's top:\n{_RETURN_LARGE_BLOCKS}",
+        fix=f"# Run with --protect, or have malloc give back large blocks from the start:\n{_RETURN_LARGE_BLOCKS}",
     )
 
 

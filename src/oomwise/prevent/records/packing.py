@@ -6,12 +6,15 @@ Reading a Python object writes to its reference count, which makes a forked work
 import array
 import contextlib
 import copyreg
+import functools
+import gc
 import io
 import mmap
 import os
 import pickle
 import sys
 import tempfile
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing import context, reduction
@@ -67,6 +70,7 @@ class Pack:
     def __init__(self, descriptor: int, count: int, table_length: int) -> None:
         self._descriptor, self.count, self._table_length = descriptor, count, table_length
         weakref.finalize(self, os.close, descriptor)
+        _spare_workers_the_collector()
         self.data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
         words = self.data[len(self.data) - (count + 1 + table_length) * _WORD_BYTES :].cast("Q")
         self.starts, self.table = words[: count + 1], words[count + 1 :]
@@ -79,6 +83,19 @@ class Pack:
         if context.get_spawning_popen() is not None and hasattr(reduction, "DupFd"):
             return _from_descriptor, (reduction.DupFd(self._descriptor), self.count, self._table_length)
         return _from_bytes, (bytes(self.data), self.count, self._table_length)
+
+
+@functools.cache
+def _spare_workers_the_collector() -> None:
+    """Unpickling makes containers, which set off full collections, and those write to every inherited object."""
+
+    def freeze_in_a_worker() -> None:
+        callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+        if "torch.utils.data.dataloader" in callers:
+            gc.freeze()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=freeze_in_a_worker)
 
 
 def _from_descriptor(handle: Any, count: int, table_length: int) -> Pack:

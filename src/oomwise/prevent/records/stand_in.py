@@ -1,7 +1,5 @@
 """Stands in for a dataset's list inside its workers, and behaves as the list would even if they change it."""
 
-import gc
-import os
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -88,12 +86,8 @@ class Collate:
 
     def __init__(self, collate: Callable[[Any], Any], stand_ins: list[StandIn]) -> None:
         self._collate, self._stand_ins = collate, stand_ins
-        self._pid = os.getpid()
 
     def __call__(self, samples: Any) -> Any:
-        if self._pid != os.getpid():
-            self._pid = os.getpid()
-            gc.freeze()  # a collection writes to every inherited object, read or not
         batch = self._collate(samples)
         for stand_in in self._stand_ins:
             stand_in.take_back()
