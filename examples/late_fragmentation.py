@@ -14,12 +14,12 @@ model = nn.Sequential(nn.Embedding(256, WIDTH), nn.Linear(WIDTH, VOCABULARY, bia
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 average = None
 
-for step in range(1, 41):
-    tokens = torch.randint(0, 256, (8, 40 if step <= 30 else 44), device=device)
+for step in range(1, 13):
+    tokens = torch.randint(0, 256, (8, 40 if step <= 9 else 44), device=device)
     loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
     loss.backward()
     optimizer.step()
-    if step >= 20:
+    if step >= 5:
         weights = model[1].weight.detach()
         average = weights.clone() if average is None else average.lerp_(weights, 0.01)
     optimizer.zero_grad()

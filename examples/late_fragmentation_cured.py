@@ -16,11 +16,11 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 guard = oomwise.Guard(model)
 average = None
 
-for step in range(1, 41):
-    tokens = torch.randint(0, 256, (8, 40 if step <= 30 else 44), device=device)
+for step in range(1, 13):
+    tokens = torch.randint(0, 256, (8, 40 if step <= 9 else 44), device=device)
     loss = guard.backward(lambda part: nn.functional.cross_entropy(model(part).flatten(0, 1), part.flatten()), tokens)
     optimizer.step()
-    if step >= 20:
+    if step >= 5:
         weights = model[1].weight.detach()
         average = weights.clone() if average is None else average.lerp_(weights, 0.01)
     optimizer.zero_grad()

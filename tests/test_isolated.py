@@ -1,6 +1,7 @@
 """Each call runs in a process of its own, forked or fresh."""
 
 import dataclasses
+import importlib
 import os
 import random
 import signal
@@ -142,7 +143,8 @@ def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @both_ways
 def test_no_orphan_is_left(project, fresh, number):
-    script = f"import oomwise, time\noomwise.isolated(lambda: (print(flush=True), time.sleep(99)), fresh={fresh})()"
+    script = "import oomwise, signal, time\nsignal.signal(2, signal.default_int_handler)  # a background job starts without\n"
+    script += f"oomwise.isolated(lambda: (print(flush=True), time.sleep(99)), fresh={fresh})()"
     with project.start([sys.executable, project.write(script)]) as parent:
         parent.stdout.readline()
         children = psutil.Process(parent.pid).children(recursive=True)
@@ -152,6 +154,15 @@ def test_no_orphan_is_left(project, fresh, number):
         parent.communicate(timeout=30)  # the pipes close only when every process that has them is gone
     time.sleep(0.1)
     assert children and not any(one.is_running() and one.status() != "zombie" for one in children)
+
+
+def test_what_a_trial_imports_is_there_for_the_next():
+    def is_first():
+        was_there = "torch.utils.benchmark" in sys.modules
+        importlib.import_module("torch.utils.benchmark")
+        return not was_there
+
+    assert [oomwise.isolated(is_first)() for _ in range(2)] == [True, False]
 
 
 def test_a_parent_that_has_used_cuda_does_not_fork(monkeypatch):

@@ -198,6 +198,7 @@ for epoch in range(2):
 """
 
 
+@pytest.mark.variant
 def test_workers_that_copy_a_list_of_records(project):
     faulty = project.run(WORKERS)
 

@@ -164,7 +164,6 @@ def test_a_leak_on_the_device_is_not_blamed_on_the_host(project):
 @pytest.mark.variant
 def test_the_example_that_fragments_is_cured_by_the_setting_that_replay_finds(project):
     source = (EXAMPLES / "late_fragmentation.py").read_text()
-    source = source.replace("step >= 20", "step >= 28").replace("range(1, 41)", "range(26, 34)")
 
     failed = project.run(source, "--simulate-gpu", "180MiB", expect=1)
     variable, _, setting = failed.finding["fix"].removeprefix("export ").partition("=")

@@ -31,7 +31,7 @@ def _for_role(role: str, size_bytes: int, setup: Setup) -> Iterator[str]:
         if setup.batch_size != 1:
             batch = f"the batch of {setup.batch_size:,}" if setup.batch_size else "the batch"
             yield f"# Activations take {size}. Halve {batch}, and accumulate gradients over two."
-        yield "# `oomwise run --protect`, or oomwise.Guard in a plain loop, splits or recomputes when it must."
+            yield "# `oomwise run --protect`, or oomwise.Guard in a plain loop, does that when it must."
         if not setup.is_checkpointed:
             yield "model.gradient_checkpointing_enable()  # recompute them; or use torch.utils.checkpoint"
         if not setup.is_low_precision:

@@ -13,7 +13,7 @@ from typing import Any
 
 from oomwise._errors import OomwiseError
 from oomwise.boot.imports import when_imported
-from oomwise.prevent.trials import messages, random_state
+from oomwise.prevent.trials import libraries, messages, random_state
 from oomwise.prevent.trials.remote import Visitors
 
 LAUNCH_ID = "trial"
@@ -26,6 +26,7 @@ class Child:
         self._connection, self._folder = connection, folder
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._probe: Any = None
+        self._inherited = set(sys.modules)
         self.visitors = Visitors(self._ask)
         with contextlib.suppress(OSError):  # so that the kernel kills the trial, and not the study
             Path("/proc/self/oom_score_adj").write_text("1000")
@@ -69,11 +70,12 @@ class Child:
             self._finish("oom" if is_oom else "error", messages.portable(error), text, repr(error))
 
     def _finish(self, kind: str, value: object, traceback_text: str, description: str) -> None:
+        aftermath = random_state.read(), [name for name in libraries.imported() if name not in self._inherited]
         try:
-            self.send(kind, value, traceback_text, random_state.read())
+            self.send(kind, value, traceback_text, *aftermath)
         except Exception as error:
             failure = OomwiseError(f"{description} cannot leave the trial's process ({error}): return plain values")
-            self.send("oom" if kind == "oom" else "error", (failure,), traceback_text, random_state.read())
+            self.send("oom" if kind == "oom" else "error", (failure,), traceback_text, *aftermath)
 
     def _watch(self, _: object) -> None:
         events = importlib.import_module("oomwise.probe.events")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import os
 import signal
 import sys
@@ -16,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import psutil
 
 from oomwise._errors import OomwiseError
-from oomwise.prevent.trials import forking, messages, random_state, template
+from oomwise.prevent.trials import forking, libraries, messages, random_state, template
 from oomwise.prevent.trials.child import Child
 from oomwise.prevent.trials.remote import Residents
 from oomwise.prevent.trials.verdict import Witness
@@ -79,7 +78,11 @@ class _Trial:
                 process.close()
             if ending is None:
                 raise self._explain_silence(exit_code, pid, killers)
-        kind, value, traceback_text, state = ending
+        kind, value, traceback_text, state, modules = ending
+        if is_fresh:
+            libraries.used_by_trials.update(dict.fromkeys(modules))
+        else:  # not a library that the parent has left alone: the trial may set its options first
+            libraries.preload([name for name in modules if name.partition(".")[0] in sys.modules])
         random_state.restore(state, is_new_process=False)
         if kind == "result":
             return value
@@ -89,8 +92,7 @@ class _Trial:
         raise error
 
     def _start_forked(self) -> tuple[Connection, Any]:
-        if "torch" in sys.modules:  # once here, and not once in each trial
-            importlib.import_module("oomwise.probe.hooks")
+        libraries.preload([])
         self._residents.find_all([*self._call.args, *self._call.keywords.values()])
         state = random_state.read()
 

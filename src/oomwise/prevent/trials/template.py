@@ -6,21 +6,17 @@ It serves a parent that cannot fork, having used a GPU. Unlike multiprocessing's
 import atexit
 import contextlib
 import functools
-import importlib
 import os
 import signal
 import subprocess
 import sys
-import warnings
 from collections.abc import Callable
 from multiprocessing import Pipe, connection, reduction
 from typing import Any, NamedTuple
 
-from oomwise.prevent.trials import forking, messages, random_state
+from oomwise.prevent.trials import forking, libraries, messages, random_state
 from oomwise.prevent.trials.child import Child
 
-# Libraries that are slow to import, and do not start a GPU's driver by it.
-_PRELOADED = {"torch", "transformers", "datasets", "optuna", "lightning", "pytorch_lightning", "numpy", "sklearn"}
 _START = "import sys; sys.path[:] = sys.argv[2:]; from {0} import serve; serve(int(sys.argv[1]))"
 
 
@@ -37,7 +33,7 @@ class Order(NamedTuple):
 
 
 def order_for(folder: str, captured: list[str], call: bytes) -> Order:
-    modules = [name for name in list(sys.modules) if name.partition(".")[0] in _PRELOADED]
+    modules = [*libraries.imported(), *libraries.used_by_trials]
     process = dict(os.environ), os.getcwd(), sys.path, sys.argv
     return Order(folder, captured, call, random_state.read(), *process, modules)
 
@@ -108,13 +104,12 @@ def _end_idle() -> None:
 def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    control, tried = connection.Connection(descriptor), set[str]()
+    control = connection.Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
         while True:
             order = control.recv()
             channel = connection.Connection(reduction.recv_handle(control))
-            _preload([name for name in order.modules if name not in tried])
-            tried.update(order.modules)
+            libraries.preload(order.modules)
             task = functools.partial(_run, order, channel)
             if not forking.can_use_devices_after_fork(opens_nvml=True):
                 control.send(os.getpid())
@@ -128,14 +123,6 @@ def serve(descriptor: int) -> None:
                 if control in connection.wait([control, trial.sentinel], timeout=0.2):  # the parent has died
                     forking.leave(1)
             control.send(trial.exitcode)
-
-
-def _preload(names: list[str]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in (*names, *(["oomwise.probe.hooks"] if "torch" in names else [])):
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
 
 
 def _run(order: Order, channel: connection.Connection) -> None:
