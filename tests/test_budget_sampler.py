@@ -44,6 +44,14 @@ def test_padding_is_low_and_epochs_differ(count):
     assert first != list(oomwise.BudgetSampler(lengths, max_tokens=4096, seed=4))
 
 
+def test_several_columns_fill_their_batches():
+    table = np.minimum(np.random.default_rng(0).lognormal(4, 0.8, (5000, 3)), 512).astype(int)
+
+    sampler = oomwise.BudgetSampler(table, 49_152)
+
+    assert len(sampler) < 3 * table.sum() / 49_152
+
+
 def test_the_costliest_batch_can_go_first():
     batches = list(oomwise.BudgetSampler(HEAVY_TAIL, 4096, costliest_first=True))
 
@@ -62,6 +70,8 @@ def test_it_resumes_in_the_middle_of_an_epoch(tmp_path):
     resumed.set_epoch(4)
 
     assert list(resumed) == [batch.tolist() for batch in batches] and next(iter(resumed)) == first.tolist()
+    resumed.load_state_dict(sampler.state_dict())
+    assert len(list(resumed)) == len(sampler)
     with pytest.raises(oomwise.OomwiseError, match="other lengths"):
         oomwise.BudgetSampler(HEAVY_TAIL, 8192).load_state_dict(sampler.state_dict())
 

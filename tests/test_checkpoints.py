@@ -254,6 +254,36 @@ def test_a_trainers_folder_and_a_protected_trainers_resume(tmp_path, has_adapter
     assert "streamed the optimizer's state" in said and (has_adapter or "streamed the weights" in said)
 
 
+def test_weights_that_transformers_renames_as_it_saves(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    saved, model = (
+        transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=9, **sizes)) for _ in range(2)
+    )
+    saved.save_pretrained(tmp_path)
+
+    oomwise.load_checkpoint(tmp_path, model=model)
+
+    assert_same(model, saved)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_loading_hooks_run_and_what_no_module_loads_is_an_error(tmp_path):
+    old, model = nn.utils.weight_norm(nn.Linear(2, 2)), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]
+    oomwise.save_checkpoint(tmp_path / "file", nets={"only": old}, generators=generators[:1])
+
+    oomwise.load_checkpoint(tmp_path / "file", nets={"only": model}, generators=generators[1:])
+
+    assert torch.equal(model.weight, old.weight) and generators[1].initial_seed() == 1
+    model = nn.Linear(2, 2)
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update(scale=torch.ones(1)))
+    oomwise.save_checkpoint(tmp_path / "file", model=model)
+    with pytest.raises(oomwise.OomwiseError, match="did not load scale"):
+        oomwise.load_checkpoint(tmp_path / "file", model=model)
+
+
 def test_the_simulated_gpu_never_holds_a_second_copy(tmp_path):
     def trained():
         model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6))).cuda()

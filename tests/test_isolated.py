@@ -2,12 +2,14 @@
 
 import dataclasses
 import importlib
+import logging
 import os
 import random
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import optuna
 import psutil
@@ -143,8 +145,11 @@ def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @both_ways
 def test_no_orphan_is_left(project, fresh, number):
-    script = "import oomwise, signal, time\nsignal.signal(2, signal.default_int_handler)  # a background job starts without\n"
-    script += f"oomwise.isolated(lambda: (print(flush=True), time.sleep(99)), fresh={fresh})()"
+    script = f"""
+        import oomwise, signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+        oomwise.isolated(lambda: (print(flush=True), time.sleep(99)), fresh={fresh})()
+    """
     with project.start([sys.executable, project.write(script)]) as parent:
         parent.stdout.readline()
         children = psutil.Process(parent.pid).children(recursive=True)
@@ -154,6 +159,31 @@ def test_no_orphan_is_left(project, fresh, number):
         parent.communicate(timeout=30)  # the pipes close only when every process that has them is gone
     time.sleep(0.1)
     assert children and not any(one.is_running() and one.status() != "zombie" for one in children)
+
+
+@both_ways
+def test_settings_and_logging_reach_the_trial(fresh, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stderr)])
+
+    def work():
+        logging.getLogger("training").warning("epoch %d", 1)
+        return torch.ones(1).dtype, torch.are_deterministic_algorithms_enabled()
+
+    torch.set_default_dtype(torch.float64), torch.use_deterministic_algorithms(True)
+    try:
+        assert oomwise.isolated(work, fresh=fresh)() == (torch.float64, True)
+    finally:
+        torch.set_default_dtype(torch.float32), torch.use_deterministic_algorithms(False)
+    assert capsys.readouterr().err == "epoch 1\n"
+
+
+def test_the_parents_open_file_and_pool_work_in_a_fork(tmp_path):
+    with open(tmp_path / "results", "w") as file, ThreadPoolExecutor(1) as pool:
+        print(pool.submit(str, "header").result(), file=file)
+        for row in range(2):
+            oomwise.isolated(lambda value: print(pool.submit(str, value).result(10), file=file))(row)
+
+    assert (tmp_path / "results").read_text().split() == ["header", "0", "1"]
 
 
 def test_what_a_trial_imports_is_there_for_the_next():

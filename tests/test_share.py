@@ -86,6 +86,24 @@ def test_spawned_workers_map_the_same_memory_with_a_tiny_dev_shm(project):
     assert done.stdout == "1 []\n", done.stderr
 
 
+@pytest.mark.parametrize(
+    ("make", "is_found"),
+    [
+        (lambda common: {"label": "cat", "size": (1, 2), "ids": torch.ones(2)}, True),
+        (lambda common: {"settings": common["settings"]}, False),
+        (lambda common: common["live"][0], False),
+        (lambda common: common["live"].numpy()[0], False),
+    ],
+)
+def test_only_records_that_copy_faithfully_are_shared_unasked(make, is_found, monkeypatch):
+    monkeypatch.setattr(datasets, "_SMALLEST_BYTES", 1)
+    common = {"settings": {"epoch": 0}, "live": torch.zeros(2, 2).share_memory_()}
+
+    loader = DataLoader([make(common) for _ in range(1000)])
+
+    assert bool(list(datasets.large_lists(loader))) == is_found
+
+
 class Counting(torch.utils.data.Dataset):
     """`changes` says which reads change their record."""
 

@@ -242,6 +242,8 @@ def test_what_reads_a_checkpoint_and_starts_workers():
 
     assert torch._utils._rebuild_tensor(storage, 0, (2,), (1,)).dtype is torch.int32
     assert torch_private.weights_only_unpickler()(io.BytesIO(pickle.dumps([1], 2))).load() == [1]
+    assert torch_private.has_own_loading(torch.ao.quantization.MinMaxObserver())
+    assert not torch_private.has_own_loading(torch.nn.BatchNorm1d(1))
     assert vars(state) == vars(torch.nn.BatchNorm1d(1).state_dict())
     assert f"self.{torch_private.STARTS_WORKERS}()" in inspect.getsource(torch.utils.data.DataLoader)
 

@@ -189,6 +189,12 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """torch's norms have their own too, but only to fill in what old files lack."""
+    method = type(module)._load_from_state_dict
+    return bool(module._load_state_dict_pre_hooks) or not method.__module__.startswith("torch.nn.modules.")
+
+
 def copy_versions(source: object, state_dict: Any) -> None:
     """Each module's version travels on the state dict, and tells its loading hooks what to convert."""
     state_dict._metadata = getattr(source, "_metadata", None)

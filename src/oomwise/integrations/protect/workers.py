@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from oomwise._errors import say
+from oomwise._errors import OomwiseError, say
 from oomwise._sizes import format_size
 from oomwise.integrations.protect import marks
 from oomwise.prevent.records.datasets import Found, large_lists
@@ -54,7 +54,12 @@ def _wrap(original: Function) -> Function:
 def _sharing(loader: Any) -> Iterator[None]:
     """The lists are packed anew for each start of the workers, since the job may change them between epochs."""
     found = list(large_lists(loader, ("dataset",))) if _verdicts.get(loader, True) else []
-    stand_ins = {key: StandIn(pack(one.records), one.records) for key, one in {id(f.records): f for f in found}.items()}
+    try:
+        lists = {id(one.records): one.records for one in found}
+        stand_ins = {key: StandIn(pack(records), records) for key, records in lists.items()}
+    except OomwiseError:
+        _report(found, is_shared=False)
+        found, _verdicts[loader] = [], False
     with contextlib.ExitStack() as stack:
         for one in found:
             stack.enter_context(shadowed(one.owner, one.name, stand_ins[id(one.records)]))
@@ -98,4 +103,4 @@ def _report(found: list[Found], is_shared: bool) -> None:
             if is_shared:
                 say(f"shared {what} with the DataLoader's workers, so that they do not copy it")
             else:
-                say(f"did not share {what} with the workers: reading it changes its records, or needs the list itself")
+                say(f"did not share {what}: it cannot be packed, or a trial read failed or changed its records")

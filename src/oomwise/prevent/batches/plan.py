@@ -14,6 +14,8 @@ from oomwise.prevent.batches.costs import Cost
 # How much longer than its shortest sample a cell's longest may be. The widest that wastes little shuffles best.
 _WIDTHS = (8.0, 3.0, 2.0, 1.5, 1.3, 1.2, 1.14, 1.1, 1.07, 1.04)
 _MOST_PADDING = 0.04
+# In batches of padding saved. Each further cell leaves half a batch empty, on average.
+_WORTH_A_CUT = 0.5
 _MOST_SAMPLES_TRIED = 100_000
 _DENSE_KEYS = 1 << 24
 
@@ -29,24 +31,44 @@ class Cells(NamedTuple):
 
 
 def find_cells(table: Any, cost: Cost, budget: float, max_rows: int | None) -> Cells:
+    if table.shape[1] > 1:
+        fine = _grid(table, _WIDTHS[-3], cost, budget)
+        groups = _join(_longest(table, fine), np.bincount(fine), cost, budget)
+        return _cells(table, groups[fine], cost, budget, max_rows)
     tried = table
     if len(table) > _MOST_SAMPLES_TRIED:
         tried = table[np.random.default_rng(0).integers(len(table), size=_MOST_SAMPLES_TRIED)]
-    best = None
     for width in _WIDTHS:
-        cells = _cells(tried, width, cost, budget, max_rows)
-        if table.shape[1] == 1:
-            best = 0, width
-            if cells.padding <= _MOST_PADDING:
-                break
-        else:  # narrow cells in several columns would each hold a few samples, so here the fewest batches win
-            batches = int(cells.batch_counts(len(table) / len(tried)).sum())
-            best = min(best or (batches, width), (batches, width))
-    assert best is not None
-    return _cells(table, best[1], cost, budget, max_rows)
+        if _cells(tried, _grid(tried, width, cost, budget), cost, budget, max_rows).padding <= _MOST_PADDING:
+            break
+    return _cells(table, _grid(table, width, cost, budget), cost, budget, max_rows)
 
 
-def _cells(table: Any, width: float, cost: Cost, budget: float, max_rows: int | None) -> Cells:
+def _join(tops: Any, sizes: Any, cost: Cost, budget: float) -> Any:
+    """With several columns, narrow cells hold a few samples each. They are kept apart only where that saves batches."""
+    groups, pending, count = np.zeros(len(tops), np.int64), [np.arange(len(tops))], 0
+
+    def running_costs(order: Any) -> Any:
+        return np.cumsum(sizes[order]) * cost.at(np.maximum.accumulate(tops[order])).sum(axis=1)
+
+    while pending:
+        members, cuts = pending.pop(), []
+        for column in tops.T if len(members) > 1 else ():
+            order = members[np.argsort(column[members], kind="stable")]
+            totals = running_costs(order)[:-1] + running_costs(order[::-1])[-2::-1]
+            cuts.append((totals.min(), np.split(order, [totals.argmin() + 1])))
+        row_cost, (total, halves) = (
+            cost.at(tops[members].max(axis=0)).sum(),
+            min(cuts, key=lambda cut: cut[0], default=(np.inf, [])),
+        )
+        if row_cost > budget or row_cost * sizes[members].sum() - total > _WORTH_A_CUT * budget:
+            pending += halves
+        else:
+            groups[members], count = count, count + 1
+    return groups
+
+
+def _grid(table: Any, width: float, cost: Cost, budget: float) -> Any:
     of_sample = np.zeros(len(table), np.int64)
     for column in table.T:
         buckets = (np.log(column) / np.log(width)).astype(np.int64)
@@ -56,8 +78,11 @@ def _cells(table: Any, width: float, cost: Cost, budget: float, max_rows: int | 
     is_too_wide = (cost.at(tops).sum(axis=1) > budget)[of_sample]
     if is_too_wide.any():
         of_sample[is_too_wide] = len(tops) + np.unique(table[is_too_wide], axis=0, return_inverse=True)[1].ravel()
-        of_sample = _numbered(of_sample)
-        tops = _longest(table, of_sample)
+    return _numbered(of_sample)
+
+
+def _cells(table: Any, of_sample: Any, cost: Cost, budget: float, max_rows: int | None) -> Cells:
+    tops = _longest(table, of_sample)
     sizes = np.bincount(of_sample)
     most_rows = np.minimum(budget // cost.at(tops).sum(axis=1), max_rows or len(table)).astype(np.int64)
     padding = 1 - table.sum() / (tops.sum(axis=1) * sizes).sum()

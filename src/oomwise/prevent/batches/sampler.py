@@ -86,6 +86,7 @@ class Sampler(torch.utils.data.Sampler[list[int]]):
         for batch in order[rank::ranks][self._batches_given :]:
             self._batches_given += 1
             yield samples[bounds[batch] : bounds[batch + 1]].tolist()
+        self._batches_given = 0
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:

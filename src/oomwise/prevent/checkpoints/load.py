@@ -83,6 +83,9 @@ def _plan(
     elif isinstance(target, (list, tuple)) and isinstance(saved, (list, tuple)) and len(target) == len(saved):
         for one, entry in zip(target, saved, strict=True):
             yield from _plan(store, label, one, entry, strict)
+    elif isinstance(target, Mapping) and isinstance(saved, Mapping) and target and target.keys() <= saved.keys():
+        for key, one in target.items():
+            yield from _plan(store, label, one, saved[key], strict)
     else:
         raise OomwiseError(
             f"{label} cannot be loaded into a {type(target).__name__}. "

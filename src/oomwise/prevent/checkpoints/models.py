@@ -1,18 +1,18 @@
 """Streams weights into a live model."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from oomwise._errors import OomwiseError
 from oomwise.diagnose.wording import describe_shape
+from oomwise.prevent.checkpoints import hugging_face
 from oomwise.prevent.checkpoints.contents import read_all
 from oomwise.prevent.checkpoints.stored import Store
 from oomwise.probe import torch_private
 
-_WRAPPER_NAMES = ("module", "_orig_mod")
 _MOST_NAMED = 3
 
 
@@ -20,27 +20,57 @@ def plan(
     store: Store, label: str, model: torch.nn.Module, saved: Mapping[str, Any], strict: bool
 ) -> Callable[[], None]:
     """Checks the names and shapes, and returns what does the loading."""
-    live = model.state_dict()
+    live, own_ways = model.state_dict(), _prefixes_with_own_loading(model)
     matched, unknown = _match(saved, live)
-    adapted = _peft_model_in(model) if unknown else None
-    if adapted is not None:
-        from peft import get_peft_model_state_dict, set_peft_model_state_dict
-
-        adapter = adapted.active_adapters[0] if isinstance(adapted.active_adapters, list) else "default"
-        live = get_peft_model_state_dict(adapted, adapter_name=adapter, save_embedding_layers=False)
-        live |= {name: tensor for name, tensor in adapted.state_dict().items() if name in saved}
-        matched, unknown = _match(saved, live)
-    _check(label, live, matched, unknown, strict)
+    if unknown and (naming := hugging_face.naming_of(model, saved)):
+        renamed, still_unknown = _match(saved, naming.live)
+        if len(still_unknown) < len(unknown):
+            _check(label, naming.live, renamed, still_unknown, strict)
+            return _plan_renamed(store, label, model, naming, renamed)
+    # A module that renames or resizes as it loads can be checked only by loading.
+    checked = {name: value for name, value in live.items() if not name.startswith(own_ways)}
+    passed_on = {name: saved[name] for name in unknown if str(name).startswith(own_ways)}
+    unknown = [name for name in unknown if name not in passed_on]
+    tied = _tied_to(matched, live)
+    _check(label, checked, {name: matched[name] for name in matched if name in checked}, unknown, strict, tied)
 
     def load() -> None:
-        state = fill(store, model, live, matched)
-        if adapted is not None:
-            set_peft_model_state_dict(adapted, state, adapter_name=adapter)
-        else:
-            torch_private.copy_versions(saved if matched.keys() == saved.keys() else live, state)
-            model.load_state_dict(state, strict=False)
+        state = fill(store, model, live, matched | passed_on)
+        torch_private.copy_versions(saved if state.keys() == saved.keys() else live, state)
+        result = model.load_state_dict(state, strict=False)
+        missing = [name for name in getattr(result, "missing_keys", ()) if name not in tied]
+        if strict and (left := [*missing, *getattr(result, "unexpected_keys", ())]):
+            raise OomwiseError(
+                f"the model did not load {_some(left)} of {label}, and is now partly loaded: build it anew"
+            )
 
     return load
+
+
+def _plan_renamed(
+    store: Store, label: str, model: torch.nn.Module, naming: hugging_face.Naming, saved: dict[str, Any]
+) -> Callable[[], None]:
+    own = set(map(torch_private.storage_key_of, (*model.parameters(), *model.buffers())))
+    if naming.finish is None and any(torch_private.storage_key_of(naming.live[name]) not in own for name in saved):
+        raise OomwiseError(f"{label} has weights that must be converted. Nothing was changed: use from_pretrained")
+
+    def load() -> None:
+        if naming.finish is not None:
+            naming.finish(fill(store, model, naming.live, saved))
+        else:
+            for name, value in saved.items():
+                store.copy(value, naming.live[name])
+
+    return load
+
+
+def _prefixes_with_own_loading(model: torch.nn.Module) -> tuple[str, ...]:
+    return tuple(f"{name}.".lstrip(".") for name, one in model.named_modules() if torch_private.has_own_loading(one))
+
+
+def _tied_to(names: Iterable[str], live: Mapping[str, Any]) -> set[str]:
+    loaded = {_identity(live[name]) for name in names} - {None}
+    return {name for name, value in live.items() if _identity(value) in loaded}
 
 
 def fill(store: Store, model: torch.nn.Module, live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,7 +95,7 @@ def _identity(tensor: Any) -> tuple[object, ...] | None:
 
 
 def _plain(name: object) -> str:
-    return ".".join(part for part in str(name).split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in str(name).split(".") if part not in hugging_face.WRAPPER_NAMES)
 
 
 def _match(saved: Mapping[str, Any], live: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -84,18 +114,18 @@ def _match(saved: Mapping[str, Any], live: Mapping[str, Any]) -> tuple[dict[str,
     return matched, unknown
 
 
-def _peft_model_in(model: torch.nn.Module) -> Any:
-    for name, module in model.named_modules():
-        if not _plain(name) and type(module).__module__.startswith("peft.") and hasattr(module, "peft_config"):
-            return module
-    return None
-
-
-def _check(label: str, live: Mapping[str, Any], matched: dict[str, Any], unknown: list[str], strict: bool) -> None:
-    loaded = {_identity(live[name]) for name in matched} - {None}
-    missing = [name for name in live if name not in matched and _identity(live[name]) not in loaded]
+def _check(
+    label: str,
+    live: Mapping[str, Any],
+    matched: dict[str, Any],
+    unknown: list[str],
+    strict: bool,
+    tied: set[str] | None = None,
+) -> None:
+    tied = _tied_to(matched, live) if tied is None else tied
+    missing = [name for name in live if name not in matched and name not in tied]
     missing = [name for name in missing if not name.endswith("num_batches_tracked")]  # old files lack it
-    if (strict and (missing or unknown)) or (live and not matched):
+    if (missing or unknown) and (strict or not matched):
         parts = [f"lacks {_some(missing)}"] * bool(missing) + [f"has no place for {_some(unknown)}"] * bool(unknown)
         problem = " and the model ".join(parts) if missing else f"does not fit: the model {parts[0]}"
         raise OomwiseError(

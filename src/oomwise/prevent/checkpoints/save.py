@@ -61,8 +61,10 @@ def save_checkpoint(path: str | os.PathLike[str], options: Mapping[str, Any] | N
 def _state_of(value: Any) -> Any:
     if isinstance(value, torch.Generator):
         return value.get_state()
-    if type(value) in (list, tuple) and all(hasattr(one, "state_dict") for one in value):
+    if type(value) in (list, tuple):
         return type(value)(map(_state_of, value))
+    if type(value) is dict:
+        return {key: _state_of(one) for key, one in value.items()}
     return value.state_dict() if hasattr(value, "state_dict") else value
 
 

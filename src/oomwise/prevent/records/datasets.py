@@ -1,5 +1,6 @@
 """Finds the lists in a dataset that its workers would copy, and that can be shared without anyone noticing."""
 
+import enum
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -65,13 +66,32 @@ def _estimate_bytes(records: list[Any]) -> int:
     return 0 if len(encoder.take()) > _MOST_BLOW_UP * size_bytes else size_bytes * len(records) // len(sample)
 
 
+def _is_immutable(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return value is None or isinstance(value, (str, bytes, int, float, enum.Enum))
+
+
+def _is_private(array: Any) -> bool:
+    """Another process can write to shared or mapped memory, and a packed copy would not follow."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    if isinstance(array, torch.Tensor):
+        return array.is_cpu and not array.is_shared()
+    return type(array).__module__ == "numpy"
+
+
 def _size_bytes(value: Any, seen: set[int], depth: int) -> int:
+    if isinstance(value, enum.Enum):
+        return 0
     if id(value) in seen:
+        if not _is_immutable(value):  # each record would get a copy of its own
+            raise _NotPlain
         return 0
     seen.add(id(value))
     kind, numpy = type(value), sys.modules.get("numpy")
     if kind is torch.Tensor or (numpy and isinstance(value, (numpy.ndarray, numpy.generic))):
-        if value.nbytes > _LARGEST_LEAF_BYTES or kind.__name__ == "memmap" or not getattr(value, "is_cpu", True):
+        if value.nbytes > _LARGEST_LEAF_BYTES or not _is_private(value):
             raise _NotPlain
         return int(sys.getsizeof(value) + value.nbytes)
     if value is None or kind in (str, bytes, int, float, bool):

@@ -86,8 +86,9 @@ class SharedDict(_Shared, Mapping[K, V]):
         raise KeyError(key)
 
 
-def _lasting_hash(key: object) -> int:
+def _lasting_hash(key: Any) -> int:
     """Python's hash of text differs from one process to the next."""
+    key = key.item() if type(key).__module__ == "numpy" else key
     if isinstance(key, str):
         number = zlib.crc32(key.encode(errors="surrogatepass"))
     elif isinstance(key, numbers.Number):
@@ -129,6 +130,8 @@ def share(records: Any) -> Any:
         return records
     if isinstance(records, Mapping):
         return SharedDict(_pack_mapping(records))
+    if hasattr(records, "columns") and hasattr(records, "shape"):
+        raise OomwiseError("share() got a table, which iterates over its columns: pass table.to_dict('records')")
     if isinstance(records, (str, bytes)) or not (isinstance(records, Iterable) or hasattr(records, "__getitem__")):
         raise OomwiseError(f"share() got a {type(records).__name__}: pass a list, a dict or a generator of records")
     is_dataset = not isinstance(records, Iterable) and hasattr(records, "__len__")

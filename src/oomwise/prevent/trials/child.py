@@ -13,7 +13,7 @@ from typing import Any
 
 from oomwise._errors import OomwiseError
 from oomwise.boot.imports import when_imported
-from oomwise.prevent.trials import libraries, messages, random_state
+from oomwise.prevent.trials import inheritance, libraries, messages, random_state
 from oomwise.prevent.trials.remote import Visitors
 
 LAUNCH_ID = "trial"
@@ -31,7 +31,8 @@ class Child:
         with contextlib.suppress(OSError):  # so that the kernel kills the trial, and not the study
             Path("/proc/self/oom_score_adj").write_text("1000")
         for name in captured:
-            setattr(sys, name, _Forwarded(name, self))
+            inheritance.redirect_handlers(getattr(sys, name), forwarded := _Forwarded(name, self))
+            setattr(sys, name, forwarded)
 
     def send(self, *message: object) -> bool:
         """A DataLoader worker that was forked from here must not write into the middle of a message."""

@@ -2,20 +2,21 @@
 
 import contextlib
 import functools
+import logging
 import os
 import signal
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
-from multiprocessing import Pipe
+from multiprocessing import Pipe, current_process
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, TypeVar
 
 import psutil
 
 from oomwise._errors import OomwiseError
-from oomwise.prevent.trials import forking, libraries, messages, random_state, template
+from oomwise.prevent.trials import forking, inheritance, libraries, messages, random_state, template
 from oomwise.prevent.trials.child import Child
 from oomwise.prevent.trials.remote import Residents
 from oomwise.prevent.trials.verdict import Witness
@@ -45,7 +46,8 @@ def isolated(function: Callable[P, R], *, fresh: bool | None = None) -> Callable
 
     @functools.wraps(function)
     def call_in_a_process(*args: P.args, **kwargs: P.kwargs) -> R:
-        is_fresh = not forking.can_use_devices_after_fork() if fresh is None else fresh
+        # multiprocessing does not let a pool's worker fork.
+        is_fresh = current_process().daemon or (not forking.can_use_devices_after_fork() if fresh is None else fresh)
         with tempfile.TemporaryDirectory(prefix="oomwise-trial-") as folder:
             result: R = _Trial(functools.partial(function, *args, **kwargs), folder).run(is_fresh)
             return result
@@ -94,7 +96,8 @@ class _Trial:
     def _start_forked(self) -> tuple[Connection, Any]:
         libraries.preload([])
         self._residents.find_all([*self._call.args, *self._call.keywords.values()])
-        state = random_state.read()
+        state, belongings = random_state.read(), inheritance.Belongings()
+        belongings.flush()
 
         def run_child() -> None:
             _starting.release()
@@ -102,7 +105,9 @@ class _Trial:
             child = Child(theirs, self._folder, self._captured)
             child.visitors.adopt(self._residents)
             random_state.restore(state, is_new_process=False)  # Python reseeds its own in a fork
+            belongings.restart_pools()
             child.run(lambda: self._call)
+            belongings.flush()
 
         with _starting:
             ours, theirs = Pipe()
@@ -137,6 +142,8 @@ class _Trial:
             kind, *content = message = messages.loads(data, self._residents.object_of)
             if kind == "output":
                 getattr(sys, content[0]).write(content[1])
+            elif kind == "log":
+                logging.root.handle(logging.makeLogRecord(content[0]))
             elif kind == "ask":
                 with contextlib.suppress(ConnectionError):
                     connection.send_bytes(self._answer(*content))

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oomwise._errors import OomwiseError
+
 _CLASSES = (("optuna.trial", "Trial"), ("optuna.trial", "FixedTrial"), ("optuna.study", "Study"))
 _NUMBER = "_oomwise_number"
 # What a child asks for an attribute that is a method.
@@ -16,30 +18,39 @@ def _classes() -> list[type]:
     return [getattr(sys.modules[module], name) for module, name in _CLASSES if module in sys.modules]
 
 
+def _is_visitor(one: object, kind: type) -> bool:
+    """A trial's process may start trials of its own."""
+    return type(one).__base__ is kind and _NUMBER in vars(one)
+
+
 class Residents:
     """The parent's side."""
 
     def __init__(self) -> None:
         self.objects: list[Any] = []
+        self._classes = _classes()
 
     def find_all(self, arguments: Iterable[object]) -> None:
         """A forked child can reach a trial through a closure or a global too."""
-        classes = _classes()
-        for one in (*arguments, *(gc.get_referrers(*classes) if classes else ())):
+        for one in (*arguments, *(gc.get_referrers(*self._classes) if self._classes else ())):
             self.number_of(one)
 
     def number_of(self, one: object) -> tuple[int, int] | None:
-        classes = _classes() if type(one).__module__.startswith("optuna.") else []
-        if type(one) not in classes:
+        kinds = [index for index, kind in enumerate(self._classes) if type(one) is kind or _is_visitor(one, kind)]
+        if not kinds:
             return None
         if not any(known is one for known in self.objects):
             self.objects.append(one)
-        return next(index for index, known in enumerate(self.objects) if known is one), classes.index(type(one))
+        return next(index for index, known in enumerate(self.objects) if known is one), kinds[0]
 
     def object_of(self, number: tuple[int, int]) -> object:
         return self.objects[number[0]]
 
     def answer(self, owner: object, name: str, arguments: tuple[Any, Any] | None) -> tuple[str, Any]:
+        if name == "optimize":  # it would run here, in the parent
+            raise OomwiseError(
+                "a study that was made outside an isolated call cannot run inside it: isolate the objective"
+            )
         value = getattr(owner, name)
         if arguments is not None:
             return "value", value(*arguments[0], **arguments[1])

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from multiprocessing import Pipe, connection, reduction
 from typing import Any, NamedTuple
 
-from oomwise.prevent.trials import forking, libraries, messages, random_state
+from oomwise.prevent.trials import forking, inheritance, libraries, messages, random_state
 from oomwise.prevent.trials.child import Child
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from {0} import serve; serve(int(sys.argv[1]))"
@@ -30,12 +30,13 @@ class Order(NamedTuple):
     path: list[str]
     arguments: list[str]
     modules: list[str]
+    settings: dict[str, Any]
 
 
 def order_for(folder: str, captured: list[str], call: bytes) -> Order:
     modules = [*libraries.imported(), *libraries.used_by_trials]
     process = dict(os.environ), os.getcwd(), sys.path, sys.argv
-    return Order(folder, captured, call, random_state.read(), *process, modules)
+    return Order(folder, captured, call, random_state.read(), *process, modules, inheritance.read_settings())
 
 
 class Template:
@@ -135,6 +136,7 @@ def _run(order: Order, channel: connection.Connection) -> None:
 
     def prepare() -> Callable[[], object]:
         call: Callable[[], object] = messages.loads(order.call, child.visitors.object_of)
+        inheritance.apply_settings(order.settings, child.send)
         random_state.restore(order.random, is_new_process=True)
         return call
 
