@@ -1,9 +1,11 @@
 """Jobs that really run out of memory, or are really killed."""
 
+import contextlib
 import os
 import signal
 import time
 
+import psutil
 import pytest
 from harness import MIB, OOMWISE, can_unshare, records_in, with_prelude, with_small_disk
 from test_peak_causes import DEEP_MODEL, RESUME, SAVE
@@ -42,6 +44,9 @@ def test_after_sigkill_the_recording_names_the_holder(project, with_supervisor):
         assert "is still running" in project.explain("out")["outcome"]
         os.killpg(process.pid, signal.SIGKILL) if with_supervisor else os.kill(job, signal.SIGKILL)
         process.communicate(timeout=30)
+    with contextlib.suppress(psutil.NoSuchProcess):  # its pipes close before it has finished dying
+        while psutil.Process(job).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.02)
 
     report = project.explain("out")
 

@@ -113,8 +113,8 @@ except Exception as error:
     assert first["error"] == "OomwiseError" and "talks to other ranks" in second["notes"][-1]
 
 
-@pytest.mark.variant
-@pytest.mark.parametrize("framework", ["sft", "dpo", "lightning"])
+@pytest.mark.variant(after=1)
+@pytest.mark.parametrize("framework", ["lightning", "sft", "dpo"])
 def test_a_framework_with_one_rank_short_of_memory(project, framework):
     first, second = on_two_ranks(
         project,

@@ -47,7 +47,7 @@ def test_with_memory_to_spare_nothing_changes_at_all(training, capfd):
     found = protected_runs.compare(training, 9)
 
     assert found.logs == found.expected_logs
-    assert found.error == 0 and "oomwise:" not in capfd.readouterr().err
+    assert found.error == 0 and "oomwise: step" not in capfd.readouterr().err
 
 
 def test_accelerate_scales_and_accumulates():

@@ -22,15 +22,17 @@ class Logging:
 
     @contextlib.contextmanager
     def one_pass(self, role: Role) -> Iterator[Calls]:
-        """A pass over the whole batch makes each call at once, unless an earlier pass has."""
+        """A pass over the whole batch makes each call at once, unless an earlier pass has.
+
+        With other ranks the calls wait for the end of the step, since logging may be a collective.
+        """
         calls: Calls = []
 
         def recorder(name: str) -> Callable[..., None]:
             def record(*args: Any, **kwargs: Any) -> None:
                 calls.append((name, args, kwargs))
-                if role is Role.WHOLE:
-                    with modes.with_the_other_ranks():
-                        self.catch_up(calls)
+                if role is Role.WHOLE and not modes.has_peers():
+                    self.catch_up(calls)
 
             return torch.compiler.disable(record) if "torch._dynamo" in sys.modules else record
 

@@ -93,8 +93,8 @@ class _LightningWork(Work):
             self._tallies.merge_parts(outputs["tallies"], self._rules_of_tallies())
             for index, value in outputs["metrics"].items():
                 self._metrics[index]._forward_cache = value
-            with shadowed(self._module, "_current_fx_name", self._hook):
-                self._logging.catch_up(outputs["logged"])
+        with shadowed(self._module, "_current_fx_name", self._hook):
+            self._logging.catch_up(outputs["logged"])
         return Outcome(loss, outputs["returned"])
 
     def _rules_of_tallies(self) -> dict[Any, str]:

@@ -74,9 +74,12 @@ def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def has_peers() -> bool:
+    return has_process_group() and torch.distributed.get_world_size() > 1
+
+
 def alone() -> contextlib.AbstractContextManager[object]:
-    has_peers = has_process_group() and torch.distributed.get_world_size() > 1
-    return Alone() if has_peers else contextlib.nullcontext()  # type: ignore[no-untyped-call]
+    return Alone() if has_peers() else contextlib.nullcontext()  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager
