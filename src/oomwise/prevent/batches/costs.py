@@ -65,7 +65,7 @@ def measure(model: torch.nn.Module, loss_at: LossAt | None, longest: int) -> Cos
         try:
             return _fit(lengths, [_peak_bytes(model, loss_at, length) / _ROWS for length in lengths])
         except Exception as error:
-            is_oom = ooms.device_that_ran_out(error) is not None
+            is_oom = ooms.is_oom(error)
             if is_oom and top > _SHORTEST_MEASURED:
                 top //= 2
             elif loss_at is None and not is_oom:

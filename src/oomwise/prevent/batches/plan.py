@@ -26,8 +26,8 @@ class Cells(NamedTuple):
     most_rows: Any
     padding: float
 
-    def batch_counts(self, scale: float = 1) -> Any:
-        return np.ceil(self.sizes * scale / self.most_rows).astype(np.int64)
+    def batch_counts(self) -> Any:
+        return np.ceil(self.sizes / self.most_rows).astype(np.int64)
 
 
 def find_cells(table: Any, cost: Cost, budget: float, max_rows: int | None) -> Cells:

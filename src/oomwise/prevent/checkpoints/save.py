@@ -30,7 +30,7 @@ def save_checkpoint(path: str | os.PathLike[str], options: Mapping[str, Any] | N
     """Write each object's `state_dict()`, or the value itself, as a file that `torch.load` reads.
 
     The last checkpoint stays whole until the new one is. Sharded state goes to a folder, and every rank must call this.
-    The option `sync`, true by default, waits for the disk, so that the file survives a power cut too.
+    The option `sync`, true by default, waits for the disk, so that a power cut leaves one of them whole too.
     """
     sync = read_options(options, sync=True)["sync"]
     if not objects:

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from oomwise.prevent.step import layouts, nests, ooms
-from oomwise.prevent.step.comparison import NotSeparable
+from oomwise.prevent.step.comparison import LOSS, NotSeparable
 from oomwise.prevent.step.known_shapes import KnownShapes, Size, size_of
 from oomwise.prevent.step.ledger import Additions
 from oomwise.prevent.step.passes import Failed, Passes
@@ -43,10 +43,6 @@ class Ladder:
     @property
     def parts(self) -> int:
         return len(self._done)
-
-    @property
-    def has_added_gradients(self) -> bool:
-        return bool(self._done) or any(piece.left_out for piece in self._pending)
 
     def climb(self) -> Outcome:
         """Raises Unrepeatable when no way is left."""
@@ -127,7 +123,8 @@ class Ladder:
         rows, left_out = self._pending[0]
         # The first pass gets the caller's own object, as it would without us.
         take = self._untouched.pop if self._untouched else functools.partial(self._take, rows)
-        share = 1.0 if rows is None else ooms.insist(lambda: self._share(self._rule_for((0,)), rows))
+        rule = self.split.rules.get(LOSS, SAME) if self.split else SAME
+        share = 1.0 if rows is None else ooms.insist(lambda: self._share(rule, rows))
         role = Role.WHOLE if rows is None else Role.LAST_PART if len(self._pending) == 1 else Role.PART
         result = self._passes.run(take, role, share, windows, left_out)
         self._untouched.clear()
@@ -137,10 +134,6 @@ class Ladder:
             return False
         self._done.append((self._pending.popleft().rows, result))
         return True
-
-    def _rule_for(self, path: nests.Path) -> str:
-        assert self.split is not None
-        return self.split.rules.get(path, SAME)
 
     def _share(self, rule: str, rows: range | None) -> float:
         assert self.split is not None and rows is not None

@@ -9,7 +9,6 @@ from typing import TypeVar
 import torch
 
 from oomwise.evidence.messages import SHARED_MEMORY, recognise
-from oomwise.evidence.records import HOST
 from oomwise.probe import accelerators
 from oomwise.probe.user_code import is_own_file
 
@@ -17,14 +16,12 @@ T = TypeVar("T")
 _TRIES = 4
 
 
-def device_that_ran_out(error: BaseException) -> str | None:
-    """None for any other error, even one raised while an OOM was being handled."""
-    if isinstance(error, MemoryError):
-        return HOST
+def is_oom(error: BaseException) -> bool:
+    """Unlike the probe's `as_oom`, not for another error that was raised while an OOM was being handled."""
     oom = recognise(str(error)) if isinstance(error, RuntimeError) else None
     if oom is not None:
-        return None if oom.device == SHARED_MEMORY else oom.device
-    return "device" if isinstance(error, torch.cuda.OutOfMemoryError) else None
+        return oom.device != SHARED_MEMORY
+    return isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
 
 
 def let_go_of_frames(error: BaseException) -> str:
@@ -58,7 +55,7 @@ def insist(action: Callable[[], T]) -> T:
         try:
             return action()
         except Exception as error:
-            if device_that_ran_out(error) is None:
+            if not is_oom(error):
                 raise
         release_caches(thoroughly=failures > 0)
     return action()

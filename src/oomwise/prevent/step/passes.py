@@ -187,7 +187,7 @@ class Passes:
         return bool(found)
 
     def is_noted_as_oom(self, error: Exception) -> bool:
-        if ooms.device_that_ran_out(error) is None:
+        if not ooms.is_oom(error):
             return False
         events.notify("error_raised", error)
         events.notify("rescue_started")

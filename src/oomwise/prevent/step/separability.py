@@ -211,9 +211,9 @@ def _can_be_taken(layout: Layout) -> bool:
     try:
         layout.take([0])
     except Exception as error:
-        if layout.name == OWN and ooms.device_that_ran_out(error) is None:
+        if layout.name == OWN and not ooms.is_oom(error):
             raise
-        return ooms.device_that_ran_out(error) is not None
+        return ooms.is_oom(error)
     return True
 
 

@@ -23,7 +23,8 @@ class Belongings:
     """The parent's open files and pools of threads."""
 
     def __init__(self) -> None:
-        found = [one for one in gc.get_objects() if type(one) in (*_FILE_TYPES, ThreadPoolExecutor)]
+        wanted = (*_FILE_TYPES, ThreadPoolExecutor)
+        found = [one for one in gc.get_objects() if type(one) in wanted]
         self._files = [one for one in found if type(one) in _FILE_TYPES]
         self._pools = [one for one in found if type(one) is ThreadPoolExecutor]
 
