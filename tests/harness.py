@@ -1,7 +1,9 @@
 """Runs the real command on scripts that the tests write."""
 
+import contextlib
 import json
 import os
+import pty
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import oomwise
 
 MIB = 2**20
 OOMWISE = [sys.executable, "-m", "oomwise"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
 ENVIRONMENT["PYTHONPATH"] = str(Path(__file__).with_name("quick_start"))
 TIMEOUT_S = 240
@@ -90,9 +93,9 @@ class Project:
         options = {"capture_output": True, "text": True, "timeout": TIMEOUT_S} | options
         return subprocess.run(list(map(str, command)), cwd=self.folder, env=ENVIRONMENT | (env or {}), **options)
 
-    def start(self, command, **options):
+    def start(self, command, env=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=ENVIRONMENT, **options)
+        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=ENVIRONMENT | (env or {}), **options)
 
     def oomwise(self, *arguments, **options):
         return self.call([*OOMWISE, *arguments], **options)
@@ -129,6 +132,20 @@ class Project:
         print(f"{faulty.causes[0]}: promised {promised / MIB:.0f} MiB, freed {freed / MIB:.0f} MiB")
         assert abs(freed - promised) <= 0.25 * promised
         return fixed
+
+
+def on_a_terminal(project, command, env=None):
+    """All that the command writes to a terminal of 120 columns."""
+    ours, theirs = pty.openpty()
+    env = {"TERM": "xterm-256color", "COLUMNS": "120"} | (env or {})
+    process = project.start(command, env, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    chunks = []
+    with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+        while chunk := terminal.read(65536):
+            chunks.append(chunk)
+    assert process.wait() == 0
+    return b"".join(chunks).decode()
 
 
 def can_unshare():

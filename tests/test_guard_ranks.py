@@ -1,12 +1,11 @@
 """Under torchrun, one rank runs out of memory alone."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
+from harness import TORCHRUN
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 SET_UP = f"""
 import contextlib, copy, gc, json, sys, time, torch, oomwise
 import torch.distributed as dist

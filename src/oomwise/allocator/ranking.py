@@ -1,5 +1,6 @@
 """Replays the settings that people try against fragmentation, and orders them."""
 
+from oomwise import _progress
 from oomwise.allocator.replay import Outcome, Replayer
 from oomwise.allocator.settings import Settings, parse_settings
 
@@ -21,7 +22,8 @@ def rank(replayer: Replayer, capacity: int | None) -> list[Outcome]:
     """
     recorded = replayer.workload.history.settings
     candidates: list[Settings] = [recorded, *map(parse_settings, _CANDIDATES)]
-    outcomes = [replayer.replay(settings, capacity, repack=True) for settings in dict.fromkeys(candidates)]
+    distinct = _progress.counting(list(dict.fromkeys(candidates)), "replaying other settings")
+    outcomes = [replayer.replay(settings, capacity, repack=True) for settings in distinct]
     return sorted(outcomes, key=lambda one: (not one.fits, -(one.failed_at or 0), one.peak_reserved, one.driver_calls))
 
 

@@ -11,11 +11,15 @@ TRACE_VARIABLE = "OOMWISE_TRACE"
 SIMULATE_VARIABLE = "OOMWISE_SIMULATED_BYTES"
 FIT_VARIABLE = "OOMWISE_FIT"
 PROTECT_VARIABLE = "OOMWISE_PROTECT"
+LOGGERS_VARIABLE = "OOMWISE_TO_LOGGERS"
 
 # Each framework's module that we patch, and the integration that does it.
 FRAMEWORKS = {
+    "deepspeed.runtime.engine": "deepspeed",
     "optuna.study.study": "optuna",
     "safetensors.torch": "safetensors",
+    "torch.distributed.elastic.multiprocessing.errors": "torchrun",
+    "torch.multiprocessing.spawn": "spawn",
     "transformers.trainer_callback": "transformers",
 }
 # The same for each module whose `Trainer` can be protected.
@@ -46,14 +50,14 @@ def job_variables(folder: str, launch_id: str, trace: bool) -> dict[str, str]:
 def arm() -> None:
     """Wait for the job to import torch: scripts set CUDA variables at their top, so it must not be sooner."""
     folder, launch_id = os.environ.get(FOLDER_VARIABLE), os.environ.get(LAUNCH_VARIABLE)
-    trace = bool(os.environ.get(TRACE_VARIABLE))
+    options = bool(os.environ.get(TRACE_VARIABLE)), bool(os.environ.get(LOGGERS_VARIABLE))
     if plan := os.environ.get(FIT_VARIABLE):
         importlib.import_module("oomwise.rehearse.start").arm(plan)
     elif folder and launch_id:
         for name in FRAMEWORKS:  # any of them may be what imports torch
             expect(name)
         when_imported(
-            "torch", lambda _: importlib.import_module("oomwise.integrations").attach(folder, launch_id, trace)
+            "torch", lambda _: importlib.import_module("oomwise.integrations").attach(folder, launch_id, *options)
         )
         if capacity := os.environ.get(SIMULATE_VARIABLE):
             when_imported(

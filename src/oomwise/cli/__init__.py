@@ -6,6 +6,7 @@ import click
 
 from oomwise import __version__
 from oomwise._errors import OomwiseError, say
+from oomwise.cli.compare import compare
 from oomwise.cli.demo import demo
 from oomwise.cli.explain import explain
 from oomwise.cli.fit import fit
@@ -16,7 +17,9 @@ _BAD_INPUT = 2
 _INTERRUPTED = 130
 
 
-@click.group(commands=[run, explain, replay, fit, demo], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, explain, compare, replay, fit, demo], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="oomwise")
 def _oomwise() -> None:
     """Find out why PyTorch training runs out of memory. Start with `oomwise run train.py`."""

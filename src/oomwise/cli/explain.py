@@ -4,36 +4,62 @@ import json
 import os
 import shlex
 import sys
+from pathlib import Path
 
 import click
 
-import oomwise
 from oomwise._errors import say
+from oomwise.cli.paths import ANY_PATH
+from oomwise.cli.progress import showing_progress
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--html", type=ANY_PATH, metavar="FILE", help="Also write the verdict with pictures, as one file.")
+@click.option("--follow", is_flag=True, help="Show a running job's memory until it ends.")
 @click.option("--all", "everything", is_flag=True, help="Show every finding and note in full.")
-@click.argument("source", required=False, metavar="[RECORDING | LOG | SNAPSHOT | -]")
-def explain(as_json: bool, everything: bool, source: str | None) -> None:
+@click.argument("source", required=False, type=ANY_PATH, metavar="[RECORDING | LOG | SNAPSHOT | -]")
+def explain(as_json: bool, html: str | None, follow: bool, everything: bool, source: str | None) -> None:
     """Give the verdict on a recording, a log, a CUDA snapshot, or a paste (-).
 
     The default is the latest recording under .oomwise/.
     """
+    from oomwise._api.cases import open_case
+
     if source is None:
         from oomwise.evidence.reader import latest_recording
 
         source = str(latest_recording())
         say(f"reading {source}")
-    elif source == "-" and sys.stdin is not None and sys.stdin.isatty():
-        say(f"paste the error, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'} on a new line")
-    report = oomwise.explain(source)
-    if as_json:
-        click.echo(json.dumps(report.to_dict(), indent=2))
-        return
-    from oomwise.report.terminal import show
+    if html is not None:
+        from oomwise.report.html.saving import check_target, save_page
 
-    # What came through a pipe cannot be read again, so nothing is held back for a second command.
-    everything |= source == "-" or not (os.path.isfile(source) or os.path.isdir(source))
-    path = os.path.join(os.curdir, source) if source.startswith("-") else source
-    show(report, everything=everything, more_command=f"oomwise explain --all {shlex.quote(path)}")
+        check_target(html, source)
+    is_typed = source == "-" and sys.stdin is not None and sys.stdin.isatty()
+    if follow:
+        _follow(Path(source), as_json)
+    elif is_typed:
+        say(f"paste the error, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'} on a new line")
+    with showing_progress(not is_typed):
+        case = open_case(source)
+        pictures = None if html is None else case.draw()
+    if as_json:
+        click.echo(json.dumps(case.report.to_dict(), indent=2))
+    else:
+        from oomwise.report.terminal import show
+
+        # What came through a pipe cannot be read again, so nothing is held back for a second command.
+        everything |= source == "-" or not (os.path.isfile(source) or os.path.isdir(source))
+        path = os.path.join(os.curdir, source) if source.startswith("-") else source
+        show(case.report, everything=everything, more_command=f"oomwise explain --all {shlex.quote(path)}")
+    if html is not None and pictures is not None:
+        save_page(html, case.report, pictures, source)
+        say(f"wrote {html}")
+
+
+def _follow(folder: Path, as_json: bool) -> None:
+    from oomwise._api.following import follow
+    from oomwise.report.live import LiveView
+
+    with LiveView(sys.stderr if as_json else sys.stdout) as view:
+        follow(folder, view.update)

@@ -2,12 +2,14 @@
 
 import json
 import os
-import sys
 
 import click
 
-from oomwise._errors import OomwiseError, say
+from oomwise import _progress
+from oomwise._errors import OomwiseError
 from oomwise._sizes import format_size, parse_size
+from oomwise.cli.paths import ANY_PATH
+from oomwise.cli.progress import showing_progress
 from oomwise.cli.run import JobCommand, job_from
 
 _DOES_NOT_FIT = 1
@@ -19,7 +21,7 @@ _DOES_NOT_FIT = 1
 @click.option("--steps", type=click.IntRange(1), help="Optimizer steps to rehearse. Default: 3, or 2 if they are slow.")
 @click.option("--show-output", is_flag=True, help="Show the script's own output, on standard error.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+@click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE) [ARGS]...")
 def fit(
     gpu: str | None, context: str, steps: int | None, show_output: bool, as_json: bool, words: tuple[str, ...]
 ) -> int:
@@ -34,10 +36,11 @@ def fit(
     if card is not None and card.total_memory <= context_bytes:
         raise OomwiseError(f"CUDA's context alone takes {format_size(context_bytes)}: raise --gpu, or lower --context")
     settings_from_environment(os.environ)  # to refuse bad ones before the script starts
-    if sys.stderr.isatty():
-        say(f"rehearsing {job.name} on shapes alone")
-    rehearsal = rehearse(job, card or find_card("a100-80gb"), steps, show_output)
-    report = judge(rehearsal, job.name, card, context_bytes)
+    with showing_progress(not show_output):
+        _progress.note(f"rehearsing {job.name} on shapes alone")
+        rehearsal = rehearse(job, card or find_card("a100-80gb"), steps, show_output)
+        _progress.note("replaying it for the card")
+        report = judge(rehearsal, job.name, card, context_bytes)
     if as_json:
         click.echo(json.dumps(report.to_dict(), indent=2))
     else:

@@ -6,13 +6,15 @@ import click
 
 from oomwise._errors import OomwiseError
 from oomwise._sizes import parse_size
+from oomwise.cli.paths import ANY_PATH
+from oomwise.cli.progress import showing_progress
 
 
 @click.command()
 @click.option("--capacity", metavar="SIZE", help="What the allocator may reserve on each device, such as 39GiB.")
 @click.option("--conf", metavar="SETTINGS", help="Use these in place of the recorded PYTORCH_CUDA_ALLOC_CONF.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.argument("snapshot")
+@click.argument("snapshot", type=ANY_PATH)
 def replay(capacity: str | None, conf: str | None, as_json: bool, snapshot: str) -> None:
     """Tell whether the work in a CUDA snapshot fits, and under which allocator settings."""
     from oomwise.allocator.settings import parse_settings
@@ -22,7 +24,7 @@ def replay(capacity: str | None, conf: str | None, as_json: bool, snapshot: str)
 
     capacity_bytes = None if capacity is None else parse_size(capacity)
     settings = None if conf is None else parse_settings(conf)
-    with open_source(snapshot) as source:
+    with showing_progress(snapshot != "-"), open_source(snapshot) as source:
         if source.kind != "snapshot":
             raise OomwiseError(f"{source.name} is text, and replay needs a snapshot: for a log, use `oomwise explain`")
         report = replay_snapshot(read_snapshot(source), capacity_bytes, settings)

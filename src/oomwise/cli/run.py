@@ -9,7 +9,8 @@ import click
 
 from oomwise._errors import OomwiseError, say
 from oomwise._sizes import parse_size
-from oomwise.boot import PROTECT_VARIABLE, SIMULATE_VARIABLE
+from oomwise.boot import LOGGERS_VARIABLE, PROTECT_VARIABLE, SIMULATE_VARIABLE
+from oomwise.cli.paths import ANY_PATH
 
 if TYPE_CHECKING:
     from oomwise.supervise.job import Job
@@ -47,9 +48,14 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
     exit_code, recording = run_job(job, out, host_limit_bytes, trace)
     try:
         from oomwise.diagnose.verdict import diagnose
+        from oomwise.diagnose.wording import count
+        from oomwise.evidence.reader import launches_beside
         from oomwise.report.terminal import show
 
         report = diagnose(recording)
+        if others := launches_beside(recording):
+            command = f"oomwise explain {shlex.quote(str(recording.folder))}"
+            report.notes.insert(0, f"{count(others, 'other launch')} ran beside this one. For all of them: {command}")
         if strict and exit_code == 0 and report.findings:
             exit_code = _FINDING_IN_STRICT_MODE
         show(report, to_stderr=True, more_command=f"oomwise explain --all {shlex.quote(str(recording.folder))}")
@@ -61,21 +67,28 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
 
 
 @click.command(cls=JobCommand)
-@click.option("--out", type=Path, metavar="DIR", help="Record here. Default: a new folder under .oomwise/.")
+@click.option(
+    "--out",
+    type=click.Path(readable=False, path_type=Path),
+    metavar="DIR",
+    help="Record here. Default: a new folder under .oomwise/.",
+)
 @click.option("--host-limit", metavar="SIZE", help="Kill the job when it passes SIZE, as a container would.")
 @click.option(
     "--simulate-gpu", metavar="SIZE", help="Compute on the CPU, and run out of memory as a GPU of SIZE would."
 )
 @click.option("--trace", is_flag=True, help="Keep the GPU allocator's recent history too.")
 @click.option("--protect", is_flag=True, help="Make a framework's steps survive running out of memory.")
+@click.option("--to-loggers", is_flag=True, help="Send memory and its forecast to Trainer's or Lightning's loggers.")
 @click.option("--strict", is_flag=True, help="Exit with 3 if a job that succeeded has a finding.")
-@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
+@click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
 def run(
     out: Path | None,
     host_limit: str | None,
     simulate_gpu: str | None,
     trace: bool,
     protect: bool,
+    to_loggers: bool,
     strict: bool,
     words: tuple[str, ...],
 ) -> int:
@@ -89,4 +102,6 @@ def run(
         job.variables.update({SIMULATE_VARIABLE: str(parse_size(simulate_gpu)), "CUDA_VISIBLE_DEVICES": ""})
     if protect:
         job.variables[PROTECT_VARIABLE] = "1"
+    if to_loggers:
+        job.variables[LOGGERS_VARIABLE] = "1"
     return run_and_report(job, out, host_limit_bytes, trace, strict)

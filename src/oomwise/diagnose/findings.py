@@ -1,10 +1,18 @@
 """What a diagnosis says."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _REPORT_FORMAT = 1
-_FINDING_KEYS = "cause where bytes holder location step rank node confidence summary evidence fix"
+_FINDING_KEYS = "cause where bytes holder location step rank ranks node confidence summary evidence fix"
+
+
+class Forecast(NamedTuple):
+    """`limit_step` is where growth at this rate meets the limit, if one is known. A job with no steps counts passes."""
+
+    text: str
+    bytes_per_step: float | None = None
+    limit_step: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -20,10 +28,11 @@ class Finding:
     location: str | None = None
     step: int | None = None
     rank: int | None = None
+    ranks: list[int] | None = None
     node: str | None = None
     confidence: str = "measured"
     evidence: list[str] = field(default_factory=list)
-    forecast: str | None = None
+    forecast: Forecast | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _FINDING_KEYS.split()}
@@ -39,6 +48,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     figures: dict[str, int | None] | None = None
     devices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    first_failure: dict[str, Any] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
@@ -50,6 +60,7 @@ class Report:
             "notes": self.notes,
             "figures": self.figures,
             "devices": self.devices,
+            "first_failure": self.first_failure,
         }
 
 

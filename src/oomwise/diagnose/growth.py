@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from oomwise._sizes import format_size
+from oomwise.diagnose.findings import Forecast
 from oomwise.diagnose.subject import Subject
 from oomwise.diagnose.trend import Trend
 from oomwise.evidence.records import HOST, Census, Holder, Plan, Trial
@@ -179,25 +180,26 @@ class Growth:
     def location(self) -> str | None:
         return self.holder.site.location if self.holder.site else self.rises[-1].after.location
 
-    def forecast(self, bytes_per_tick: float) -> str:
+    def forecast(self, bytes_per_tick: float) -> Forecast:
         text = f"+{format_size(bytes_per_tick)} a {self.unit}, held by `{self.holder.path}`"
         tick = self.tick_at_limit(bytes_per_tick)
         room = self.subject.room(self.device)
         if tick is None or room is None:
-            return text
+            return Forecast(text, bytes_per_tick)
         plan = self.subject.process.last(Plan)
         ends_sooner = (
             f", after the planned {plan.last_step:,}" if plan and self.own_trend.end < plan.last_step < tick else ""
         )
-        return f"{text}; reaches the {format_size(room[0])} limit near {self.unit} {_rounded(tick):,}{ends_sooner}"
+        text += f"; reaches the {format_size(room[0])} limit near {self.unit} {_rounded(tick):,}{ends_sooner}"
+        return Forecast(text, bytes_per_tick, tick)
 
     def tick_at_limit(self, bytes_per_tick: float) -> int | None:
         room = self.subject.room(self.device)
         if room is None or bytes_per_tick <= 0:
             return None
         # Ranks on one machine run the same code, and fill the same RAM.
-        sharers = sum(process.header.rank is not None for process in self.subject.launch.processes)
-        rate = bytes_per_tick * (max(1, sharers) if self.device == HOST else 1)
+        sharers = len(self.subject.peers)
+        rate = bytes_per_tick * (sharers if self.device == HOST else 1)
         return self.own_trend.end + round(max(0, room[1]) / rate)
 
 
@@ -226,8 +228,11 @@ def find_growths(subject: Subject) -> list[Growth]:
 
 
 def _overlap(one: Growth, other: Growth) -> bool:
-    outer, inner = sorted((one.holder.path, other.holder.path), key=len)
-    return inner.startswith(outer) and inner[len(outer)] in ".[ ("
+    return is_part_of(one.holder.path, other.holder.path) or is_part_of(other.holder.path, one.holder.path)
+
+
+def is_part_of(inner: str, outer: str) -> bool:
+    return len(inner) > len(outer) and inner.startswith(outer) and inner[len(outer)] in ".[ ("
 
 
 def _follow(subject: Subject, device: str, sightings: list[Sighting]) -> Iterator[Growth]:

@@ -18,6 +18,7 @@ _KILLS = {
 
 
 def describe_outcome(launch: LaunchLog, subjects: list[Subject]) -> str:
+    """`subjects` are those of every node, the first to fail first."""
     ending, steps = launch.last(Ending), max((subject.steps_done for subject in subjects), default=0)
     program = launch.header.program if launch.header else "The job"
     # Late in a long run, steps are written in blocks.
@@ -25,6 +26,9 @@ def describe_outcome(launch: LaunchLog, subjects: list[Subject]) -> str:
         subject.process.last(Exit) or all(block.first == block.last for block in subject.steps) for subject in subjects
     )
     after = f" after {'' if is_exact else 'at least '}{count(steps, 'step')}" if steps else ""
+    ranks, nodes = {one.rank for one in subjects} - {None}, {one.node for one in subjects}
+    if len(ranks) > 1:
+        program += f" ({len(ranks):,} ranks{f' on {len(nodes):,} nodes' * (len(nodes) > 1)})"
     return f"{program} {_verb(launch, ending, subjects)}{after}".rstrip(",") + f". {_peaks(launch, subjects)}".rstrip()
 
 
@@ -33,12 +37,14 @@ def _verb(launch: LaunchLog, ending: Ending | None, subjects: list[Subject]) -> 
         return "is still running"
     if ending is None or (ending.exit_code is None and ending.killer is None):
         return "ended with no record of how"
+    if ending.exit_code == 0:
+        return "finished"
+    if ending.killer in _KILLS and ending.signal is None and launch.killed_ranks():
+        return f"had a rank that {_KILLS[ending.killer]}"
     if ending.killer in _KILLS:
         return _KILLS[ending.killer]
     if ending.signal:
         return f"was ended by {ending.signal}"
-    if ending.exit_code == 0:
-        return "finished"
     errors = [ended.error for subject in subjects if (ended := subject.process.last(Exit)) and ended.error]
     return f"failed with {errors[0]}" if errors else f"failed with exit code {ending.exit_code}"
 

@@ -1,13 +1,30 @@
 """One process of a recording, with the questions that every rule asks of it."""
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from oomwise._sizes import MIB
 from oomwise.evidence.messages import SHARED_MEMORY
 from oomwise.evidence.recording import LaunchLog, ProcessLog
-from oomwise.evidence.records import HOST, SIMULATED, Block, Census, Device, Ending, Exit, Failure, Level, Phase, Sample
+from oomwise.evidence.records import (
+    HOST,
+    SIMULATED,
+    Block,
+    Casualty,
+    Census,
+    Device,
+    Ending,
+    Exit,
+    FailedCell,
+    Failure,
+    Inventory,
+    Level,
+    Phase,
+    Rescue,
+    Sample,
+)
 
 SMALLEST_WASTE_BYTES = 64 * MIB
 _SMALLEST_SHARE_OF_PEAK = 0.1
@@ -59,6 +76,12 @@ class Subject:
         self._dies_at_last_failure = dies_at_last_failure
         self.launch = launch
         self.process = process
+        self.rank, self.node = process.header.rank, process.header.node
+        # The ranks that ran beside it on its node, itself included.
+        self.peers = [self]
+        self.was_restarted = False
+        # Reading a snapshot takes seconds, so of many ranks that failed only the first has its own replayed.
+        self.may_replay = True
         self.steps = [block for block in process.all(Block) if not block.evaluation]
         self.passes = [block for block in process.all(Block) if block.evaluation]
         self.censuses = process.all(Census)
@@ -86,6 +109,12 @@ class Subject:
             return Death(failure.device, failure.step, failure.phase, needed, failure.location, failure)
         if not was_killed_for_memory(self.launch) or (ended is not None and ended.error is None):
             return None
+        # Where the launcher saw a rank killed, it ended the others itself.
+        killed = self.launch.killed_ranks()
+        if (self.rank is not None and killed and self.process.header.pid not in killed) or (
+            self.was_restarted and not killed
+        ):
+            return None
         phase = self.process.last(Phase)
         name, location = (phase.name, phase.location) if phase and not ended else (None, None)
         return Death(HOST, self.steps_done, name, self._last_resident_bytes(), location)
@@ -93,9 +122,30 @@ class Subject:
     def _was_fatal(self, failure: Failure, ended: Exit | None) -> bool:
         if ended is not None and ended.error is not None:
             return ended.out_of_memory
+        cell, rescue = self.process.last(FailedCell), self.process.last(Rescue)
+        if rescue is not None and (rescue.time or 0) > (failure.time or math.inf):
+            return False
         ending = self.launch.last(Ending)
         failed = ending is not None and ending.exit_code != 0 and ending.signal not in ("SIGINT", "SIGTERM")
+        failed = (
+            failed
+            or self.was_restarted
+            or self.casualty is not None
+            or (cell is not None and cell.step == failure.step)
+        )
         return failed and failure.step == self.steps_done
+
+    @functools.cached_property
+    def casualty(self) -> Casualty | None:
+        return next((one for one in self.launch.first_casualties() if one.pid == self.process.header.pid), None)
+
+    @functools.cached_property
+    def fresh(self) -> "Subject | None":
+        """For a process that resumed: the run that began from scratch."""
+        return Subject(LaunchLog(), self.process.fresh) if self.process.fresh else None
+
+    def fresh_peak(self, device: str) -> int | None:
+        return (self.fresh.peak(device) or None) if self.fresh else None
 
     def _last_resident_bytes(self) -> int:
         """The last sweep's figure for this process, plus what the tree has gained since."""
@@ -118,7 +168,8 @@ class Subject:
         for block in self.process.all(Block):
             for device, usage in block.memory.items():
                 levels.setdefault(device, []).append(Level(usage.peak, usage.peak_reserved))
-        for memory in [record.memory for record in self.process.all(Phase)] + [one.memory for one in self.censuses]:
+        searches: list[Census | Inventory] = [*self.censuses, *self.process.all(Inventory)]
+        for memory in [record.memory for record in self.process.all(Phase)] + [one.memory for one in searches]:
             for device, level in memory.items():
                 levels.setdefault(device, []).append(level)
         if self.death and self.death.failure is None:

@@ -1,6 +1,7 @@
 """How the floor of one gauge moves over a run."""
 
 import itertools
+import statistics
 from collections.abc import Sequence
 
 from oomwise._sizes import KIB
@@ -25,6 +26,17 @@ class Trend:
         windows = itertools.groupby(floors, key=lambda point: (point[0] - since) // width)
         self._points = [min(window, key=lambda point: point[1]) for _, window in windows]
         self._floors = floors
+
+    @property
+    def last_floor(self) -> int | None:
+        return self._points[-1][1] if self._points else None
+
+    @property
+    def late_slope(self) -> float | None:
+        """Bytes a step, without the first quarter of the run, which warms up."""
+        late = self._points[max(1, len(self._points) // 4) :]
+        floors = dict(late)
+        return statistics.linear_regression(list(floors), list(floors.values())).slope if len(floors) > 2 else None
 
     def rise(self, since: int = 0) -> int:
         """From the floor at step `since` to the highest one after it."""

@@ -1,5 +1,7 @@
 """Phrases that several rules share."""
 
+import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from oomwise._sizes import format_size
@@ -14,6 +16,7 @@ _LIMIT_NAMES = {
     "address-space": "address-space limit (ulimit -v)",
     "data-segment": "data limit (ulimit -d)",
 }
+_MOST_RUNS_OF_RANKS = 6
 PHASE_NAMES = {
     "forward": "the forward pass",
     "backward": "the backward pass",
@@ -45,6 +48,16 @@ def describe_shape(shape: list[int]) -> str:
 def describe_roles(roles: dict[str, int]) -> str:
     largest_first = sorted(roles.items(), key=lambda entry: -entry[1])
     return ", ".join(f"{role} {format_size(size_bytes)}" for role, size_bytes in largest_first if size_bytes)
+
+
+def describe_ranks(ranks: Iterable[int | None]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted({rank for rank in ranks if rank is not None})
+    groups = itertools.groupby(enumerate(ordered), key=lambda entry: entry[1] - entry[0])
+    runs = [[rank for _, rank in group] for _, group in groups]
+    shown, unseen = runs[:_MOST_RUNS_OF_RANKS], sum(map(len, runs[_MOST_RUNS_OF_RANKS:]))
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in shown)
+    return f"rank{'s' * (len(ordered) > 1)} {text}" + f" and {unseen:,} more" * bool(unseen)
 
 
 def count(number: int, noun: str) -> str:

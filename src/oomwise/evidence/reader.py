@@ -1,14 +1,19 @@
 """Reads a recording's folder, also while it is being written."""
 
+import contextlib
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from oomwise import _progress
 from oomwise._errors import OomwiseError
+from oomwise._gc import collector_paused
 from oomwise.evidence import DEFAULT_ROOT
 from oomwise.evidence.codec import decode
 from oomwise.evidence.recording import LaunchLog, Log, ProcessLog, Recording
-from oomwise.evidence.records import FORMAT, Launch, Process
+from oomwise.evidence.records import FORMAT, Casualty, Launch, Process, Rank
+from oomwise.evidence.thinning import stride_for, thinned
 from oomwise.evidence.writer import SUFFIX
 
 
@@ -26,19 +31,23 @@ class RecordingReader:
 
     def refresh(self) -> Recording:
         """Take in what has been appended. A line without its end is being written or torn, and waits."""
-        for path in sorted(self.recording.folder.glob(self._pattern)):
-            cursor = self._cursors.setdefault(path, _Cursor())
-            with path.open("rb") as file:
-                file.seek(cursor.offset)
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break
-                    cursor.offset += len(line)
-                    try:
-                        self._take(line, cursor)
-                    except (ValueError, RecursionError):
-                        self.recording.damaged_records += 1
+        paths = sorted(self.recording.folder.glob(self._pattern))
+        if not self._cursors:
+            self.recording.stride = stride_for(sum(path.stat().st_size for path in paths), len(paths))
+        for path in _progress.counting(paths, "reading the recording"):
+            self._read_on(path, self._cursors.setdefault(path, _Cursor()))
         return self.recording
+
+    def _read_on(self, path: Path, cursor: _Cursor) -> None:
+        with path.open("rb") as file:
+            file.seek(cursor.offset)
+            *lines, unfinished = file.read().split(b"\n")
+            cursor.offset = file.tell() - len(unfinished)
+        for line in thinned(lines, self.recording.stride):
+            try:
+                self._take(line, cursor)
+            except (ValueError, RecursionError):
+                self.recording.damaged_records += 1
 
     def _take(self, line: bytes, cursor: _Cursor) -> None:
         fields = json.loads(line)
@@ -57,8 +66,12 @@ class RecordingReader:
         elif isinstance(record, Process):
             process = cursor.log = ProcessLog(record, self.recording.folder)
             self._launch(record.launch_id).processes.append(process)
+        elif isinstance(record, Casualty):
+            self._launch(record.launch_id).add(record)
         elif cursor.log is None:
             raise ValueError("a record before its file's header")
+        elif isinstance(record, Rank) and isinstance(cursor.log, ProcessLog):
+            cursor.log.header.rank = record.rank
         elif record is not None:
             cursor.log.add(record)
 
@@ -71,7 +84,8 @@ def read_recording(folder: Path) -> Recording:
     try:
         if not folder.is_dir():
             raise OomwiseError(f"{folder} {'is a file' if folder.exists() else 'does not exist'}: {how}")
-        recording = RecordingReader(folder).refresh()
+        with collector_paused():
+            recording = RecordingReader(folder).refresh()
     except OSError as error:
         raise OomwiseError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from error
     if not recording.launches:
@@ -87,3 +101,13 @@ def latest_recording() -> Path:
             f"no recording under {DEFAULT_ROOT}/ here: pass its folder, or make one with `oomwise run train.py`"
         )
     return max(files, key=lambda file: file.name).parent
+
+
+def launches_beside(recording: Recording) -> int:
+    """How many launches that the recording lacks have written to its folder since it began."""
+    began = min((launch.span[0] for launch in recording.launches.values()), default=math.inf)
+    others = 0
+    for path in recording.folder.glob(f"*-supervisor-*{SUFFIX}"):
+        with contextlib.suppress(OSError):
+            others += not path.name.startswith(tuple(recording.launches)) and path.stat().st_mtime > began
+    return others

@@ -7,12 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from oomwise._errors import OomwiseError
-from oomwise.evidence.records import Launch, Process
+from oomwise.evidence.records import Casualty, Checkpoint, Ending, Launch, Process
 
 if TYPE_CHECKING:
     from oomwise.evidence.snapshots.schema import Snapshot
 
 R = TypeVar("R")
+
+# A launcher asks the other ranks to stop, and kills them after 30 s. It looks at them at least this often.
+LAUNCHER_POLL_S = 5.0
+_TEARDOWN_S = 60.0
+_SIGKILL, _SIGTERM = -9, -15
 
 
 class Log:
@@ -21,8 +26,10 @@ class Log:
     def __init__(self) -> None:
         self._records: defaultdict[type, list[Any]] = defaultdict(list)
         self.in_order: list[object] = []
+        self.last_time = 0.0
 
     def add(self, record: object) -> None:
+        self.last_time = max(self.last_time, getattr(record, "time", None) or 0.0)
         self._records[type(record)].append(record)
         self.in_order.append(record)
 
@@ -39,10 +46,19 @@ class ProcessLog(Log):
         super().__init__()
         self.header = header
         self._folder = folder
+        self.last_time = header.time
+        # If this process resumed from a checkpoint: the one that trained without, as `lineage` finds it.
+        self.fresh: ProcessLog | None = None
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        """The latest record of each."""
+        return list({record.number: record for record in self.all(Checkpoint)}.values())
 
     def first(self, count: int) -> "ProcessLog":
         """The log as it was when it had that many records."""
         earlier = ProcessLog(self.header, self._folder)
+        earlier.fresh = self.fresh
         for record in self.in_order[:count]:
             earlier.add(record)
         return earlier
@@ -67,9 +83,39 @@ class LaunchLog(Log):
         self.running = False
         self.cut_short = False
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """From its start to its last sign of life."""
+        headers = [self.header, *(process.header for process in self.processes)]
+        began = min((header.time for header in headers if header), default=self.last_time)
+        return began, max([began, self.last_time, *(process.last_time for process in self.processes)])
+
+    def first_casualties(self) -> list[Casualty]:
+        """The ranks that failed by themselves, without those that their launcher then ended."""
+        found: list[Casualty] = []
+        for one in sorted(self.all(Casualty), key=lambda one: one.time):
+            follows = found and LAUNCHER_POLL_S < one.time - found[-1].time < _TEARDOWN_S
+            is_straggler = one.exit_code == _SIGKILL and follows and not self._began_since(one.pid, found[-1].time)
+            if one.exit_code != _SIGTERM and not is_straggler:
+                found.append(one)
+        return found
+
+    def _began_since(self, pid: int, time: float) -> bool:
+        return any(process.header.pid == pid and process.header.time > time for process in self.processes)
+
+    def killed_ranks(self) -> set[int]:
+        """The pids of those that a SIGKILL ended, where the launcher lived to say so."""
+        ending = self.last(Ending)
+        if ending is not None and ending.signal == "SIGKILL":
+            return set()
+        return {one.pid for one in self.first_casualties() if one.exit_code == _SIGKILL}
+
 
 @dataclass
 class Recording:
+    """Of the routine blocks and samples, one in `stride` was read."""
+
     folder: Path
     launches: dict[str, LaunchLog] = field(default_factory=dict)
     damaged_records: int = 0
+    stride: int = 1

@@ -1,7 +1,7 @@
 """The records of a recording. docs/recording.md describes the format.
 
-Sizes are bytes, times are Unix seconds, and a `step` is the number of optimizer steps that were complete.
-Devices go by torch's names (`cpu`, `cuda:0`). What is not known is None.
+Sizes are bytes, times are Unix seconds by the writer's clock, and a `step` is the number of optimizer steps that were
+complete. Devices go by torch's names (`cpu`, `cuda:0`). What is not known is None.
 """
 
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 FORMAT = 1
 HOST = "cpu"
 SIMULATED = "simulated"
+OFFLOADED = "offloaded "  # before the name of a role
+LAST_TRACEBACK = "sys.last_traceback"
 
 
 class Level(NamedTuple):
@@ -107,6 +109,8 @@ class Launch:
 
 @dataclass
 class Sample:
+    """It is `notable` if it set a record."""
+
     time: float
     total: int
     limit: Limit | None = None
@@ -115,6 +119,7 @@ class Sample:
     shm_capacity: int | None = None
     processes: list[ProcessMemory] = field(default_factory=list)
     gpus: list[GpuUse] = field(default_factory=list)
+    notable: bool = False
 
 
 @dataclass
@@ -128,7 +133,7 @@ class Ending:
 
 @dataclass
 class Process:
-    """Opens the file of one process of the job."""
+    """Opens the file of one process of the job. `node_rank` is its launcher's number among the job's."""
 
     format: int
     launch_id: str
@@ -137,6 +142,25 @@ class Process:
     pid: int
     torch: str
     rank: int | None = None
+    node_rank: int | None = None
+
+
+@dataclass
+class Rank:
+    """The process has joined a process group since its header was written."""
+
+    rank: int
+
+
+@dataclass
+class Casualty:
+    """A launcher saw one of its ranks fail. A negative `exit_code` is a signal. Each is a file's header too."""
+
+    format: int
+    launch_id: str
+    time: float
+    pid: int
+    exit_code: int
 
 
 @dataclass
@@ -173,11 +197,15 @@ class Phase:
     name: str | None = None
     location: str | None = None
     optimizer: str | None = None
+    time: float | None = None
 
 
 @dataclass
 class Block:
-    """A run of training steps, or of evaluation passes, numbered from 1."""
+    """A run of training steps, or of evaluation passes, numbered from 1.
+
+    It is `notable` if a peak or an input set a record.
+    """
 
     first: int
     last: int
@@ -190,6 +218,7 @@ class Block:
     inputs_at: int | None = None
     output_bytes: int | None = None
     spikes: list[Any] = field(default_factory=list)
+    notable: bool = False
 
 
 @dataclass
@@ -207,6 +236,8 @@ class Batch:
 
 @dataclass
 class Census:
+    """`pinned` is host memory that is locked in RAM, whatever its role."""
+
     step: int
     passes: int
     trigger: str
@@ -215,13 +246,33 @@ class Census:
     roles: dict[str, dict[str, int]] = field(default_factory=dict)
     holders: list[Holder] = field(default_factory=list)
     location: str | None = None
+    pinned: int | None = None
+
+
+@dataclass
+class Inventory:
+    """What a notebook holds between two cells, models included. `leftovers` are what its shell keeps unasked."""
+
+    step: int
+    memory: Levels
+    holders: list[Holder] = field(default_factory=list)
+    leftovers: list[Holder] = field(default_factory=list)
+    time: float | None = None
+
+
+@dataclass
+class FailedCell:
+    """The last failed allocation ended a notebook's cell."""
+
+    step: int
 
 
 @dataclass
 class Checkpoint:
     """What became of a loaded checkpoint. A later record with the same number replaces an earlier one.
 
-    `restores` are the user's calls of `load_state_dict` on its variable.
+    `restores` are the user's calls of `load_state_dict` on its variable. `file_time` is when the file was written,
+    and `loader` is the library that read it, where that is one with a cure of its own.
     """
 
     number: int
@@ -238,6 +289,8 @@ class Checkpoint:
     retained: dict[str, int] = field(default_factory=dict)
     steps_retained: int = 0
     holders: list[Holder] = field(default_factory=list)
+    file_time: float | None = None
+    loader: str | None = None
 
 
 @dataclass
@@ -245,6 +298,7 @@ class Trial:
     number: int
     step: int
     location: str | None = None
+    time: float | None = None
 
 
 @dataclass
@@ -286,6 +340,7 @@ class Failure:
     allocated: int | None = None
     reserved: int | None = None
     snapshot: str | None = None
+    time: float | None = None
 
 
 @dataclass
@@ -298,6 +353,7 @@ class Rescue:
     windows: int
     failures: int
     evaluation: bool = False
+    time: float | None = None
 
 
 @dataclass
@@ -307,23 +363,28 @@ class Exit:
     peak: Levels
     error: str | None = None
     out_of_memory: bool = False
+    time: float | None = None
 
 
 KINDS: dict[str, type] = {
     "batch": Batch,
     "block": Block,
+    "casualty": Casualty,
     "census": Census,
     "checkpoint": Checkpoint,
     "device": Device,
     "ending": Ending,
     "exit": Exit,
+    "failed-cell": FailedCell,
     "failure": Failure,
     "grad-pass": GradPass,
+    "inventory": Inventory,
     "launch": Launch,
     "model": Model,
     "phase": Phase,
     "plan": Plan,
     "process": Process,
+    "rank": Rank,
     "rescue": Rescue,
     "sample": Sample,
     "trial": Trial,

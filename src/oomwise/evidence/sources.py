@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import os
 import re
 import sys
 import zlib
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from oomwise import _progress
 from oomwise._errors import OomwiseError
 
 STANDARD_INPUT = "-"
@@ -35,11 +37,19 @@ _REFUSALS = (
 )
 
 
+def _size_of(stream: BinaryIO) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return os.fstat(stream.fileno()).st_size or None
+    return None
+
+
 class _Reader(io.RawIOBase):
     """Reads its head ahead without losing it, and ends quietly where packed data is cut or damaged."""
 
-    def __init__(self, inner: Any, name: str) -> None:
+    def __init__(self, inner: Any, name: str, is_outermost: bool = False) -> None:
         self._inner, self._name = inner, name
+        self._is_outermost, self._bytes_read = is_outermost, 0
+        self._total_bytes = _size_of(inner) if is_outermost else None
         self._ended = self.is_cut = False
         self.head = b""
         while len(self.head) < _HEAD_BYTES and (more := self._read(_HEAD_BYTES)):
@@ -57,6 +67,9 @@ class _Reader(io.RawIOBase):
                 raise
             data, self.is_cut = b"", True
         self._ended = not data  # a terminal would wait for a second Ctrl-D
+        if self._is_outermost:
+            self._bytes_read += len(data)
+            _progress.note(f"reading {os.path.basename(self._name)}", self._bytes_read, self._total_bytes)
         return data
 
     def readable(self) -> bool:
@@ -113,7 +126,7 @@ def _kind(head: bytes, encoding: str, name: str) -> Literal["log", "snapshot"]:
 
 
 def as_source(stream: BinaryIO, name: str) -> Source:
-    readers = [_Reader(stream, name)]
+    readers = [_Reader(stream, name, is_outermost=True)]
     for _ in range(_MOST_PACKINGS):
         if packing := next((module for module, magic in _PACKINGS if re.match(magic, readers[-1].head)), None):
             try:

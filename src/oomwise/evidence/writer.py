@@ -1,10 +1,13 @@
 """Appends records to a file of its own, so that they survive SIGKILL and need no lock."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import socket
 import tempfile
+import time
+from typing import Any
 
 from oomwise._errors import say
 from oomwise.evidence.codec import encode
@@ -14,6 +17,11 @@ SUFFIX = ".oomwise.jsonl"
 
 def node_name() -> str:
     return socket.gethostname()
+
+
+def launch_id_at(unix_time: float) -> str:
+    """The start of a launch's id, so that ids sort by time."""
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(unix_time))}.{int(unix_time % 1 * 10**6):06d}"
 
 
 def write_failure_marker(launch_id: str) -> str:
@@ -31,9 +39,12 @@ class RecordWriter:
         self._identity = (0, 0)
         self.failed = False
 
-    def write(self, record: object) -> None:
+    def write(self, record: Any) -> None:
+        """A record whose `time` is None gets the present."""
         if self.failed:
             return
+        if getattr(record, "time", 0) is None:
+            record = dataclasses.replace(record, time=round(time.time(), 3))
         line = encode(record)
         try:
             descriptor = self._open()

@@ -9,11 +9,13 @@ from oomwise.boot.imports import when_imported
 from oomwise.probe import events, hooks
 
 
-def attach(folder: str, launch_id: str, trace: bool) -> events.Probe:
+def attach(folder: str, launch_id: str, trace: bool, to_loggers: bool) -> events.Probe:
     _install()
     if trace:
         hooks.start_allocation_history()
-    probe = events.Probe(folder, launch_id, trace)
+    if to_loggers:
+        importlib.import_module(f"{__name__}.loggers").install()
+    probe = events.Probe(folder, launch_id, trace, to_loggers)
     events.state.probes = [*events.state.probes, probe]
     return probe
 

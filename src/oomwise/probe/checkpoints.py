@@ -4,9 +4,10 @@ import ast
 import io
 import os
 import stat
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -23,7 +24,7 @@ from oomwise.probe.statements import calls_that_restore, statement_of, without_l
 from oomwise.probe.surveyor import Surveyor
 from oomwise.probe.tensors import find_tensors, storages
 from oomwise.probe.throttle import Throttle
-from oomwise.probe.user_code import calling_user_frame, format_location, user_frame, user_location
+from oomwise.probe.user_code import calling_user_frame, format_location, frames_outward, user_frame, user_location
 
 _SMALLEST_BYTES = 8 * MIB
 _HEAD_BYTES = 64 * KIB
@@ -56,28 +57,34 @@ class _Followed:
     mapped: dict[int, _Loaded] = field(default_factory=dict)
 
 
-def sniff(source: object) -> tuple[int | None, bool]:
-    """The file's size, and whether it starts like a checkpoint. Pipes and open files are left alone."""
+class File(NamedTuple):
+    size_bytes: int | None = None
+    is_checkpoint: bool = False
+    written_at: float | None = None
+
+    @property
+    def is_too_small(self) -> bool:
+        return self.size_bytes is not None and self.size_bytes < _SMALLEST_BYTES
+
+
+def sniff(source: object) -> File:
+    """Pipes and open files are left alone."""
     if type(source) is io.BytesIO:  # as for every tensor that is unpickled
-        return 0 if source.closed else len(source.getvalue()), False
+        return File(0 if source.closed else len(source.getvalue()))
     if not isinstance(source, (str, os.PathLike)):
-        return None, False
+        return File()
     try:
         status = os.stat(source)
         if not stat.S_ISREG(status.st_mode):
-            return None, False
+            return File()
         if status.st_size < _SMALLEST_BYTES:
-            return status.st_size, False
+            return File(status.st_size)
         with open(source, "rb") as file:
             head = file.read(_HEAD_BYTES)
     except (OSError, ValueError) as error:
         let_through_if_the_jobs(error)
-        return None, False
-    return status.st_size, any(word in head for word in _CHECKPOINT_WORDS)
-
-
-def is_too_small(file_bytes: int | None) -> bool:
-    return file_bytes is not None and file_bytes < _SMALLEST_BYTES
+        return File()
+    return File(status.st_size, any(word in head for word in _CHECKPOINT_WORDS), round(status.st_mtime, 3))
 
 
 class Checkpoints:
@@ -90,14 +97,16 @@ class Checkpoints:
         self._opening: _Followed | None = None
         self.followed: list[_Followed] = []
 
-    def begin(self, step: int, levels: Levels, file_bytes: int | None, is_checkpoint: bool) -> None:
+    def begin(self, step: int, levels: Levels, file: File) -> None:
         self._opening = None
-        if not self._throttles[is_checkpoint].allows():
+        if not self._throttles[file.is_checkpoint].allows():
             return
         self._count += 1
         frame = user_frame()
         statement = statement_of(frame) if frame else None
-        record = Checkpoint(self._count, step, levels, file_bytes, user_location())
+        record = Checkpoint(self._count, step, levels, file.size_bytes, user_location(), file_time=file.written_at)
+        callers = (one.f_globals.get("__name__") for one in frames_outward(sys._getframe(1)))
+        record.loader = "deepspeed" if "deepspeed.runtime.engine" in callers else None
         self._opening = _Followed(record)
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], (ast.Name, ast.Attribute)):
             record.variable = ast.unparse(statement.targets[0])
@@ -107,7 +116,7 @@ class Checkpoints:
                 calls = calls_that_restore(filename, frame.f_lineno, record.variable)
                 record.restores = [Site(format_location(filename, one.lineno), without_literals(one)) for one in calls]
             self._opening.is_converted = isinstance(statement.value, ast.DictComp)
-        if is_checkpoint:
+        if file.is_checkpoint:
             self._write(record)
 
     def finish(self, result: object, levels: Levels) -> None:

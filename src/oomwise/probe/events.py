@@ -7,10 +7,14 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 
+from oomwise.evidence.records import FORMAT, Casualty
+from oomwise.evidence.writer import RecordWriter
 from oomwise.probe import torch_private
 from oomwise.probe.shield import Shield
 from oomwise.probe.tracker import Tracker
@@ -19,17 +23,24 @@ from oomwise.probe.tracker import Tracker
 class Probe:
     """One recording of this process. Its file is made at the first event, so idle processes leave none."""
 
-    def __init__(self, folder: str, launch_id: str, trace: bool) -> None:
-        self._arguments = folder, launch_id, trace
+    def __init__(self, folder: str, launch_id: str, trace: bool, to_loggers: bool) -> None:
+        self.folder, self.launch_id, self.to_loggers = folder, launch_id, to_loggers
+        self._trace = trace
         self.shield = Shield("recording this process")
         self.tracker: Tracker | None = None
+
+    def note_casualty(self, pid: int, exit_code: int) -> None:
+        """A launcher trains nothing, so it gets no tracker."""
+        writer = RecordWriter(self.folder, self.launch_id, "launcher")
+        writer.write(Casualty(FORMAT, self.launch_id, round(time.time(), 3), pid, exit_code))
+        writer.close()
 
     def start(self) -> Tracker | None:
         # Workers are sampled from outside: looking around in one would copy the pages that it shares.
         if torch.utils.data.get_worker_info() is not None:
             self.shield.is_on = False
             return None
-        self.tracker = Tracker(*self._arguments)
+        self.tracker = Tracker(self.folder, self.launch_id, self._trace)
         if multiprocessing.parent_process() is not None:  # such a child never runs `atexit`
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
         return self.tracker
@@ -63,6 +74,12 @@ def notify(event: str, *arguments: object, only: Probe | None = None) -> int:
     finally:
         if callback is not None:
             torch_private.swap_dynamo_callback(callback)
+
+
+def rank_failed(pid: object, exit_code: object) -> None:
+    for probe in state.probes if type(pid) is int and type(exit_code) is int else ():
+        with probe.shield:
+            probe.note_casualty(cast(int, pid), cast(int, exit_code))
 
 
 @contextlib.contextmanager

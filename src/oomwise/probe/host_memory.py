@@ -9,6 +9,8 @@ import sys
 import time
 from collections.abc import Callable
 
+import torch
+
 from oomwise._sizes import KIB
 from oomwise.evidence.records import Level
 from oomwise.probe.shield import let_through_if_the_jobs
@@ -55,13 +57,23 @@ def _statm(pid: int) -> int | None:
     return None
 
 
-def _shmem_bytes() -> int:
+def _status_bytes(label: bytes) -> int:
     try:
         with open("/proc/self/status", "rb", buffering=0) as status:
-            return int(status.read().partition(b"RssShmem:")[2].split(None, 1)[0]) * KIB
+            return int(status.read().partition(label)[2].split(None, 1)[0]) * KIB
     except (OSError, IndexError) as error:
         let_through_if_the_jobs(error)
         return 0
+
+
+def pinned_bytes() -> int | None:
+    """What is locked with mlock, and what torch's pinning allocator has; the kernel does not count the latter."""
+    can_ask = (
+        torch.version.cuda is not None and torch.cuda.is_initialized() and hasattr(torch.cuda, "host_memory_stats")
+    )
+    stats = torch.cuda.host_memory_stats() if can_ask else {}
+    by_torch = max(stats.get("reserved_bytes.current", 0), stats.get("allocated_bytes.current", 0))
+    return _status_bytes(b"VmLck:") + by_torch or None
 
 
 def _high_water_bytes() -> int:
@@ -115,7 +127,7 @@ class HostMemory:
             self.heap_reading_s += time.perf_counter() - now
             allocated, self.heap_free_bytes = heap.uordblks + heap.hblkhd, heap.fordblks
         if now >= self._shmem_due:
-            self._shmem, self._shmem_due = _shmem_bytes(), now + _SHMEM_REFRESH_S
+            self._shmem, self._shmem_due = _status_bytes(b"RssShmem:"), now + _SHMEM_REFRESH_S
         file_backed_before = self._file_backed
         level = Level(None if allocated is None else allocated + self._shmem, self._resident_bytes())
         high_water = _high_water_bytes()

@@ -1,7 +1,7 @@
 """Knows, through weak references, which models and optimizers are in use and which memory is theirs."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -19,6 +19,8 @@ _IN_USE_STEPS = 16
 _MOST_KNOWN = 1024
 _MOST_STATE_VALUES = 64
 _CHECKPOINTING_NAMES = {"checkpoint", "checkpoint_sequential", "checkpoint_fn"}
+
+RoleLister = Callable[[object], Iterator[tuple[str, Any]]]
 
 
 @dataclass
@@ -97,6 +99,7 @@ class Models:
     def __init__(self) -> None:
         self._modules: dict[int, KnownModule] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._offloader: tuple[weakref.ref[Any], RoleLister] | None = None
         self.any_optimizer = torch_private.any_optimizer_was_made()
 
     def called(self) -> list[torch.nn.Module]:
@@ -123,6 +126,9 @@ class Models:
             self._optimizers = {key: entry for key, entry in self._optimizers.items() if entry[0]() is not None}
         self._optimizers[id(optimizer)] = weakref.ref(optimizer), step
 
+    def use_offloader(self, owner: object, list_tensors: RoleLister) -> None:
+        self._offloader = weakref.ref(owner), list_tensors
+
     def retire_before(self, step: int) -> None:
         """A trial starts after `step`: what was last used up to then belongs to earlier ones."""
         for known in self._modules.values():
@@ -131,6 +137,8 @@ class Models:
 
     def tensors_by_role(self, step: int) -> Iterator[tuple[str, Any]]:
         """The tensors of the training in progress. They are the cost of training, and nobody's fault."""
+        if self._offloader is not None and (owner := self._offloader[0]()) is not None:
+            yield from self._offloader[1](owner)
         parameters: list[Any] = []
         states: list[Any] = []
         for known in list(self._modules.values()):

@@ -54,7 +54,8 @@ class Series:
             self._input_elements, block.inputs, block.inputs_at = step.input_elements, step.inputs, self.count
         if step.output_bytes:
             block.output_bytes = max(block.output_bytes or 0, step.output_bytes)
-        if floors and (self._fold(step, floors, block) or step.stands_alone or self._is_full(block)):
+        block.notable = bool(floors) and (self._fold(step, floors, block) or step.stands_alone)
+        if block.notable or (floors and self._is_full(block)):
             self.flush()
 
     def _is_full(self, block: Block) -> bool:

@@ -7,11 +7,12 @@ from typing import Any
 
 from oomwise._gc import collector_paused
 from oomwise._sizes import MIB
-from oomwise.evidence.records import HOST, Census, Holder
+from oomwise.evidence.records import HOST, LAST_TRACEBACK, Census, Holder, Inventory
 from oomwise.probe.holders.changes import Changes
 from oomwise.probe.holders.roots import running_frames
 from oomwise.probe.holders.search import Search
 from oomwise.probe.holders.walk import CheckpointMarks
+from oomwise.probe.host_memory import pinned_bytes
 from oomwise.probe.meter import Meter
 from oomwise.probe.models import Models
 from oomwise.probe.shield import Shield
@@ -21,6 +22,7 @@ _SHARE_OF_TIME = 0.01
 _CREDIT_S = 6.0
 _UNEXPLAINED_BYTES = 12 * MIB
 _MOST_HOLDERS = 3
+_MOST_IN_INVENTORY, _MOST_LEFTOVERS = 16, 200
 # On a slow machine one search of the libraries can use up the credit, and alone it shows no growth.
 _WIDE_SEARCHES_TO_COMPARE = 4
 
@@ -33,6 +35,10 @@ def _count_the_rest_as_activations(census: Census, search: Search) -> None:
             roles = census.roles.setdefault(device, {})
             roles["other"], roles["activations"] = max(0, roles.get("other", 0) - graph_bytes), 0
             roles["activations"] = max(0, level.allocated - sum(roles.values()))
+
+
+def _is_leftover(path: str) -> bool:
+    return path == LAST_TRACEBACK or path.startswith("Out[")
 
 
 class Surveyor:
@@ -92,7 +98,7 @@ class Surveyor:
             for tensor in inputs:
                 search.claim("other", tensor)
             search.search_variables()
-            census.heap_free = self._meter.host.heap_free_bytes
+            census.heap_free, census.pinned = self._meter.host.heap_free_bytes, pinned_bytes()
             first_seen = self._search_further(search, census)
             # The job may survive a failure, and what a step holds halfway through is no baseline.
             changes = self._changes.fork() if census.trigger == "failure" else self._changes
@@ -141,6 +147,25 @@ class Surveyor:
             if size_bytes:
                 by_device.setdefault(device, {})["activations"] = size_bytes
         return by_device
+
+    def take_inventory(self, inventory: Inventory) -> None:
+        def take() -> None:
+            search = Search([])
+            search.search_variables()
+            leftovers = [search.roots.pop(path) for path in list(search.roots) if _is_leftover(path)]
+            leftovers.sort(key=lambda node: -node.total_bytes)
+            for node in leftovers[:_MOST_LEFTOVERS]:
+                holder = search.describe(node)
+                parts = (part for part in node.subtree() if part.scope and part.path.endswith(f"(): {part.scope.name}"))
+                heaviest = max(parts, key=lambda part: part.total_bytes, default=None)
+                is_most = heaviest is not None and 2 * heaviest.total_bytes > node.total_bytes
+                holder.heavy_fields = [heaviest.path.rpartition(" → ")[2]] if heaviest and is_most else []
+                inventory.leftovers.append(holder)
+            largest = sorted(search.roots.values(), key=lambda node: -node.total_bytes)[:_MOST_IN_INVENTORY]
+            inventory.holders = list(map(search.describe, largest))
+            self._write(inventory)
+
+        self._run(take)
 
     def checkpoint_holders(self, step: int, marks: CheckpointMarks) -> list[Holder]:
         """Who holds the unused tensors of a checkpoint. Each holder's `bytes` count those tensors alone."""

@@ -23,6 +23,7 @@ class Timeline:
         self.evaluation_pass: Step | None = None
         self.phase = "other"
         self.peaks: Levels = {}
+        self._recent_peaks: Levels | None = None
         self.levels: Levels = {}
         self._throttles = {phase: Throttle() for phase in (*_OCCASIONAL_PHASES, "detail", "following")}
         self._detail_until = _STEPS_IN_DETAIL
@@ -36,12 +37,19 @@ class Timeline:
 
     def charge(self, peaks: Levels) -> None:
         raise_peaks(self.peaks, peaks)
+        if self._recent_peaks is not None:
+            raise_peaks(self._recent_peaks, peaks)
         if self.evaluation_pass is not None:
             raise_peaks(self.evaluation_pass.peaks, peaks)
         elif self.phase == "load":
             self._on_load(peaks)
         elif self.phase not in _OCCASIONAL_PHASES and raise_peaks(self.step.peaks, peaks):
             self.step.peak_phase = self.phase
+
+    def take_recent_peaks(self) -> Levels:
+        """The highest since this was last asked."""
+        recent, self._recent_peaks = self._recent_peaks, {}
+        return dict(self.peaks) if recent is None else recent
 
     def enter(self, phase: str, optimizer: str | None = None) -> None:
         """Readings cost time, so an ordinary step takes them only around its backward pass and at its end."""

@@ -13,9 +13,10 @@ import torch
 
 from oomwise._sizes import MIB
 from oomwise.evidence import records
-from oomwise.evidence.records import HOST, Census, Failure
+from oomwise.evidence.figures import Figures
+from oomwise.evidence.records import HOST, Census, Failure, Levels
 from oomwise.evidence.writer import RecordWriter, node_name
-from oomwise.probe import accelerators, checkpoints, failures, inputs, models, torch_private
+from oomwise.probe import accelerators, checkpoints, failures, inputs, models, ranks, torch_private
 from oomwise.probe.attributes import type_name
 from oomwise.probe.grad_passes import GradPasses
 from oomwise.probe.holders.roots import running_frames
@@ -43,19 +44,14 @@ class Forward(enum.IntEnum):
     EVALUATION = 2
 
 
-def _rank() -> int | None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return int(torch.distributed.get_rank())
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else None
-
-
 class Tracker:
     def __init__(self, folder: str, launch_id: str, trace: bool) -> None:
         self._writer = RecordWriter(folder, launch_id, "process")
         self._write = write = self._writer.write
         now, version = round(time.time(), 3), str(torch.__version__)
-        write(records.Process(records.FORMAT, launch_id, now, node_name(), os.getpid(), version, _rank()))
+        self._rank = ranks.own_rank()
+        identity = node_name(), os.getpid(), version, self._rank, ranks.node_rank()
+        write(records.Process(records.FORMAT, launch_id, now, *identity))
         self._trace = trace
         self._steps = 0
         self._meter = Meter(write)
@@ -122,11 +118,19 @@ class Tracker:
 
     def _announce(self, module: torch.nn.Module, known: models.KnownModule) -> None:
         known.announced = True
+        self._note_rank()
         if self._throttles["model"].allows():
             model = models.describe(module, self._steps, user_location())
             self._write(model)
             for device in model.parameter_bytes:
                 self._meter.note_device(device)
+
+    def _note_rank(self) -> None:
+        """Without a launcher's variables, the rank is known only once the process has joined its group."""
+        rank = ranks.own_rank()
+        if rank is not None and rank != self._rank:
+            self._rank = rank
+            self._write(records.Rank(rank))
 
     def _note_inputs(self, known: models.KnownModule, tensors: list[tuple[str, Any]]) -> None:
         timeline = self._timeline
@@ -177,6 +181,9 @@ class Tracker:
     def optimizer_made(self, optimizer: object) -> None:
         self._models.use_optimizer(optimizer, self._steps + 1)
         self._has_new_optimizer = True
+
+    def offloading_started(self, owner: object, list_tensors: models.RoleLister) -> None:
+        self._models.use_offloader(owner, list_tensors)
 
     def optimizer_resumed(self, optimizer: object) -> None:
         self._models.use_optimizer(optimizer, self._steps + 1)
@@ -238,12 +245,13 @@ class Tracker:
 
     def load_started(self, source: object) -> bool:
         """Returns whether the load is followed. Datasets load small files by the million."""
-        file_bytes, is_checkpoint = checkpoints.sniff(source)
-        if checkpoints.is_too_small(file_bytes):
+        file = checkpoints.sniff(source)
+        if file.is_too_small:
             return False
+        self._note_rank()
         self._timeline.enter("load")
         self._timeline.follow_in_detail()
-        self._checkpoints.begin(self._steps, self._timeline.read(rescan=is_checkpoint), file_bytes, is_checkpoint)
+        self._checkpoints.begin(self._steps, self._timeline.read(rescan=file.is_checkpoint), file)
         return True
 
     def load_ended(self, result: object) -> None:
@@ -286,13 +294,15 @@ class Tracker:
         """The allocator calls this before it raises, while every holder is still in place."""
         self._fail(Failure(self._steps, device, requested=requested, allowed=allowed, free=free), None)
 
-    def error_raised(self, error: BaseException, is_fatal: bool = False) -> bool:
+    def error_raised(self, error: BaseException, is_fatal: bool = False, figures: Figures | None = None) -> bool:
         """Returns whether the error is a failed allocation."""
         self._stepping = None
         oom = failures.as_oom(error)
         if oom is not None:
             allowed = tightest_rlimit_bytes() if oom.device == HOST else None
             failure = Failure(self._steps, self._device_of(oom.device), requested=oom.requested_bytes, allowed=allowed)
+            if figures is not None:
+                failure.free, failure.allocated, failure.reserved = figures.free, figures.allocated, figures.reserved
             self._fail(failure, error, is_fatal)
         return oom is not None
 
@@ -309,14 +319,32 @@ class Tracker:
         if is_repeat or self._is_rescuing or not (self._throttles["failure"].allows() or is_fatal):
             return
         self._last_failure = identity
+        self._note_rank()
+        failure.time = round(time.time(), 3)  # the first of several ranks to fail may be the slowest to write
         census, frames = self._census("failure"), failures.unwound_frames(error) if error else []
         failure.phase = self._timeline.phase
         failure.location = census.location = user_location(reversed([*running_frames(), *frames]))
-        failure.allocated, failure.reserved = census.memory.get(failure.device, (None, None))
+        if failure.allocated is None:
+            failure.allocated, failure.reserved = census.memory.get(failure.device, (None, None))
         failure.snapshot = self._snapshots.save(failure.device.partition(":")[0])
         self._timeline.steps.flush()
         self._write(failure)
         self._surveyor.take_census(census, unwound=frames, is_mid_step=failure.phase in _MODEL_PHASES)
+
+    def cell_failed(self, error: BaseException, figures: Figures) -> None:
+        """The cell may have run before the recording began. Then only the error's figures tell how things stood."""
+        self.error_raised(error, True, figures)
+        self._write(records.FailedCell(self._steps))
+        self._last_failure = ()
+        self._timeline.enter("other")
+
+    def inventory_wanted(self) -> None:
+        levels = self._timeline.read(rescan=True)
+        self._timeline.steps.flush()
+        self._surveyor.take_inventory(records.Inventory(self._steps, levels))
+
+    def gauges_wanted(self, readings: list[tuple[int, Levels, Levels]]) -> None:
+        readings.append((self._steps, self._timeline.read(), self._timeline.take_recent_peaks()))
 
     def models_wanted(self, models: list[torch.nn.Module]) -> None:
         models += self._models.called()

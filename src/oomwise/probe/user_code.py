@@ -9,6 +9,8 @@ from types import FrameType
 
 import torch
 
+from oomwise.probe import notebook
+
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _PLUMBING_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, _OWN_FOLDER)
 _STDLIB_FOLDER = sysconfig.get_path("stdlib") + os.sep
@@ -65,6 +67,8 @@ def calling_user_frame() -> FrameType | None:
 
 
 def format_location(filename: str, line: int) -> str:
+    if cell := notebook.cell_name(filename):
+        return f"{cell}:{line}"
     try:
         relative = os.path.relpath(filename)
     except (ValueError, OSError):  # another drive, or the working folder is gone

@@ -30,7 +30,7 @@ _FREE = _Part("free", "·", ".", "green")
 _REQUEST = _Part("request", "+", "+", "bold red")
 
 
-def _split(figures: Mapping[str, int | None], capacity: int) -> dict[_Part, int]:
+def split_device(figures: Mapping[str, int | None], capacity: int) -> dict[_Part, int]:
     allocated, reserved = figures.get("allocated"), figures.get("reserved")
     spare = max(0, reserved - allocated) if reserved is not None and allocated is not None else None
     known = {_LIVE: allocated, _SPARE: spare, _OTHERS: figures.get("other_processes"), _FREE: figures.get("free")}
@@ -54,7 +54,7 @@ def _cells(sizes: list[int], width: int) -> list[int]:
 def draw_bar(figures: Mapping[str, int | None], columns: int, is_ascii: bool) -> Iterator[tuple[str, Text]]:
     """Labelled rows of at most `columns`; none if the figures are too few."""
     capacity = figures.get("capacity")
-    if not capacity or not (sizes := _split(figures, capacity)):
+    if not capacity or not (sizes := split_device(figures, capacity)):
         return
     width = max(_NARROWEST_CELLS, min(_WIDEST_CELLS, columns - _CAPTION_COLUMNS))
 

@@ -13,10 +13,10 @@ _BEYOND_ASCII = "×█▒▓░·"
 _IN_ASCII = str.maketrans({"×": "x", "→": ">", "…": "~"})
 
 
-def open_console(stream: TextIO) -> Console:
+def open_console(stream: TextIO, is_plain: bool = False) -> Console:
     with contextlib.suppress(AttributeError):
         stream.reconfigure(errors="replace")  # type: ignore[attr-defined]
-    console = Console(file=stream, highlight=False)
+    console = Console(file=stream, highlight=False, force_jupyter=False, force_terminal=False if is_plain else None)
     console.width = min(console.width, _WIDEST_COLUMNS) if console.is_terminal else _PIPED_COLUMNS
     return console
 

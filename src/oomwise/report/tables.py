@@ -14,7 +14,7 @@ from oomwise.diagnose.wording import count
 _LINES_IN_BRIEF = 5
 
 
-def _table(*right_aligned: bool) -> Table:
+def grid(*right_aligned: bool) -> Table:
     table = Table.grid(padding=(0, 2))
     for is_right in right_aligned:
         table.add_column(justify="right" if is_right else "left", overflow="fold", no_wrap=is_right)
@@ -25,7 +25,7 @@ def lines_table(index: str, device: dict[str, Any], everything: bool) -> Rendera
     """What was live at the peak of a snapshot's trace, or else at its dump."""
     moment = "at the dump" if device["peak_allocated"] is None else "at its peak"
     total_bytes = device["peak_allocated"] or device["final_allocated"]
-    table = _table(True, True, False)
+    table = grid(True, True, False)
     table.add_row(Text(format_size(total_bytes)), Text(""), Text(f"on GPU {index} {moment}"), style="bold")
     lines = device["lines"][: None if everything else _LINES_IN_BRIEF]
     rows = [(line["bytes"], f"{line['label']}, {count(line['blocks'], 'block')}") for line in lines]
@@ -41,7 +41,7 @@ def lines_table(index: str, device: dict[str, Any], everything: bool) -> Rendera
 
 
 def replay_table(index: str, device: dict[str, Any]) -> RenderableType:
-    table = _table(False, False, True, True, True)
+    table = grid(False, False, True, True, True)
     headings = (f"GPU {index}", "fits", "peak reserved", "driver calls", "retries")
     table.add_row(*map(Text, headings), style="bold")
     for position, row in enumerate([device, *device["alternatives"]]):

@@ -1,5 +1,6 @@
 """The verdict on one screen. Everything is built as `Text`, so nothing from a recording is read as markup."""
 
+import io
 import sys
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from oomwise._errors import printable
 from oomwise.diagnose.findings import Finding, Report
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.wording import count, describe_ranks
 from oomwise.report.bar import draw_bar
 from oomwise.report.screen import is_ascii, open_console, write_parts
 from oomwise.report.tables import lines_table
@@ -22,9 +23,16 @@ _LABEL_COLUMNS = 10
 def show(report: Report, *, to_stderr: bool = False, everything: bool = False, more_command: str = "") -> None:
     """The root cause in full, then as many other findings and notes as fit; or, if asked, `everything`."""
     stream = sys.stderr if to_stderr else sys.stdout
-    if stream is None:
-        return
-    console = open_console(stream)
+    if stream is not None:
+        _write(report, open_console(stream), everything, more_command)
+
+
+def as_text(report: Report) -> str:
+    _write(report, open_console(stream := io.StringIO(), is_plain=True), everything=True, more_command="")
+    return stream.getvalue()
+
+
+def _write(report: Report, console: Console, everything: bool, more_command: str) -> None:
     parts = [_headline(report), *_bar(report, console.width, is_ascii(console))]
     parts += in_full(report.findings[0]) if report.findings else ()
     others = report.findings[1:]
@@ -72,16 +80,20 @@ def _height(console: Console, part: RenderableType) -> int:
     return len(console.render_lines(part))
 
 
-def _headline(report: Report) -> Text:
+def headline_of(report: Report) -> tuple[str, str]:
+    """With its colour."""
     if report.out_of_memory:
         is_guess = bool(report.findings) and all(finding.confidence == "possible" for finding in report.findings)
         is_guess = is_guess and report.findings[0].cause == "undetermined"
-        verdict = Text("possibly out of memory." if is_guess else "out of memory.", "bold red")
-    elif report.findings:
-        verdict = Text(f"{count(len(report.findings), 'memory problem')}.", "bold yellow")
-    else:
-        verdict = Text("no memory problem found.", "bold green")
-    return Text.assemble(("oomwise: ", "bold"), verdict, " ", printable(report.outcome))
+        return "possibly out of memory." if is_guess else "out of memory.", "red"
+    if report.findings:
+        return f"{count(len(report.findings), 'memory problem')}.", "yellow"
+    return "no memory problem found.", "green"
+
+
+def _headline(report: Report) -> Text:
+    verdict, colour = headline_of(report)
+    return Text.assemble(("oomwise: ", "bold"), (verdict, f"bold {colour}"), " ", printable(report.outcome))
 
 
 def row(label: str, text: str, style: str = "") -> Table:
@@ -92,14 +104,16 @@ def row(label: str, text: str, style: str = "") -> Table:
     return grid
 
 
-def _title(finding: Finding) -> str:
+def title_of(finding: Finding) -> str:
     remarks = [finding.where, *([finding.confidence] if finding.confidence != "measured" else [])]
     remarks += [f"rank {finding.rank}"] if finding.rank is not None else []
+    remarks += [describe_ranks(finding.ranks)] if finding.rank is None and finding.ranks else []
+    remarks += [f"on {finding.node}"] if finding.node else []
     return f"{finding.cause} ({', '.join(remarks)})"
 
 
 def in_full(finding: Finding) -> Iterator[RenderableType]:
-    yield Text.assemble("\n", (printable(_title(finding)), "bold"), ": ", printable(finding.summary))
+    yield Text.assemble("\n", (printable(title_of(finding)), "bold"), ": ", printable(finding.summary))
     if finding.holder:
         yield row("holder", finding.holder, "bold")
     if finding.location:
@@ -112,4 +126,4 @@ def in_full(finding: Finding) -> Iterator[RenderableType]:
 
 
 def _in_brief(finding: Finding) -> RenderableType:
-    return row("also", f"{_title(finding)}: {finding.summary}")
+    return row("also", f"{title_of(finding)}: {finding.summary}")

@@ -10,13 +10,12 @@ import psutil
 
 from oomwise._errors import OomwiseError, say
 from oomwise.evidence import DEFAULT_ROOT
+from oomwise.evidence.writer import launch_id_at
 
 
 def new_launch_id() -> str:
     """Unique across nodes, and in order of time when sorted."""
-    now_us = time.time_ns() // 1000
-    stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(now_us // 10**6))
-    return f"{stamp}.{now_us % 10**6:06d}-{os.urandom(3).hex()}"
+    return f"{launch_id_at(time.time())}-{os.urandom(3).hex()}"
 
 
 def choose_folder(out: Path | None, program: str) -> Path:

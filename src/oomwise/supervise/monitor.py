@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 
 from oomwise._errors import say
+from oomwise.evidence.forecasts import publish_forecast, withdraw_forecast
+from oomwise.evidence.lineage import link_resumes
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import LaunchLog, Recording
 from oomwise.evidence.records import FORMAT, Census, Ending, Launch
@@ -25,6 +27,7 @@ _FORECAST_GAPS_S = (0.2, 30.0)
 class Monitor:
     def __init__(self, folder: Path, launch_id: str, program: str, host_limit_bytes: int | None) -> None:
         self._launch_id = launch_id
+        self._folder = str(folder)
         self._program = program
         self._host_limit_bytes = host_limit_bytes
         self._writer = RecordWriter(str(folder), launch_id, "supervisor")
@@ -36,6 +39,7 @@ class Monitor:
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
         self._censuses_judged = 0
+        self._has_warned = False
 
     def start(self, job_pid: int) -> None:
         """Two threads, so that a diagnosis never delays `--host-limit`."""
@@ -62,7 +66,7 @@ class Monitor:
     def _forecast(self) -> None:
         began, (shortest_s, longest_s) = time.monotonic(), _FORECAST_GAPS_S
         while not self._stopping.wait(min(max((time.monotonic() - began) / 100, shortest_s), longest_s)):
-            if self._warn_of_growth():
+            if not self._follow_growth():
                 return
 
     def _write_header(self, job_pid: int) -> None:
@@ -73,31 +77,37 @@ class Monitor:
             header.pid_started = psutil.Process(job_pid).create_time()
         self._writer.write(header)
 
-    def _warn_of_growth(self) -> bool:
-        """Say where growth is heading, if there is any. Returns whether there is no more to say."""
+    def _follow_growth(self) -> bool:
+        """Keep the forecast up to date, and say it the first time. Returns whether to go on."""
         from oomwise.diagnose.verdict import diagnose  # loads while the job runs, not before it starts
 
         try:
             launch = self._reader.refresh().launches.get(self._launch_id)
             censuses = sum(len(process.all(Census)) for process in launch.processes) if launch else 0
             if launch is None or censuses == self._censuses_judged:
-                return False
+                return True
             self._censuses_judged, launch.running = censuses, True
             findings = diagnose(self._reader.recording).findings
         except OSError:
-            return False
+            return True
         except Exception as error:
             say(f"warning: stopped forecasting ({error!r}); the job goes on")
-            return True
+            return False
         forecast = next((finding.forecast for finding in findings if finding.forecast), None)
-        if forecast:
-            say(f"warning: {forecast}")
-        return forecast is not None
+        if forecast is None or forecast.bytes_per_step is None:
+            withdraw_forecast(self._folder, self._launch_id)
+        else:
+            publish_forecast(self._folder, self._launch_id, forecast.bytes_per_step, forecast.limit_step)
+        if forecast is not None and not self._has_warned:
+            self._has_warned = True
+            say(f"warning: {forecast.text}")
+        return True
 
     def finish(self, exit_code: int | None, signal_name: str | None = None, cpu_s: float | None = None) -> Ending:
         self._stopping.set()
         for thread in self._threads:
             thread.join()
+        withdraw_forecast(self._folder, self._launch_id)
         sampler = self._sampler
         ending = Ending(round(time.time(), 3), exit_code, signal_name)
         if sampler is not None:
@@ -105,11 +115,18 @@ class Monitor:
             ending.peak = sampler.peak_bytes or None
         if exit_code != 0 and sampler is not None and sampler.killed:
             ending.killer = "host-limit"
-        elif exit_code != 0:
-            ending.killer = self._killers.identify(signal_name, sampler.seen_pids if sampler else (), cpu_s)
+        elif (lost_a_rank := self._has_killed_rank()) or exit_code != 0:
+            fatal_signal = signal_name or ("SIGKILL" if lost_a_rank else None)
+            ending.killer = self._killers.identify(fatal_signal, sampler.seen_pids if sampler else (), cpu_s)
         self._writer.write(ending)
         self._writer.close()
         return ending
+
+    def _has_killed_rank(self) -> bool:
+        with contextlib.suppress(OSError):
+            self._reader.refresh()
+        launch = self._reader.recording.launches.get(self._launch_id)
+        return launch is not None and bool(launch.killed_ranks())
 
     def recording(self, ending: Ending) -> Recording:
         """This launch alone, with its ending even if the disk did not take it."""
@@ -119,6 +136,7 @@ class Monitor:
         launch.running, launch.cut_short = False, take_write_failure(self._launch_id) or self._writer.failed
         if launch.last(Ending) is None:
             launch.add(ending)
+        link_resumes(self._reader.recording, is_whole_folder=False)
         return self._reader.recording
 
 
@@ -129,14 +147,3 @@ def take_write_failure(launch_id: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def is_running(header: Launch) -> bool:
-    """Whether the job of a launch on this machine is still there."""
-    if header.node != node_name() or header.pid_started is None:
-        return False
-    try:
-        job = psutil.Process(header.pid)
-        return abs(job.create_time() - header.pid_started) < 2 and job.status() != psutil.STATUS_ZOMBIE
-    except (psutil.Error, ValueError, OverflowError):
-        return False

@@ -112,7 +112,7 @@ class Sampler:
                 self._gpu_uses = self._gpus.read(self._tree.pids)
         limit, headroom = min(self._limits.headrooms(total, self._tree.largest()).items(), key=lambda room: room[1])
         self._unwritten = Sample(
-            round(time.time(), 3), total, limit, headroom, shm_used, shm_capacity, processes, self._gpu_uses
+            round(time.time(), 3), total, limit, headroom, shm_used, shm_capacity, processes, self._gpu_uses, is_news
         )
         # Gaps that widen with the run's age and the tree's size keep the file logarithmic in the run's length.
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""`retained-checkpoint` and `resume-peak`: a loaded checkpoint costs memory that a fresh run would not need."""
+"""`retained-checkpoint`: a checkpoint stays in memory after the model has copied it."""
 
 import ast
 import re
@@ -6,18 +6,14 @@ from collections.abc import Iterator
 
 from oomwise._sizes import format_size
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.subject import Subject, footprint, highest
+from oomwise.diagnose.subject import Subject
 from oomwise.diagnose.wording import as_expression, count
-from oomwise.evidence.records import HOST, Checkpoint, Level
+from oomwise.evidence.records import HOST, Checkpoint
 
 
-def _checkpoints(subject: Subject) -> list[Checkpoint]:
-    return list({record.number: record for record in subject.process.all(Checkpoint)}.values())
-
-
-def diagnose_retained(subject: Subject) -> Iterator[Result]:
+def diagnose(subject: Subject) -> Iterator[Result]:
     # Without training after it, a checkpoint is only in the way if memory ran out.
-    kept = [one for one in _checkpoints(subject) if one.holders and (one.steps_retained or subject.death)]
+    kept = [one for one in subject.process.checkpoints if one.holders and (one.steps_retained or subject.death)]
     if not kept:
         return
     record = max(kept, key=lambda one: max(one.retained.values(), default=0))
@@ -35,6 +31,7 @@ def diagnose_retained(subject: Subject) -> Iterator[Result]:
         evidence.append(
             f"The rest of the {format_size(loaded_bytes)} loaded is freed, or is the optimizer's live state."
         )
+    evidence += fresh_run_evidence(subject, device)
     names = dict.fromkeys(_variable(one.path, record.variable) for one in record.holders)
     yield Finding(
         cause="retained-checkpoint",
@@ -46,8 +43,13 @@ def diagnose_retained(subject: Subject) -> Iterator[Result]:
         summary=summary,
         evidence=evidence,
         fix=f"# After its last use, below {record.location}:\ndel {', '.join(names)}\n"
-        f"# Or never hold it, in place of the load and its load_state_dict calls:\n# {_streaming(record)[1]}",
+        f"# Or never hold it, in place of the load and its load_state_dict calls:\n# {streaming_call(record)[1]}",
     )
+
+
+def fresh_run_evidence(subject: Subject, device: str) -> list[str]:
+    peak_bytes = subject.fresh_peak(device)
+    return [f"This run resumed; the fresh run before it peaked at {format_size(peak_bytes)}."] if peak_bytes else []
 
 
 def _variable(path: str, assigned: str | None) -> str:
@@ -57,80 +59,7 @@ def _variable(path: str, assigned: str | None) -> str:
     return assigned if assigned and is_same_attribute else name
 
 
-def diagnose_peak(subject: Subject) -> Iterator[Result]:
-    records, death = _checkpoints(subject), subject.death
-    if death and death.phase == "load" and records and records[-1].step == death.steps_done:
-        record = records[-1]
-        before = footprint(death.device, record.before.get(death.device))
-        rise_bytes = death.needed_bytes - before
-        size_bytes = min(rise_bytes, record.file_bytes or 0)
-        evidence = [f"Memory went from {format_size(before)} to over {format_size(death.needed_bytes)} while loading."]
-        # The phase lasts until the next forward pass, so what came after the load may be what rose.
-        if record.file_bytes and subject.matters(death.device, record.file_bytes) and 2 * size_bytes >= rise_bytes:
-            evidence.append(f"The file is {format_size(record.file_bytes)}, and `torch.load` holds all of it at once.")
-            summary = "Memory ran out while a checkpoint was loaded beside the state that it replaces."
-            yield _peak_finding(subject, record, death.device, max(size_bytes, 0) or None, summary, evidence)
-        return
-    excesses = [
-        (_excess(subject, record, device), device, record)
-        for record in records
-        if record.resumes_optimizer and subject.steps
-        for device in record.loaded_bytes
-    ]
-    if not excesses:
-        return
-    size_bytes, device, record = max(excesses, key=lambda entry: entry[0])
-    if subject.matters(device, size_bytes):
-        summary = f"Loading the checkpoint needs {format_size(size_bytes)} more than training does."
-        evidence = [
-            f"`torch.load` returned {format_size(record.loaded_bytes[device])} beside the state that it replaces.",
-            f"Memory peaked at {format_size(footprint(device, record.peak.get(device)))} while loading.",
-        ]
-        yield _peak_finding(subject, record, device, size_bytes, summary, evidence)
-
-
-def _excess(subject: Subject, record: Checkpoint, device: str) -> int:
-    """Both gauges must agree: the host's heap may stay large after the load, or may have been large before it."""
-    peak = record.peak.get(device, Level(None, None))
-    usages = [block.memory[device] for block in subject.steps if device in block.memory]
-    excesses = [record.loaded_bytes[device]]
-    if peak.allocated and (training := max((usage.peak or 0 for usage in usages), default=0)):
-        excesses.append(peak.allocated - training)
-    else:
-        excesses.append(footprint(device, peak) - highest(device, subject.steps))
-    if earlier := highest(device, [block for block in subject.steps if block.step <= record.step]):
-        excesses.append(footprint(device, peak) - earlier)
-    return min(excesses)
-
-
-def _peak_finding(
-    subject: Subject, record: Checkpoint, device: str, size_bytes: int | None, summary: str, evidence: list[str]
-) -> Finding:
-    return Finding(
-        cause="resume-peak",
-        where=subject.where(device),
-        bytes=size_bytes,
-        holder=record.holders[0].path if record.holders else record.variable,
-        location=record.location,
-        step=record.step or None,
-        summary=summary,
-        evidence=evidence,
-        fix=_peak_fix(record),
-    )
-
-
-def _peak_fix(record: Checkpoint) -> str:
-    places, call = _streaming(record)
-    if places:
-        return f"# Stream it into place. Replace {places} with:\nimport oomwise; {call}"
-    if record.statement is None:
-        return f"# For Trainer, run with --protect, which streams it. In a loop of your own:\nimport oomwise; {call}"
-    return (
-        f"# Stream it into place, in place of {record.location} and its load_state_dict calls:\nimport oomwise; {call}"
-    )
-
-
-def _streaming(record: Checkpoint) -> tuple[str, str]:
+def streaming_call(record: Checkpoint) -> tuple[str, str]:
     """The user's lines that one `load_checkpoint` replaces, and that call. No lines, if they are not understood."""
     try:
         loading = ast.parse(record.statement or "").body[0]

@@ -99,7 +99,7 @@ def diagnose_failure(subject: Subject, death: Death, failure: Failure) -> Findin
 def _replay(subject: Subject, failure: Failure) -> "Cure | None":
     from oomwise.diagnose.snapshots.exhaustion import replay_failure  # slow to import, and seldom needed
 
-    snapshot = subject.process.snapshot(failure.snapshot) if failure.snapshot else None
+    snapshot = subject.process.snapshot(failure.snapshot) if failure.snapshot and subject.may_replay else None
     return replay_failure(snapshot, int(failure.device.partition(":")[2] or 0)) if snapshot else None
 
 

@@ -58,7 +58,7 @@ def diagnose(growth: Growth) -> Iterator[Result]:
         f"It{bound.removeprefix(', and')}, but the memory ran out first." if bound else _outlook(growth),
     ]
     if not was_fatal:
-        evidence.append(f"{forecast}.")
+        evidence.append(f"{forecast.text}.")
     yield Finding(
         cause="leak",
         where=subject.where(growth.device),

@@ -45,7 +45,7 @@ def diagnose(growth: Growth, all_growths: list[Growth]) -> Iterator[Result]:
     is_open_ended = growth.levelled_at is None and not growth.was_released and holder.max_length is None
     forecast = growth.forecast(rate) if is_open_ended else None
     if forecast and growth.subject.death is None:
-        evidence.append(f"{forecast}.")
+        evidence.append(f"{forecast.text}.")
     fix = detaching_fix(holder)
     keeps_tensors = holder.length is not None and ".item()" not in fix
     yield Finding(

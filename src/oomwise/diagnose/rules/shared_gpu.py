@@ -17,7 +17,7 @@ def read_sharing(subject: Subject, name: str) -> Reading | None:
     if device is None or device.uuid is None or device.capacity is None or rank is None:
         return None
     held_by_rank = {}
-    for other in (Subject(subject.launch, process) for process in subject.launch.processes):
+    for other in subject.peers:
         for other_name in other.accelerators:
             same, peak = other.device(other_name), other.peaks.get(other_name)
             if same and peak and same.uuid == device.uuid and other.process.header.rank not in (None, rank):

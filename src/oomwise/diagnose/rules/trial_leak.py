@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from oomwise._sizes import MIB, format_size
-from oomwise.diagnose.findings import Finding, Result
+from oomwise.diagnose.findings import Finding, Forecast, Result
 from oomwise.diagnose.growth import Growth
 from oomwise.diagnose.rewrites import container_of, dropping_fields, letting_go, place_of, with_stored_value
 from oomwise.diagnose.rules.retained_graph import detaching_fix
@@ -60,7 +60,7 @@ def diagnose(growth: Growth) -> Iterator[Result]:
         summary=summary,
         evidence=evidence,
         fix=_fix(holder) + _ISOLATION * _can_be_isolated(holder),
-        forecast=forecast,
+        forecast=Forecast(forecast),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from oomwise import _progress
 from oomwise._errors import OomwiseError
 from oomwise._gc import collector_paused
 from oomwise._sizes import format_mib
@@ -20,6 +21,7 @@ from oomwise.evidence.snapshots.schema import Snapshot
 def replay_snapshot(snapshot: Snapshot, capacity: int | None, settings: Settings | None) -> Report:
     """With no `settings`, the recorded ones, and then the alternatives."""
     report, outcomes = Report(), {}
+    _progress.note("replaying the trace")
     with collector_paused():
         for index, replayer in _replayers(snapshot).items():
             limit = capacity or replayer.workload.capacity

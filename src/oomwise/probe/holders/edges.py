@@ -24,6 +24,7 @@ from oomwise.probe.attributes import (
     type_name,
 )
 from oomwise.probe.holders.tree import ITEMS, Scope
+from oomwise.probe.notebook import is_shell_module
 from oomwise.probe.user_code import is_code_name, is_own_file, is_user_module, module_file
 
 
@@ -76,6 +77,8 @@ _ATOM_SAMPLE = 16
 def kind_of(cls: type) -> Kind:
     if any(cls is atom for atom in _ATOMS):
         return Kind.ATOM
+    if is_shell_module(class_attribute(cls, "__module__")):
+        return Kind.IGNORED
     numpy = sys.modules.get("numpy")
     for bases, kind in (
         (_IGNORED, Kind.IGNORED),
@@ -186,7 +189,7 @@ def frame_edges(value: Any) -> Iterator[Edge]:
 
 def named_variables(frame: types.FrameType) -> Iterator[tuple[str, object, Scope]]:
     code = frame.f_code
-    if is_own_file(code.co_filename):
+    if is_own_file(code.co_filename) or is_shell_module(frame.f_globals.get("__name__")):
         return
     variables = frame_variables(frame)
     function = function_name(code)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from oomwise.evidence.records import LAST_TRACEBACK
+from oomwise.probe import notebook
 from oomwise.probe.attributes import class_attribute, class_attributes, type_name
 from oomwise.probe.holders.edges import Kind, named_variables
 from oomwise.probe.holders.tree import Node, Scope
@@ -46,16 +48,19 @@ def variable_roots(frames: list[FrameType]) -> Iterator[list[Root]]:
     yield list(_user_globals())
     for frame in frames:
         yield [(Node(label, scope), value) for label, value, scope in named_variables(frame)]
+    # These come last, so that they are charged only with what forgetting them would free.
+    yield [(Node(name, None), value) for name, value in notebook.outputs()]
     if (error := getattr(sys, "last_value", None)) is not None:
-        yield [(Node("sys.last_value", None), error)]
+        yield [(Node(LAST_TRACEBACK, None), error)]
 
 
 def _user_globals() -> Iterator[Root]:
     for module, namespace in _namespaces(of_user=True):
         prefix = "" if module == "__main__" else f"{module}."
+        not_the_users = notebook.shell_names() if module == "__main__" else ()
         for name, value in namespace.items():
-            if not _is_dunder(name):
-                yield Node(prefix + name, Scope(name, module_file(module))), value
+            if not _is_dunder(name) and name not in not_the_users:
+                yield Node(prefix + name, Scope(name, module_file(module), in_notebook=bool(not_the_users))), value
 
 
 def library_roots(kind_of: Callable[[object], Kind]) -> Iterator[Root]:

@@ -130,10 +130,10 @@ def _uses(filename: str, name: str) -> list[_Use]:
 
 
 def find_site(scope: Scope, user_files: Iterable[str]) -> Site | None:
-    """A variable is looked for in its own file; an attribute in its class's, then in the files on the stack."""
+    """A variable is looked for in its own file. An attribute, or a notebook's global, also in those on the stack."""
     name = f".{scope.name}" if scope.attribute else scope.name
     by_action: defaultdict[str, list[tuple[str, _Use]]] = defaultdict(list)
-    for filename in dict.fromkeys(filter(None, [scope.filename, *(user_files if scope.attribute else ())])):
+    for filename in dict.fromkeys(filter(None, [scope.filename, *(user_files if scope.is_roaming else ())])):
         for use in _uses(filename, name):
             if scope.function is None or scope.function in use.functions:
                 by_action[use.action].append((filename, use))

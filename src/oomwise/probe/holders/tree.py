@@ -13,6 +13,11 @@ class Scope(NamedTuple):
     filename: str | None
     function: str | None = None
     attribute: bool = False
+    in_notebook: bool = False
+
+    @property
+    def is_roaming(self) -> bool:
+        return self.attribute or self.in_notebook
 
 
 class Node:

@@ -1,0 +1,48 @@
+"""Draws the progress of long work on standard error, if that is a terminal."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+
+from oomwise import _progress
+from oomwise._errors import printable
+
+_QUIET_S = 0.7
+_FRAME_S = 0.1
+
+
+@contextlib.contextmanager
+def showing_progress(is_wanted: bool = True) -> Iterator[None]:
+    """Quick work shows nothing, and does not wait for the drawing library."""
+    if not (is_wanted and sys.stderr is not None and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
+        yield
+        return
+    finished = threading.Event()
+    painter = threading.Thread(target=_paint, args=(finished,), daemon=True)
+    painter.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        painter.join()
+
+
+def _paint(finished: threading.Event) -> None:
+    if finished.wait(_QUIET_S):
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("oomwise: {task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
+    with Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), **options) as progress:  # type: ignore[arg-type]
+        task, label = None, None
+        while not finished.wait(_FRAME_S):
+            stage = _progress.current
+            if task is None or stage.label != label:
+                if task is not None:
+                    progress.remove_task(task)
+                task, label = progress.add_task(printable(stage.label), total=stage.total), stage.label
+            progress.update(task, completed=stage.done, total=stage.total, refresh=True)

@@ -1,0 +1,30 @@
+"""The supervisor's latest forecast, in a small file that the job can read for its loggers."""
+
+import contextlib
+import json
+import os
+
+
+def _path(folder: str, launch_id: str) -> str:
+    return os.path.join(folder, f"{launch_id}.forecast.json")
+
+
+def publish_forecast(folder: str, launch_id: str, bytes_per_step: float, limit_step: int | None) -> None:
+    path = _path(folder, launch_id)
+    with contextlib.suppress(OSError):
+        with open(f"{path}.new", "w") as file:
+            json.dump([bytes_per_step, limit_step], file)
+        os.replace(f"{path}.new", path)
+
+
+def withdraw_forecast(folder: str, launch_id: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(_path(folder, launch_id))
+
+
+def read_forecast(folder: str, launch_id: str) -> tuple[float, int | None] | None:
+    """The growth in bytes a step, and the step at which it meets the limit."""
+    with contextlib.suppress(OSError, ValueError), open(_path(folder, launch_id)) as file:
+        bytes_per_step, limit_step = json.load(file)
+        return bytes_per_step, limit_step
+    return None

@@ -1,0 +1,1 @@
+"""The verdict with its pictures, as one page that needs no network."""

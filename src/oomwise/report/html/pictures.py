@@ -1,0 +1,123 @@
+"""What a page shows below its verdict, whatever kind of evidence it came from. Sizes are bytes."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+TIMELINE, SPLIT, SCATTER, SEGMENTS, PROCESSES = "timeline", "split", "scatter", "segments", "processes"
+
+# A size of None breaks the line.
+Point = tuple[float, int | None]
+
+
+@dataclass
+class Line:
+    label: str
+    points: list[Point]
+    is_faint: bool = False
+
+
+@dataclass
+class Panel:
+    title: str
+    lines: list[Line]
+    limit: int | None = None
+
+
+class Mark(NamedTuple):
+    kind: str
+    x: float
+    label: str
+
+
+@dataclass
+class Timeline:
+    """`steps` pairs places on the axis with the optimizer steps that were complete there."""
+
+    axis: Literal["seconds", "events"]
+    panels: list[Panel]
+    marks: list[Mark] = field(default_factory=list)
+    steps: list[tuple[float, int]] = field(default_factory=list)
+
+
+@dataclass
+class Scatter:
+    x_label: str
+    y_label: str
+    points: list[tuple[int, int]]
+    failed: tuple[int, int] | None = None
+
+
+class Part(NamedTuple):
+    """`findings` are the numbers of those that name it."""
+
+    label: str
+    bytes: int
+    is_unused: bool = False
+    findings: tuple[int, ...] = ()
+
+
+@dataclass
+class Split:
+    title: str
+    parts: list[Part]
+    holders: list[Part] = field(default_factory=list)
+    caption: str = ""
+
+
+class Size(NamedTuple):
+    """A cell with a bar, which is full at `scale`."""
+
+    bytes: int
+    scale: int
+
+
+@dataclass
+class Table:
+    id: str
+    title: str
+    headings: list[str]
+    rows: list[list[str | Size]]
+    caption: str = ""
+
+
+class Block(NamedTuple):
+    offset: int
+    bytes: int
+    origin: int
+
+
+class Segment(NamedTuple):
+    bytes: int
+    blocks: list[Block]
+
+
+@dataclass
+class SegmentMap:
+    """A block's `origin` is an index into `origins`."""
+
+    title: str
+    segments: list[Segment]
+    origins: list[str]
+    row_bytes: int
+    caption: str = ""
+
+
+class Place(NamedTuple):
+    """Where a finding shows: a section, and in the timeline a panel and a spot."""
+
+    section: str
+    panel: int | None = None
+    x: float | None = None
+
+
+@dataclass
+class Pictures:
+    """`places` goes by the findings' numbers, from 1. `absent` says why a section has no picture."""
+
+    timeline: Timeline | None = None
+    splits: list[Split] = field(default_factory=list)
+    scatter: Scatter | None = None
+    segment_maps: list[SegmentMap] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    places: dict[int, Place] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)

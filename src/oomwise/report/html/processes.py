@@ -1,0 +1,99 @@
+"""Tables of a recording's ranks and processes."""
+
+from collections.abc import Iterator
+
+from oomwise.diagnose.attempts import Attempt
+from oomwise.diagnose.falls import fell_first, find_falls
+from oomwise.diagnose.findings import Report
+from oomwise.diagnose.subject import Subject
+from oomwise.evidence.records import HOST, Exit, Inventory, Sample, Workers
+from oomwise.report.html.pictures import PROCESSES, Size, Table
+
+_MOST_ROWS = 2048
+
+
+def tabulate_processes(attempts: list[Attempt], report: Report) -> Iterator[Table]:
+    subjects = [subject for attempt in reversed(attempts) for subject in attempt.subjects]
+    if not subjects:
+        return
+    yield from _inventory(subjects[0])
+    yield _trainers(attempts, subjects, report)
+    yield from _fullest_moment(next((one for one in subjects if one.death), subjects[0]))
+
+
+def _inventory(subject: Subject) -> Iterator[Table]:
+    inventory = subject.process.last(Inventory)
+    holders = [*inventory.holders, *inventory.leftovers] if inventory else []
+    sizes = [(holder.bytes.get(device, 0), holder, device) for holder in holders for device in subject.devices]
+    sizes = sorted((entry for entry in sizes if entry[0] >= 2**20), key=lambda entry: -entry[0])
+    if sizes:
+        rows: list[list[str | Size]] = [
+            [holder.path, holder.type, subject.where(device), Size(size, sizes[0][0])] for size, holder, device in sizes
+        ]
+        caption = "Memory that several names lead to is counted under the first."
+        yield Table("inventory", "What holds memory now", ["Name", "Type", "Where", "Size"], rows, caption)
+
+
+def _device_peak(subject: Subject) -> int:
+    return max(map(subject.peak, subject.accelerators), default=0)
+
+
+def _trainers(attempts: list[Attempt], subjects: list[Subject], report: Report) -> Table:
+    """The suspects first."""
+    host_scale, device_scale = max(one.peak(HOST) for one in subjects), max(map(_device_peak, subjects))
+    named = [(number, set(finding.ranks or ())) for number, finding in enumerate(report.findings, 1)]
+    rows: list[dict[str, str | Size]] = []
+    for number, attempt in reversed(list(enumerate(attempts, 1))):
+        endings = _endings(attempt)
+        rows += [
+            {
+                "Attempt": str(number) if len(attempts) > 1 else "",
+                "Rank": "" if one.rank is None else str(one.rank),
+                "Node": one.node,
+                "PID": str(one.process.header.pid),
+                "Steps": f"{one.steps_done:,}",
+                "Device peak": Size(_device_peak(one), device_scale) if one.accelerators else "",
+                "Host peak": Size(one.peak(HOST), host_scale) if one.peak(HOST) else "",
+                "Findings": ", ".join(str(at) for at, ranks in named if one.rank in ranks),
+                "Ending": endings.get(id(one)) or _ending(one),
+            }
+            for one in attempt.subjects
+        ]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    cells = [[row[heading] for heading in headings] for row in rows[:_MOST_ROWS]]
+    caption = f"The first {_MOST_ROWS:,} of {len(rows):,}." if len(rows) > _MOST_ROWS else ""
+    return Table(PROCESSES, "Processes and ranks", headings, cells, caption)
+
+
+def _endings(attempt: Attempt) -> dict[int, str]:
+    falls = find_falls(attempt)
+    first = len(fell_first(falls)) if falls else 0
+    return {id(fall.subject): f"{fall.how}, {'first' if at < first else 'later'}" for at, fall in enumerate(falls)}
+
+
+def _ending(subject: Subject) -> str:
+    ended = subject.process.last(Exit)
+    if subject.death:
+        return "ran out of memory" if subject.death.failure else "killed"
+    if ended is not None:
+        return f"raised {ended.error}" if ended.error else "exited"
+    return "running" if subject.launch.running else "not recorded"
+
+
+def _fullest_moment(subject: Subject) -> Iterator[Table]:
+    sweep = max((one for one in subject.launch.all(Sample) if one.processes), key=lambda one: one.total, default=None)
+    if sweep is None or len(sweep.processes) < 2:
+        return
+    roles = {subject.launch.header.pid: "launcher"} if subject.launch.header else {}
+    for process in subject.launch.processes:
+        name = "trainer" if process.header.rank is None else f"rank {process.header.rank}"
+        roles |= {pid: f"worker of {name}" for record in process.all(Workers) for pid in record.pids}
+        roles[process.header.pid] = name
+    scale = max(one.resident for one in sweep.processes)
+    rows: list[list[str | Size]] = [
+        [roles.get(one.pid, "other"), str(one.pid), *("" if size is None else Size(size, scale) for size in one[1:])]
+        for one in sorted(sweep.processes, key=lambda one: -(one.proportional or one.resident))[:_MOST_ROWS]
+    ]
+    caption = "Resident counts a shared page in every process, proportional divides it up, and private leaves it out."
+    headings = ["Process", "PID", "Resident", "Proportional", "Private"]
+    yield Table("host-processes", f"Every process on {subject.node}, at the fullest reading", headings, rows, caption)

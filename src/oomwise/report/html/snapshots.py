@@ -1,0 +1,158 @@
+"""The pictures of a CUDA snapshot: its trace, its peak by line, its segments, and its replays."""
+
+import contextlib
+from collections.abc import Iterator
+
+from oomwise._errors import OomwiseError
+from oomwise._gc import collector_paused
+from oomwise._sizes import format_size
+from oomwise.allocator.history import History, Layout
+from oomwise.allocator.segments import BrokenTrace
+from oomwise.diagnose.findings import Finding, Report
+from oomwise.diagnose.snapshots.devices import HOW_TO_TRACE, read_history
+from oomwise.diagnose.snapshots.growth import step_ends
+from oomwise.diagnose.snapshots.origins import Origins
+from oomwise.diagnose.snapshots.replays import replay_snapshot
+from oomwise.diagnose.wording import count
+from oomwise.evidence.snapshots.schema import OOM, Snapshot
+from oomwise.report.html import pictures as p
+from oomwise.report.html.splits import split_failure
+
+_MOST_POINTS = 40_000
+_NAMED_ORIGINS = 7
+_MAP_ROWS = 16
+# Of a row of the map: anything narrower would not get a pixel.
+_THINNEST_SHARE = 1 / 1000
+
+
+def draw_snapshot(snapshot: Snapshot, report: Report) -> p.Pictures:
+    pictures, origins = p.Pictures(splits=split_failure(report)), Origins()
+    timeline, moments = p.Timeline("events", []), dict[int, p.Place]()
+    with collector_paused():
+        for index in snapshot.devices:
+            device = read_history(snapshot, index)
+            history = device.history
+            failures = [position for position, event in enumerate(history.events) if event.action == OOM]
+            moment, when = _moment(history, failures, device.has_trace)
+            pictures.splits.append(_split(index, report))
+            with contextlib.suppress(BrokenTrace):
+                pictures.segment_maps.append(_map(f"GPU {index} {when}", history.layout_before(moment), origins))
+            if device.has_trace:
+                moments[index] = p.Place(p.TIMELINE, len(timeline.panels), moment)
+                _add_trace(timeline, index, history, failures, step_ends(history, snapshot.step_ends_us))
+    if timeline.panels:
+        pictures.timeline = timeline
+        pictures.tables += _replays(snapshot)
+    else:
+        pictures.absent[p.TIMELINE] = f"The snapshot has no trace. For one, {HOW_TO_TRACE}."
+    for number, finding in enumerate(report.findings, 1):
+        pictures.places[number] = _place(finding, moments, pictures)
+    return pictures
+
+
+def _moment(history: History, failures: list[int], has_trace: bool) -> tuple[int, str]:
+    if failures:
+        return failures[-1], "when the request failed"
+    if has_trace:
+        return history.allocated.index(max(history.allocated)), "at its peak"
+    return len(history.events), "at the dump"
+
+
+def _place(finding: Finding, moments: dict[int, p.Place], pictures: p.Pictures) -> p.Place:
+    own = (place for index, place in moments.items() if finding.summary.startswith(f"GPU {index}: "))
+    place = next(own, next(iter(moments.values()), p.Place(p.SPLIT)))
+    return place._replace(section=p.SEGMENTS) if finding.cause == "fragmentation" and pictures.segment_maps else place
+
+
+def _add_trace(timeline: p.Timeline, index: int, history: History, failures: list[int], ends: list[int]) -> None:
+    lines = [p.Line("allocated", _envelope(history.allocated)), p.Line("reserved", _envelope(history.reserved))]
+    # A failed request notes the device's free bytes, which is all that a snapshot knows of its limit.
+    limit = history.reserved[failures[-1]] + history.events[failures[-1]].address if failures else None
+    timeline.panels.append(p.Panel(f"GPU {index}", lines, limit))
+    for position in failures:
+        timeline.marks.append(
+            p.Mark("out of memory", position, f"{format_size(history.events[position].size)} refused")
+        )
+    timeline.steps = timeline.steps or [(end, number) for number, end in enumerate(ends, 1)]
+
+
+def _envelope(levels: list[int]) -> list[p.Point]:
+    """The lowest and highest of each stretch, so that no spike is lost."""
+    width, kept = max(1, 2 * len(levels) // _MOST_POINTS), {0, len(levels) - 1}
+    for start in range(0, len(levels), width):
+        stretch = levels[start : start + width]
+        kept |= {start + stretch.index(min(stretch)), start + stretch.index(max(stretch))}
+    return [(position, levels[position]) for position in sorted(kept)]
+
+
+def _split(index: int, report: Report) -> p.Split:
+    device = report.devices[str(index)]
+    total_bytes = device["peak_allocated"] or device["final_allocated"]
+    parts = []
+    for line in device["lines"][:_NAMED_ORIGINS]:
+        numbers = (at for at, one in enumerate(report.findings, 1) if one.location and one.location == line["location"])
+        parts.append(p.Part(line["label"], line["bytes"], findings=tuple(numbers)))
+    if rest_bytes := total_bytes - sum(part.bytes for part in parts):
+        parts.append(p.Part("other lines", rest_bytes, is_unused=True))
+    when = "at the dump" if device["peak_allocated"] is None else "at its peak"
+    return p.Split(f"GPU {index} {when}: {format_size(total_bytes)}, by the line that allocated it", parts)
+
+
+def _map(title: str, layout: Layout, origins: Origins) -> p.SegmentMap:
+    named = [share.origin for share in origins.shares(one for _, blocks in layout for one in blocks)][:_NAMED_ORIGINS]
+    numbers = {origin: number for number, origin in enumerate(named)}
+    sizes = [segment.size for segment, _ in layout]
+    row_bytes = max([1, sum(sizes) // _MAP_ROWS, *sizes])
+    least_bytes, segments = row_bytes * _THINNEST_SHARE, []
+    for segment, allocations in sorted(layout, key=lambda entry: -entry[0].size):
+        if segment.size >= 4 * least_bytes:
+            blocks = (
+                p.Block(one.address - segment.address, one.size, numbers.get(origins.of(one), len(named)))
+                for one in allocations
+            )
+            segments.append(p.Segment(segment.size, list(_joined(blocks, least_bytes))))
+    unused_bytes = sum(sizes) - sum(one.size for _, blocks in layout for one in blocks)
+    caption = (
+        f"{count(len(layout), 'segment')} with {format_size(sum(sizes))}, of which {format_size(unused_bytes)} is "
+    )
+    caption += (
+        "free. A request needs one free stretch, and a segment goes back to the driver only when all of it is free."
+    )
+    caption += f" {len(layout) - len(segments):,} are too small to draw." if len(segments) < len(layout) else ""
+    return p.SegmentMap(title, segments, [*map(str, named), "other lines"], row_bytes, caption)
+
+
+def _joined(blocks: Iterator[p.Block], least_bytes: float) -> Iterator[p.Block]:
+    """Blocks that are too thin to tell apart become one."""
+    run: p.Block | None = None
+    for block in blocks:
+        is_beside = run is not None and block.offset - run.offset - run.bytes < least_bytes
+        if run is not None and is_beside and block.bytes < least_bytes and run.bytes < 2 * least_bytes:
+            run = run._replace(bytes=block.offset + block.bytes - run.offset)
+            continue
+        yield from [run] if run else []
+        run = block
+    yield from [run] if run else []
+
+
+def _replays(snapshot: Snapshot) -> Iterator[p.Table]:
+    try:
+        replayed = replay_snapshot(snapshot, None, None)
+    except (OomwiseError, BrokenTrace):
+        return
+    for index, device in replayed.devices.items():
+        outcomes = [device, *device["alternatives"]]
+        scale = max(outcome["peak_reserved"] for outcome in outcomes)
+        rows: list[list[str | p.Size]] = [
+            [
+                ("as recorded: " if outcome is device else "") + (outcome["settings"] or "defaults"),
+                "no" if outcome["out_of_memory"] else "yes" if outcome["capacity"] else "?",
+                p.Size(outcome["peak_reserved"], scale),
+                f"{outcome['driver_calls']:,}",
+                f"{outcome['retries']:,}",
+            ]
+            for outcome in outcomes
+        ]
+        headings = ["Settings", "Fits", "Peak reserved", "Driver calls", "Retries"]
+        title = f"GPU {index}, replayed under other allocator settings"
+        yield p.Table(f"replay-{index}", title, headings, rows, " ".join(replayed.notes))

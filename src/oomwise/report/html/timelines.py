@@ -1,0 +1,226 @@
+"""A recording on one axis of time: the suspects' levels, each node's total, and what happened when."""
+
+import math
+from collections.abc import Iterator
+
+from oomwise._sizes import format_size
+from oomwise.diagnose.attempts import Attempt
+from oomwise.diagnose.findings import Finding, Report
+from oomwise.diagnose.profiles import name_device
+from oomwise.diagnose.subject import Subject, footprint, highest
+from oomwise.diagnose.wording import count
+from oomwise.evidence.recording import LaunchLog
+from oomwise.evidence.records import HOST, Block, Exit, Failure, Inventory, Level, Phase, Rescue, Sample, Trial, Workers
+from oomwise.report.html.pictures import TIMELINE, Line, Mark, Panel, Place, Point, Timeline
+
+_MOST_RANKS, _MOST_NODES = 4, 4
+_PHASE_MARKS = {"save": "save", "load": "load"}
+_CHECKPOINT_CAUSES = ("retained-checkpoint", "resume-peak")
+_BEGINS_AT_ITS_STEP = ("long-batch", "leak", "retained-graph", "trial-leak", "reference-cycle", "grad-in-eval")
+
+
+class RecordedTimeline:
+    def __init__(self, attempts: list[Attempt], report: Report) -> None:
+        self._subjects = [subject for attempt in reversed(attempts) for subject in attempt.subjects]
+        self._launches = list({id(launch): launch for attempt in attempts for launch in attempt.launches}.values())
+        self._began = min((launch.span[0] for launch in self._launches), default=0.0)
+        self.lead = next((one for one in self._subjects if one.death), next(iter(self._subjects), None))
+        suspects = [self.lead, *map(self.subject_of, report.findings), *self._subjects]
+        ranks = list(dict.fromkeys(one.rank for one in suspects if one))[:_MOST_RANKS]
+        # A launcher that made the model is no trainer, unless it is all that there is.
+        ranks = [rank for rank in ranks if rank is not None] or ranks
+        self._shown = sorted(
+            (one for one in self._subjects if one.rank in ranks), key=lambda one: one.process.header.time
+        )
+        self._wheres: list[str] = []
+        self.timeline = Timeline("seconds", [])
+        self._add_devices(ranks)
+        self._add_host(ranks)
+        narrators = [one for one in self._shown if one.rank == ranks[0]]
+        self.timeline.steps = sorted((self._x(block.time), block.last) for one in narrators for block in one.steps)
+        marks = [mark for one in self._shown for mark in self._marks(one, one in narrators)]
+        starts = (min(one.process.header.time for one in each.subjects) for each in attempts[1:] if each.subjects)
+        marks += [Mark("restart", self._x(time), f"attempt {number}") for number, time in enumerate(starts, 2)]
+        self.timeline.marks = sorted(marks, key=lambda mark: mark.x)
+
+    def _x(self, time: float) -> float:
+        return round(time - self._began, 4)
+
+    def _add_devices(self, ranks: list[int | None]) -> None:
+        lines, limits = [], []
+        for rank in ranks:
+            subjects = [one for one in self._shown if one.rank == rank]
+            devices = sorted({device for one in subjects for device in one.accelerators})
+            for device in devices:
+                name = (f"rank {rank} " if len(ranks) > 1 else "") + (f"{device} " if len(devices) > 1 else "")
+                lines.append(Line(f"{name}peak", self._levels(subjects, device, "peak")))
+                if rank == ranks[0]:
+                    lines.append(Line(f"{name}between steps", self._levels(subjects, device, "floor"), is_faint=True))
+                    lines.append(Line(f"{name}reserved", self._levels(subjects, device, "reserved"), is_faint=True))
+                limits += [known.capacity for one in subjects if (known := one.device(device)) and known.capacity]
+        if any(size for line in lines for _, size in line.points):
+            subject = next(one for one in self._shown if one.accelerators)
+            names = {device for one in self._shown for device in one.accelerators}
+            title = name_device(subject.accelerators[0]) if len(names) == 1 else "GPUs"
+            self._add(subject.where(subject.accelerators[0]), Panel(title, lines, min(limits, default=None)))
+
+    def _add_host(self, ranks: list[int | None]) -> None:
+        by_node: dict[str, list[LaunchLog]] = {}
+        suspects_first = {
+            id(one.launch): (one.node, one.launch) for one in [*filter(None, [self.lead]), *self._subjects]
+        }
+        for node, launch in [*suspects_first.values(), *(("", one) for one in self._launches if not one.processes)]:
+            by_node.setdefault(node, []).append(launch)
+        lines = []
+        for node, launches in list(by_node.items())[:_MOST_NODES]:
+            for index, track in enumerate(_side_by_side(launches)[:_MOST_NODES]):
+                label = f"all on {node}" if len(by_node) > 1 and node else "all processes"
+                lines.append(Line(label + f", launch {index + 1}" * bool(index), self._totals(track)))
+        for rank in ranks:
+            subjects, name = (
+                [one for one in self._shown if one.rank == rank],
+                f"rank {rank}" if rank is not None else "trainer",
+            )
+            if HOST in subjects[0].devices:
+                lines.append(Line(f"{name} peak", self._levels(subjects, HOST, "peak"), is_faint=rank != ranks[0]))
+            if HOST in subjects[0].devices and rank == ranks[0]:
+                lines.append(Line(f"{name} between steps", self._levels(subjects, HOST, "floor"), is_faint=True))
+        sample = (self.lead.launch if self.lead else self._launches[-1]).last(Sample) if self._launches else None
+        if any(size for line in lines for _, size in line.points):
+            self._add("host", Panel("Host", lines, sample.limit.bytes if sample and sample.limit else None))
+
+    def _add(self, where: str, panel: Panel) -> None:
+        panel.lines = [line for line in panel.lines if any(size is not None for _, size in line.points)]
+        self.timeline.panels.append(panel)
+        self._wheres.append(where)
+
+    def _totals(self, launches: list[LaunchLog]) -> list[Point]:
+        return _joined([[(self._x(one.time), one.total) for one in launch.all(Sample)] for launch in launches])
+
+    def _levels(self, subjects: list[Subject], device: str, gauge: str) -> list[Point]:
+        runs = [[(self._x(time), size) for time, size in _readings(one, device, gauge) if size] for one in subjects]
+        return _joined(runs)
+
+    def _marks(self, subject: Subject, is_narrator: bool) -> Iterator[Mark]:
+        process, whose = subject.process, "" if subject.rank is None else f"rank {subject.rank}: "
+        for failure in process.all(Failure):
+            request = f"{format_size(failure.requested)} refused" if failure.requested else "an allocation failed"
+            yield Mark("out of memory", self._x(failure.time or _time_of_step(subject, failure.step)), whose + request)
+        if subject.death and subject.death.failure is None and is_narrator:
+            yield Mark("out of memory", self._x(_time_of_death(subject)), "killed")
+        for rescue in process.all(Rescue):
+            time = rescue.time or _time_of_step(subject, rescue.step)
+            yield Mark("rescue", self._x(time), f"{whose}rescued in {count(rescue.parts, 'part')}")
+        if not is_narrator:
+            return
+        for phase in process.all(Phase):
+            if phase.name in _PHASE_MARKS:
+                time = phase.time or _time_of_step(subject, phase.step)
+                yield Mark(phase.name, self._x(time), f"{phase.name} at {phase.location or 'an unknown line'}")
+        for block in {block.step: block for block in reversed(subject.passes)}.values() if subject.steps else ():
+            began = [one.time for one in process.all(Phase) if one.name == "evaluation" and one.step == block.step]
+            yield Mark(
+                "evaluation", self._x(next(iter(began), None) or block.time), f"evaluation after step {block.step:,}"
+            )
+        for trial in process.all(Trial):
+            yield Mark("trial", self._x(trial.time or _time_of_step(subject, trial.step)), f"trial {trial.number}")
+        for workers in process.all(Workers):
+            yield Mark("workers start", self._x(workers.time), f"{count(len(workers.pids), 'worker')} started")
+
+    def subject_of(self, finding: Finding) -> Subject | None:
+        """The latest process that can have had it; one that died, if there is one."""
+        candidates = [one for one in self._subjects if finding.ranks is None or one.rank in finding.ranks]
+        if finding.cause in _CHECKPOINT_CAUSES:
+            candidates = [one for one in candidates if one.process.checkpoints]
+        candidates = [one for one in candidates if one.steps_done + 1 >= (finding.step or 0)]
+        return next((one for one in candidates if one.death), next(iter(candidates), None))
+
+    def place_of(self, finding: Finding) -> Place | None:
+        if not self._wheres:
+            return None
+        panel = self._wheres.index(finding.where) if finding.where in self._wheres else len(self._wheres) - 1
+        time = _time_of(finding, subject) if (subject := self.subject_of(finding)) else None
+        if time is None:
+            points = (point for line in self.timeline.panels[panel].lines for point in line.points)
+            return Place(TIMELINE, panel, max(points, key=lambda point: point[1] or 0)[0])
+        return Place(TIMELINE, panel, self._x(time))
+
+
+def _side_by_side(launches: list[LaunchLog]) -> list[list[LaunchLog]]:
+    """Launches that follow each other share a line."""
+    tracks: list[list[LaunchLog]] = []
+    for launch in sorted(launches, key=lambda launch: launch.span[0]):
+        track = next((track for track in tracks if track[-1].span[1] < launch.span[0]), None)
+        if track is None:
+            tracks.append(track := [])
+        track.append(launch)
+    return tracks
+
+
+def _joined(runs: list[list[tuple[float, int]]]) -> list[Point]:
+    """In order, with a break after each run. Of readings at one time, the highest stands."""
+    points: dict[float, int | None] = {}
+    for run in filter(None, runs):
+        for x, size_bytes in run:
+            points[x] = max(size_bytes, points.get(x) or 0)
+        points.setdefault(round(max(run)[0] + 0.0001, 4), None)
+    return sorted(points.items(), key=lambda point: point[0])
+
+
+def _readings(subject: Subject, device: str, gauge: str) -> Iterator[tuple[float, int | None]]:
+    def pick(level: Level | None) -> int | None:
+        return level.reserved if level and gauge == "reserved" else footprint(device, level)
+
+    previous = subject.process.header.time
+    for block in subject.process.all(Block):
+        usage = block.memory.get(device)
+        if usage and gauge == "floor" and not (block.evaluation and subject.steps):
+            yield block.time, pick(Level(usage.floor, usage.floor_reserved))
+        elif usage and gauge != "floor":
+            yield block.time, pick(Level(usage.peak, usage.peak_reserved))
+        previous = block.time
+    if gauge == "floor":
+        return
+    moments: list[Phase | Inventory] = [
+        *(phase for phase in subject.process.all(Phase) if phase.name == "load"),
+        *subject.process.all(Inventory),
+    ]
+    yield from ((one.time, pick(one.memory.get(device))) for one in moments if one.time)
+    for record in subject.process.checkpoints:
+        if began := _time_of_load(subject, record.step):
+            later = (one.time for one in subject.process.all(Phase) if one.time and one.time > began)
+            yield next(later, began), pick(record.peak.get(device))
+    if death := subject.died_on(device):
+        reserved = death.failure.reserved if death.failure else None
+        yield max(previous, _time_of_death(subject)), reserved if gauge == "reserved" else death.needed_bytes
+
+
+def _time_of_step(subject: Subject, step: int) -> float:
+    """Of the end of the block that has it."""
+    times = (block.time for block in subject.steps if block.last >= step)
+    return next(times, subject.process.last_time) if step else subject.process.header.time
+
+
+def _time_of_load(subject: Subject, step: int) -> float | None:
+    return next((one.time for one in subject.process.all(Phase) if one.name == "load" and one.step == step), None)
+
+
+def _time_of_death(subject: Subject) -> float:
+    if subject.death and subject.death.failure:
+        ended = subject.process.last(Exit)
+        return subject.death.failure.time or (ended and ended.time) or subject.process.last_time
+    return subject.casualty.time if subject.casualty else subject.launch.span[1]
+
+
+def _time_of(finding: Finding, subject: Subject) -> float | None:
+    """None stands for the panel's highest point."""
+    if finding.cause in _CHECKPOINT_CAUSES:
+        return _time_of_load(subject, finding.step or 0) or _time_of_step(subject, finding.step or 0)
+    if finding.cause in _BEGINS_AT_ITS_STEP and finding.step and finding.step <= subject.steps_done:
+        return _time_of_step(subject, finding.step)
+    if subject.death and finding.where == subject.where(subject.death.device):
+        return _time_of_death(subject)
+    if finding.cause == "worker-copy-on-write" or not (blocks := subject.process.all(Block)):
+        return None
+    device = next((one for one in subject.devices if subject.where(one) == finding.where), HOST)
+    return max(blocks, key=lambda block: highest(device, [block]) or -math.inf).time

@@ -1,0 +1,97 @@
+"""The view of `explain --follow`: redrawn on a terminal, and a line for each piece of news in a pipe."""
+
+import time
+from collections.abc import Iterator
+from types import TracebackType
+from typing import TextIO
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from oomwise._errors import printable
+from oomwise._sizes import KIB, format_size
+from oomwise.diagnose.findings import Report
+from oomwise.diagnose.vitals import Gauge
+from oomwise.report.screen import is_ascii, open_console, write_parts
+from oomwise.report.tables import grid
+from oomwise.report.terminal import row, title_of
+
+_BAR_CELLS, _TREND_CELLS = 16, 16
+_LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
+_SMALLEST_SLOPE_BYTES = 64 * KIB
+_MOST_FINDINGS = 5
+_PIPED_GAP_S = 60.0
+
+
+class LiveView:
+    def __init__(self, stream: TextIO) -> None:
+        self._console = open_console(stream)
+        is_drawable = self._console.is_terminal and not self._console.is_dumb_terminal
+        self._live = Live(console=self._console, auto_refresh=False, transient=True) if is_drawable else None
+        self._told: set[tuple[object, ...]] = set()
+        self._gauges_due = 0.0
+
+    def __enter__(self) -> "LiveView":
+        if self._live is not None:
+            self._live.start()
+        return self
+
+    def __exit__(self, _: object, __: BaseException | None, ___: TracebackType | None) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def update(self, report: Report, gauges: list[Gauge]) -> None:
+        if self._live is not None:
+            self._live.update(Group(*self._screen(report, gauges)), refresh=True)
+        else:
+            write_parts(self._console, [Text(printable(line), no_wrap=True) for line in self._news(report, gauges)])
+
+    def _screen(self, report: Report, gauges: list[Gauge]) -> Iterator[RenderableType]:
+        yield Text.assemble(("oomwise: ", "bold"), printable(report.outcome), "\n")
+        table, in_ascii = grid(False, False, True, False, False), is_ascii(self._console)
+        for gauge in gauges:
+            level, slope = Text(_describe_level(gauge)), Text(_describe_slope(gauge))
+            table.add_row(Text(printable(gauge.label)), _bar(gauge, in_ascii), level, _trend(gauge, in_ascii), slope)
+        yield table
+        yield Text("")
+        forecast = next((finding.forecast for finding in report.findings if finding.forecast), None)
+        yield row("forecast", forecast.text if forecast else "no lasting growth with a holder so far")
+        for finding in report.findings[:_MOST_FINDINGS]:
+            yield row("finding", f"{title_of(finding)}: {finding.summary}", "yellow")
+        yield Text("\nCtrl-C ends this view, and leaves the job running.", "dim")
+
+    def _news(self, report: Report, gauges: list[Gauge]) -> Iterator[str]:
+        if gauges and time.monotonic() >= self._gauges_due:
+            self._gauges_due = time.monotonic() + _PIPED_GAP_S
+            yield "; ".join(f"{one.label}: {_describe_level(one)} {_describe_slope(one)}".rstrip() for one in gauges)
+        for finding in report.findings:
+            if (identity := (finding.cause, finding.where, finding.holder)) not in self._told:
+                self._told.add(identity)
+                yield f"{title_of(finding)}: {finding.summary}"
+                yield from [f"forecast: {finding.forecast.text}"] if finding.forecast else []
+
+
+def _describe_level(gauge: Gauge) -> str:
+    return format_size(gauge.history[-1]) + (f" of {format_size(gauge.limit)}" if gauge.limit else "")
+
+
+def _describe_slope(gauge: Gauge) -> str:
+    slope = gauge.growth_per_step
+    if slope is None:
+        return ""
+    return "level" if abs(slope) < _SMALLEST_SLOPE_BYTES else f"{'+' * (slope > 0)}{format_size(slope)} a step"
+
+
+def _bar(gauge: Gauge, in_ascii: bool) -> Text:
+    cells, (full, empty) = min(_BAR_CELLS, round(_BAR_CELLS * gauge.share)), "#." if in_ascii else "█·"
+    style = "red" if gauge.share > 0.9 else "yellow" if gauge.share > 0.75 else "blue"
+    return Text.assemble("[", (full * cells, style), (empty * (_BAR_CELLS - cells), "dim"), "]", no_wrap=True)
+
+
+def _trend(gauge: Gauge, in_ascii: bool) -> Text:
+    """The whole run, from zero to its peak, with the highest of each stretch."""
+    history, levels = gauge.history, _ASCII_LEVELS if in_ascii else _LEVELS
+    cells, top = min(_TREND_CELLS, len(history)), max(1, *history)
+    highs = (max(history[len(history) * at // cells : len(history) * (at + 1) // cells]) for at in range(cells))
+    return Text("".join(levels[round((len(levels) - 1) * high / top)] for high in highs), "blue", no_wrap=True)

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import traces
+from harness import MIB, with_prelude
+from made_up import GIB, Node
+
+LOOP = with_prelude("""
+    kept = []
+    for step in range(50):
+        kept.append(train_step().detach() * torch.ones(2**19))
+    """)
+
+
+def compare(project, before, after):
+    done = project.oomwise("compare", "--json", before, after)
+    assert (done.returncode, done.stderr) == (0, "")
+    return json.loads(done.stdout)
+
+
+def test_it_shows_that_a_fix_worked(project):
+    before, after = project.run(LOOP), project.run(LOOP.replace(" * torch.ones(2**19)", ".item()"))
+
+    changes = compare(project, before.folder, after.folder)
+    text = project.oomwise("compare", before.folder, after.folder).stdout
+
+    host = changes["devices"]["cpu"]
+    for figure in (host["peak"], host["floor"], host["holders"]["kept"], host["roles"]["other"]):
+        assert figure["change"] == pytest.approx(-100 * MIB, rel=0.15)
+    assert (
+        host["growth_per_step"]["before"] == pytest.approx(2 * MIB, rel=0.1)
+        and host["roles"]["parameters"]["change"] == 0
+    )
+    assert [one["cause"] for one in changes["findings"]["gone"]] == ["leak"] and not changes["findings"]["new"]
+    assert text.startswith("oomwise: the peak fell by") and "holder: kept" in text and "gone     leak" in text
+
+
+def test_nodes_and_cards_may_differ_and_names_stay_text(project):
+    for name, device, leak in (("old", "cuda:0", 0), ("new", "cuda:3", 64 * MIB)):
+        node = Node(project.folder / name, name)
+        node.rank(None, leak=leak, device=device, holder="[red]cache\x1b[2J")
+        node.end()
+
+    changes, text = compare(project, "old", "new"), project.oomwise("compare", "old", "new").stdout
+
+    assert changes["devices"]["3"]["growth_per_step"] == {"before": 0, "after": 64 * MIB, "change": 64 * MIB}
+    assert changes["devices"]["cpu"]["floor"] == {"before": None, "after": None, "change": None}
+    assert changes["devices"]["cpu"]["peak"]["before"] == 4 * GIB
+    assert "the peak rose by" in text and "holder: [red]cache\\x1b[2J" in text
+    assert "about the same" in project.oomwise("compare", "new", "new").stdout.splitlines()[0]
+
+
+def test_snapshots_compare_by_line(project):
+    for name, size_mib in (("before", 200), ("after", 50)):
+        job = traces.Job()
+        job.at(5).new(size_mib)
+        job.step()
+        traces.dump(project.folder, job.snapshot(), name)
+
+    device = compare(project, "before", "after")["devices"]["0"]
+
+    assert device["peak"]["change"] == device["holders"]["work/train.py:5"]["change"] == -150 * MIB
+
+
+@pytest.mark.parametrize(
+    ("after", "words"), [("log", "is a log"), ("gone", "does not exist"), ("card", "no device in")]
+)
+def test_what_cannot_be_compared_gets_one_line(project, after, words):
+    Node(project.folder / "run").end()
+    project.write("MemoryError", "log")
+    traces.dump(project.folder, traces.fragmented().snapshot(), "card")
+
+    done = project.oomwise("compare", "run", after)
+
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and words in done.stderr
