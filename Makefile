@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests?|testing/_internal)/' $(VENV)/lib || true
 PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-gpu test-deepspeed test-old lint bench
 
 demo: $(VENV)/.base  ## Train a small model that has a memory fault, and show the verdict
 	$(BIN)/oomwise demo
@@ -16,6 +16,16 @@ test: $(VENV)/.dev  ## Test every feature and cause
 
 test-all: $(VENV)/.dev  ## Also every variant of each, which takes twice as long
 	$(PYTEST) --variants
+
+test-gpu: $(VENV)/.dev  ## Test on a real CUDA device, one test at a time so that none sees another's memory
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device.')"
+	$(BIN)/pytest -m gpu --variants
+
+test-deepspeed: $(VENV)-deepspeed/.ready  ## Test ZeRO on the CPU; needs a C++ compiler
+	$(VENV)-deepspeed/bin/pytest tests/test_deepspeed.py
+
+test-old: $(VENV)-old/.ready  ## Test against the oldest supported libraries; needs Python 3.10 to 3.12
+	$(VENV)-old/bin/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
@@ -28,6 +38,7 @@ bench: $(VENV)/.dev  ## Measure cost and speed; needs an idle machine
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/long_run.py
 	$(BIN)/python benchmarks/many_workers.py
+	$(BIN)/python benchmarks/many_ranks.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/fit.py
@@ -50,4 +61,10 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) -e ".[dev]"
 	$(COMPILE)
+	touch $@
+
+# Trainer imports DeepSpeed wherever it finds it, and the old libraries clash with the new, so each stack stands alone.
+$(VENV)-%/.ready: tests/stacks/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $< -e .
 	touch $@

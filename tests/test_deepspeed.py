@@ -63,9 +63,9 @@ def test_offloaded_and_pinned_memory_is_added_up_over_the_ranks(project, stage):
 
 
 def test_a_resume_that_the_host_cannot_hold_fits_once_its_files_are_mapped(project):
-    source = SCRIPT.replace("STAGE", '2, "elastic_checkpoint": True')  # each rank then reads every partition
-    fresh = run(project, source)
-    limit = f"--host-limit={fresh.peak_bytes + 250 * MIB}"
+    source = SCRIPT.replace("STAGE", "2")
+    fresh = run(project, source, ranks=3)  # with fewer ranks than saved it, each reads every partition
+    limit = f"--host-limit={fresh.peak_bytes}"
     plain = run(project, source)
     shutil.copytree(fresh.folder, project.folder / "run-3")
 

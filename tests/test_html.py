@@ -27,7 +27,8 @@ COUNT_PIXELS = """name => {
     const wanted = hex.match(/../g).map(pair => parseInt(pair, 16)), canvas = document.querySelector("canvas");
     const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
     let found = 0;
-    for (let at = 0; at < data.length; at += 4) found += wanted.every((one, part) => Math.abs(data[at + part] - one) < 8);
+    for (let at = 0; at < data.length; at += 4)
+        found += wanted.every((one, part) => Math.abs(data[at + part] - one) < 8);
     return found;
 }"""
 

@@ -33,6 +33,7 @@ class Notebook:
 @pytest.fixture
 def notebook(tmp_path):
     variables = ENVIRONMENT | {"IPYTHONDIR": str(tmp_path / "ipython")}
+    del variables["PYTHONPATH"]  # it freezes the collector, which clearing needs
     variables.pop("PYTEST_CURRENT_TEST", None)  # with it, the kernel would not show what goes to its descriptors
     manager, client = start_new_kernel(cwd=str(tmp_path), env=variables)
     yield Notebook(client)
@@ -62,7 +63,7 @@ def test_loaded_after_the_crash_it_names_what_holds_memory_and_clears_it(noteboo
         notebook.text("%oomwise"),
     )
 
-    assert "oomwise: out of memory." in before and "line In[4]:4" in before and "\x1b" not in before
+    assert re.search(r"out of memory\..*?RAM\. oversized-request .* line In\[4\]:3", before) and "\x1b" not in before
     assert "`sys.last_traceback` 160 MiB, `Out[3]` 120 MiB, `embeddings` 100 MiB" in before
     assert "Most of it is `train(): activations`" in before and "%oomwise clear" in before
     assert "<iframe" in shown["text/html"] and "What holds memory now" in shown["text/html"]

@@ -61,28 +61,27 @@ def test_an_elastic_restart_is_compared_with_the_fresh_attempt(project):
         import os, torch, torch.distributed as dist
         from torch import nn
         dist.init_process_group("gloo")
-        model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(3)))
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3)))
         net, adam = nn.parallel.DistributedDataParallel(model), torch.optim.Adam(model.parameters())
         def train():
-            net(torch.randn(4, 2048)).square().mean().backward()
+            net(torch.randn(4, 1024)).square().mean().backward()
             adam.step()
         if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
-            torch.cuda.set_per_process_memory_fraction(0.8)
             saved = torch.load("last.pt")
             model.load_state_dict(saved["model"])
             adam.load_state_dict(saved["adam"])
         for step in range(3):
             train()
         if dist.get_rank() == 0:
-            torch.save({"model": model.state_dict(), "adam": adam.state_dict(), "ema": torch.ones(2**25)}, "last.pt")
+            torch.save({"model": model.state_dict(), "adam": adam.state_dict(), "ema": torch.ones(2**24)}, "last.pt")
         dist.barrier()
         assert dist.get_rank() == 0, "a rank is lost"
         dist.barrier()
-        """.replace("            torch.cuda.set_per_process_memory_fraction(0.8)\n", "").replace("2**25", "2**26")
+        """
     command = ("--", *TORCHRUN, "--max-restarts=1", "train.py")
 
     result = project.run(
-        source, "--simulate-gpu=400MiB", command=command, expect=1, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        source, "--simulate-gpu=130MiB", command=command, expect=1, env={"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     )
 
     assert (result.causes[0], result.finding["location"]) == ("resume-peak", project.line_of("torch.load"))

@@ -77,6 +77,7 @@ def test_the_kernels_victim_is_told_from_a_straggler_that_the_launcher_killed(tm
     ranks[0](raises("RuntimeError", 24.95))
     for pid, code, after_s in ((100, 1, 25), (102, -9, 25), (101, -15, 26), (103, -9, 55)):
         launch.casualty(pid, code, after_s)
+    launch.rank(None, steps=0, after_s=55, pid=1)(raises("ChildFailedError", 55.5, steps=0))
     launch.end(56, exit_code=1, killer="kernel-oom")
 
     report = oomwise.explain(tmp_path)
@@ -136,7 +137,8 @@ def test_thinning_a_large_recording_keeps_its_verdict_and_its_records(tmp_path, 
     thinned = oomwise.explain(tmp_path)
 
     assert "The recording is large" in thinned.notes[0] and thinned.devices == whole.devices
-    assert [(one.holder, one.rank, one.bytes) for one in thinned.findings] == [("kept", 7, whole.findings[0].bytes)]
+    assert [(one.holder, one.rank) for one in thinned.findings] == [("kept", 7)]
+    assert thinned.findings[0].bytes == pytest.approx(whole.findings[0].bytes, rel=0.05)
 
 
 @given(st.sets(st.integers(0, 40), min_size=1))

@@ -98,7 +98,10 @@ def test_bash_completes_commands_options_and_paths(project):
     script = """
     eval "$(_OOMWISE_COMPLETE=bash_source oomwise)"
     compopt() { echo "$2"; }
-    complete_line() { COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _oomwise_completion oomwise; echo "${COMPREPLY[@]}"; COMPREPLY=(); }
+    complete_line() {
+        COMP_WORDS=("$@") COMP_CWORD=$(($# - 1)) COMPREPLY=()
+        _oomwise_completion oomwise; echo "${COMPREPLY[@]}"
+    }
     complete_line oomwise co; complete_line oomwise explain --f; complete_line oomwise run --sim
     complete_line oomwise run --trace tr; complete_line oomwise compare be
     """

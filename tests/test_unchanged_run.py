@@ -320,3 +320,11 @@ def test_a_fault_in_the_probe_gives_one_warning_and_the_job_goes_on(project):
 
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert done.stderr.count("warning: stopped recording this process") == 1
+
+
+@pytest.mark.variant(after=1)
+@pytest.mark.parametrize("first", ["protect", "BudgetSampler", "Guard", "simulated_gpu('1GiB').__enter__()"])
+def test_the_probe_starts_when_it_is_oomwise_that_imports_torch(project, first):
+    result = project.run(f"import oomwise\noomwise.{first}\n" + with_prelude("train_step()"))
+
+    assert "finished after 1 step" in result.report["outcome"], result.stderr

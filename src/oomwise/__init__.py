@@ -51,11 +51,14 @@ _HOMES = {
     "simulated_gpu": "oomwise._api",
     "watch": "oomwise._api",
 }
+_NEED_TORCH = ("BudgetSampler", "Guard", "load_checkpoint", "protect", "save_checkpoint")
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'oomwise' has no attribute {name!r}")
+    if name in _NEED_TORCH:
+        importlib.import_module("torch")  # the probe starts with it, and must not meet our modules half loaded
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 

@@ -35,6 +35,8 @@ def simulated_gpu(capacity: str | int) -> Iterator[None]:
     """
     capacity_bytes = parse_size(str(capacity))
     try:
+        import torch  # noqa: F401  first, for the same reason as in `oomwise.__getattr__`
+
         from oomwise.rehearse.simulation import simulating
     except ModuleNotFoundError as error:
         raise OomwiseError(f"simulated_gpu() needs {error.name}: install it in this environment") from error

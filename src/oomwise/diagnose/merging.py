@@ -43,7 +43,8 @@ def _merge(claims: list[Claim], all_ranks: set[int], names_nodes: bool) -> Findi
     finding.node = next(iter(nodes)) if len(nodes) == 1 and names_nodes else None
     if lead is None or finding.ranks is None or len(finding.ranks) == 1:
         return finding
-    who = f"All {len(all_ranks):,} ranks" if ranks >= all_ranks else describe_ranks(finding.ranks).capitalize()
+    everyone = "Both ranks" if len(all_ranks) == 2 else f"All {len(all_ranks):,} ranks"
+    who = everyone if ranks >= all_ranks else describe_ranks(finding.ranks).capitalize()
     finding.evidence.append(f"{who} have this; the figures above are rank {lead.rank}'s.")
     peers = set(map(id, lead.peers))
     sharers = {id(claim.subject): claim.finding.bytes or 0 for claim in reversed(claims) if id(claim.subject) in peers}

@@ -29,6 +29,8 @@ _GROWTH_RULES = {
     Kind.PLAIN: leak.diagnose,
 }
 _STEPS_AFTER_RESUME = 50
+# A holder of this share of a request may be what is being copied.
+_OVERSIZED_SHARE = 0.25
 # These show at the very moment of a failure, however few bytes they had reached by then.
 _IMMEDIATE_CAUSES = ("long-batch", "resume-peak")
 # These stay true whatever else is wrong.
@@ -113,6 +115,9 @@ def _explain_death(subject: Subject, death: Death, findings: list[Finding]) -> l
         symptom = exhaustion.diagnose_failure(subject, death, death.failure)
     else:
         symptom = exhaustion.diagnose_kill(subject.launch, subject)
+    if symptom.cause == "oversized-request":  # freeing what others hold would not have made room for it
+        least_bytes = _OVERSIZED_SHARE * (symptom.bytes or 0)
+        causes = [one for one in causes if one.cause in _IMMEDIATE_CAUSES or (one.bytes or 0) >= least_bytes]
     if not causes:
         costs = itertools.chain(long_batch.diagnose_unexplained_death(subject), _training_costs(subject, death.device))
         causes = [result for result in costs if isinstance(result, Finding)][:1]

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from oomwise._sizes import format_size
+from oomwise.diagnose.allocation import SMALLER_STEP
 
 _SMALLEST_SHARE = 0.1
+_ROLES_WITH_REMEDIES = ("activations", "optimizer state")
 _FRUGAL_OPTIMIZER = re.compile(r"8bit|4bit|Adafactor|SGD", re.IGNORECASE)
 
 
@@ -22,6 +24,8 @@ def remedies(roles: Mapping[str, int], setup: Setup) -> str:
     least_bytes = _SMALLEST_SHARE * sum(roles.values())
     largest_first = sorted(roles.items(), key=lambda entry: -entry[1])
     lines = [line for role, size in largest_first if size >= least_bytes for line in _for_role(role, size, setup)]
+    if not lines and not any(roles.get(role, 0) > least_bytes for role in _ROLES_WITH_REMEDIES):
+        return SMALLER_STEP
     return "\n".join(lines) or "# The usual savings are all in use: shorten the inputs, or use a larger device."
 
 

@@ -111,9 +111,7 @@ class Subject:
             return None
         # Where the launcher saw a rank killed, it ended the others itself.
         killed = self.launch.killed_ranks()
-        if (self.rank is not None and killed and self.process.header.pid not in killed) or (
-            self.was_restarted and not killed
-        ):
+        if self.process.header.pid not in killed and (killed or self.was_restarted):
             return None
         phase = self.process.last(Phase)
         name, location = (phase.name, phase.location) if phase and not ended else (None, None)

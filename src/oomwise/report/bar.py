@@ -10,6 +10,7 @@ from oomwise._sizes import format_size
 _WIDEST_CELLS = 60
 _NARROWEST_CELLS = 10
 _CAPTION_COLUMNS = 34
+_ROUNDING_SHARE = 1e-6
 _GAP = "   "
 
 
@@ -37,7 +38,7 @@ def split_device(figures: Mapping[str, int | None], capacity: int) -> dict[_Part
     sizes = {part: size for part, size in known.items() if size is not None}
     if not sizes:
         return {}
-    if (rest := capacity - sum(sizes.values())) > 0:
+    if (rest := capacity - sum(sizes.values())) > capacity * _ROUNDING_SHARE:
         is_complete = all(part in sizes for part in (_LIVE, _SPARE, _FREE))
         sizes[_REST if is_complete else _REST._replace(name="not stated")] = rest
     if _FREE in sizes:

@@ -154,7 +154,7 @@ def _finding(
         holder=variable,
         location=batch.location,
         step=(batch.step or None) if batch.evaluation else batch.index,
-        summary=f"{when} is {ratio:.1f} times the usual size.",
+        summary=f"{when} is {ratio:,.1f} times the usual size.",
         evidence=[f"`{variable}` has shape {describe_shape(shape)}; the usual shape is {describe_shape(usual)}."],
         fix=_CURES + _fix(variable, _caps(name, shape, usual, ordinary)),
     )

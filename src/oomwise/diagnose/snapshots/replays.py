@@ -91,7 +91,7 @@ def _remarks(replayer: Replayer, outcome: Outcome, ranked: list[Outcome], snapsh
         why = "the snapshot does not record its settings" if snapshot.settings is None else "settings may have changed"
         yield f"These are estimates: the model departs from the trace at event {departed_at + 1:,}, and {why}."
     if outcome.capacity is None:
-        yield "A snapshot does not record the device's size. Pass --capacity to see what fits."
+        yield "A snapshot does not record the device's size. `oomwise replay --capacity` tells what fits."
     elif outcome.capacity == workload.capacity:
         yield f"The capacity of {format_mib(outcome.capacity)} is what the allocator could have when it hit its limit."
     if workload.refusals and any(one.fits for one in (outcome, *ranked)):

@@ -11,9 +11,12 @@ Point = tuple[float, int | None]
 
 @dataclass
 class Line:
+    """It `is_stepped` if each point is the highest since the one before."""
+
     label: str
     points: list[Point]
     is_faint: bool = False
+    is_stepped: bool = False
 
 
 @dataclass

@@ -4,20 +4,23 @@ from collections.abc import Iterator
 
 from oomwise.diagnose.attempts import Attempt
 from oomwise.diagnose.falls import fell_first, find_falls
-from oomwise.diagnose.findings import Report
+from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.subject import Subject
-from oomwise.evidence.records import HOST, Exit, Inventory, Sample, Workers
+from oomwise.evidence.records import HOST, Exit, Inventory, Model, Sample, Workers
 from oomwise.report.html.pictures import PROCESSES, Size, Table
 
 _MOST_ROWS = 2048
 
+# Each finding, with a process that has it.
+Owned = list[tuple[Finding, Subject | None]]
 
-def tabulate_processes(attempts: list[Attempt], report: Report) -> Iterator[Table]:
+
+def tabulate_processes(attempts: list[Attempt], findings: Owned) -> Iterator[Table]:
     subjects = [subject for attempt in reversed(attempts) for subject in attempt.subjects]
     if not subjects:
         return
     yield from _inventory(subjects[0])
-    yield _trainers(attempts, subjects, report)
+    yield _trainers(attempts, subjects, findings)
     yield from _fullest_moment(next((one for one in subjects if one.death), subjects[0]))
 
 
@@ -38,13 +41,13 @@ def _device_peak(subject: Subject) -> int:
     return max(map(subject.peak, subject.accelerators), default=0)
 
 
-def _trainers(attempts: list[Attempt], subjects: list[Subject], report: Report) -> Table:
+def _trainers(attempts: list[Attempt], subjects: list[Subject], findings: Owned) -> Table:
     """The suspects first."""
     host_scale, device_scale = max(one.peak(HOST) for one in subjects), max(map(_device_peak, subjects))
-    named = [(number, set(finding.ranks or ())) for number, finding in enumerate(report.findings, 1)]
     rows: list[dict[str, str | Size]] = []
     for number, attempt in reversed(list(enumerate(attempts, 1))):
         endings = _endings(attempt)
+        named = [(at, set(one.ranks or ())) for at, (one, owner) in enumerate(findings, 1) if owner in attempt.subjects]
         rows += [
             {
                 "Attempt": str(number) if len(attempts) > 1 else "",
@@ -88,7 +91,8 @@ def _fullest_moment(subject: Subject) -> Iterator[Table]:
     for process in subject.launch.processes:
         name = "trainer" if process.header.rank is None else f"rank {process.header.rank}"
         roles |= {pid: f"worker of {name}" for record in process.all(Workers) for pid in record.pids}
-        roles[process.header.pid] = name
+        if process.header.rank is not None or process.all(Model):
+            roles[process.header.pid] = name
     scale = max(one.resident for one in sweep.processes)
     rows: list[list[str | Size]] = [
         [roles.get(one.pid, "other"), str(one.pid), *("" if size is None else Size(size, scale) for size in one[1:])]

@@ -27,13 +27,14 @@ def draw_recording(attempts: list[Attempt], report: Report) -> Pictures:
     for number, finding in enumerate(report.findings, 1):
         pictures.places[number] = recorded.place_of(finding) or Place(SPLIT)
     batches = (recorded.subject_of(finding) for finding in report.findings if finding.cause == "long-batch")
-    if subject := next(batches, None) or recorded.lead:
+    trainers = (one for attempt in reversed(attempts) for one in attempt.subjects if one.steps or one.passes)
+    if subject := next(batches, None) or next(trainers, None):
         scatter = _scatter(subject)
         if isinstance(scatter, str):
             pictures.absent[SCATTER] = scatter
         else:
             pictures.scatter = scatter
-    pictures.tables += tabulate_processes(attempts, report)
+    pictures.tables += tabulate_processes(attempts, [(one, recorded.subject_of(one)) for one in report.findings])
     return pictures
 
 

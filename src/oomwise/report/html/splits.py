@@ -7,6 +7,7 @@ from oomwise.diagnose.profiles import Profile
 from oomwise.report.bar import split_device
 from oomwise.report.html.pictures import Part, Split
 
+_ON_A_DEVICE = "temporaries, and activations beyond the first step's"
 _MOST_HOLDERS = 10
 _SMALLEST_SHARE = 0.001
 
@@ -31,7 +32,7 @@ def split_peak(profile: Profile, report: Report) -> Split:
     ]
     rest_bytes = peak_bytes - sum(part.bytes for part in parts)
     if rest_bytes > 0:
-        rest = "Python, libraries, temporaries and freed heap" if profile.where == "host" else "temporaries"
+        rest = "Python, libraries, temporaries and freed heap" if profile.where == "host" else _ON_A_DEVICE
         parts.append(Part(f"the rest: {rest}" if profile.is_searched else "not searched", rest_bytes, is_unused=True))
     holders = [
         Part(path, size_bytes, findings=_findings_naming(path, profile.where, report))

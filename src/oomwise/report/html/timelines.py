@@ -14,7 +14,6 @@ from oomwise.evidence.records import HOST, Block, Exit, Failure, Inventory, Leve
 from oomwise.report.html.pictures import TIMELINE, Line, Mark, Panel, Place, Point, Timeline
 
 _MOST_RANKS, _MOST_NODES = 4, 4
-_PHASE_MARKS = {"save": "save", "load": "load"}
 _CHECKPOINT_CAUSES = ("retained-checkpoint", "resume-peak")
 _BEGINS_AT_ITS_STEP = ("long-batch", "leak", "retained-graph", "trial-leak", "reference-cycle", "grad-in-eval")
 
@@ -39,6 +38,8 @@ class RecordedTimeline:
         narrators = [one for one in self._shown if one.rank == ranks[0]]
         self.timeline.steps = sorted((self._x(block.time), block.last) for one in narrators for block in one.steps)
         marks = [mark for one in self._shown for mark in self._marks(one, one in narrators)]
+        for attempt in attempts:  # often one rank saves for all
+            marks += next(filter(None, (self._phase_marks(one, "save") for one in attempt.subjects)), [])
         starts = (min(one.process.header.time for one in each.subjects) for each in attempts[1:] if each.subjects)
         marks += [Mark("restart", self._x(time), f"attempt {number}") for number, time in enumerate(starts, 2)]
         self.timeline.marks = sorted(marks, key=lambda mark: mark.x)
@@ -53,10 +54,10 @@ class RecordedTimeline:
             devices = sorted({device for one in subjects for device in one.accelerators})
             for device in devices:
                 name = (f"rank {rank} " if len(ranks) > 1 else "") + (f"{device} " if len(devices) > 1 else "")
-                lines.append(Line(f"{name}peak", self._levels(subjects, device, "peak")))
+                lines.append(Line(f"{name}peak", self._levels(subjects, device, "peak"), is_stepped=True))
                 if rank == ranks[0]:
                     lines.append(Line(f"{name}between steps", self._levels(subjects, device, "floor"), is_faint=True))
-                    lines.append(Line(f"{name}reserved", self._levels(subjects, device, "reserved"), is_faint=True))
+                    lines.append(Line(f"{name}reserved", self._levels(subjects, device, "reserved"), True, True))
                 limits += [known.capacity for one in subjects if (known := one.device(device)) and known.capacity]
         if any(size for line in lines for _, size in line.points):
             subject = next(one for one in self._shown if one.accelerators)
@@ -82,7 +83,9 @@ class RecordedTimeline:
                 f"rank {rank}" if rank is not None else "trainer",
             )
             if HOST in subjects[0].devices:
-                lines.append(Line(f"{name} peak", self._levels(subjects, HOST, "peak"), is_faint=rank != ranks[0]))
+                lines.append(
+                    Line(f"{name} peak", self._levels(subjects, HOST, "peak"), rank != ranks[0], is_stepped=True)
+                )
             if HOST in subjects[0].devices and rank == ranks[0]:
                 lines.append(Line(f"{name} between steps", self._levels(subjects, HOST, "floor"), is_faint=True))
         sample = (self.lead.launch if self.lead else self._launches[-1]).last(Sample) if self._launches else None
@@ -113,10 +116,7 @@ class RecordedTimeline:
             yield Mark("rescue", self._x(time), f"{whose}rescued in {count(rescue.parts, 'part')}")
         if not is_narrator:
             return
-        for phase in process.all(Phase):
-            if phase.name in _PHASE_MARKS:
-                time = phase.time or _time_of_step(subject, phase.step)
-                yield Mark(phase.name, self._x(time), f"{phase.name} at {phase.location or 'an unknown line'}")
+        yield from self._phase_marks(subject, "load")
         for block in {block.step: block for block in reversed(subject.passes)}.values() if subject.steps else ():
             began = [one.time for one in process.all(Phase) if one.name == "evaluation" and one.step == block.step]
             yield Mark(
@@ -126,6 +126,12 @@ class RecordedTimeline:
             yield Mark("trial", self._x(trial.time or _time_of_step(subject, trial.step)), f"trial {trial.number}")
         for workers in process.all(Workers):
             yield Mark("workers start", self._x(workers.time), f"{count(len(workers.pids), 'worker')} started")
+
+    def _phase_marks(self, subject: Subject, name: str) -> list[Mark]:
+        phases = [phase for phase in subject.process.all(Phase) if phase.name == name]
+        times = (phase.time or _time_of_step(subject, phase.step) for phase in phases)
+        labels = (f"{name} at {phase.location or 'an unknown line'}" for phase in phases)
+        return [Mark(name, self._x(time), label) for time, label in zip(times, labels, strict=True)]
 
     def subject_of(self, finding: Finding) -> Subject | None:
         """The latest process that can have had it; one that died, if there is one."""

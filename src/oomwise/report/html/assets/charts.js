@@ -6,6 +6,7 @@
   const FONT = "12px system-ui, sans-serif";
   // A limit this many times the peak would flatten the picture, so it is named and not drawn.
   const FARTHEST_LIMIT = 3;
+  const WIDEN_GAPS = 2; // uPlot's mode that keeps a line broken across the points of the other lines
   const MARKS = {
     "out of memory": ["✖", "red"], rescue: ["✚", "green"], restart: ["↻", "ink"], load: ["▲", "c3"],
     save: ["▼", "c3"], evaluation: ["◆", "c6"], trial: ["■", "c4"], "workers start": ["●", "c5"],
@@ -156,7 +157,8 @@
       });
       const stepLabels = (_, ticks) => ticks.map((x) => (stepAt(x) ? `step ${number(stepAt(x))}` : ""));
       const xAxis = { space: 100, incrs: isTime ? TIME_TICKS : COUNT_TICKS, size: 26 };
-      const data = uPlot.join(panel.lines.map(({ points }) => [points.map((at) => at[0]), points.map((at) => at[1])]));
+      const columns = panel.lines.map(({ points }) => [points.map((at) => at[0]), points.map((at) => at[1])]);
+      const data = uPlot.join(columns, columns.map(() => [WIDEN_GAPS, WIDEN_GAPS]));
       const chart = new uPlot({
         width: holder.clientWidth,
         height: timeline.panels.length > 1 ? 250 : 300,
@@ -175,8 +177,9 @@
         series: [{}, ...panel.lines.map((line, at) => ({
           label: line.label,
           stroke: () => colour(`c${at % 7}`),
+          paths: line.is_stepped ? uPlot.paths.stepped({ align: -1 }) : undefined,
           width: line.is_faint ? 1.25 : 2,
-          points: { show: line.points.length < 40, size: 5, fill: () => colour(`c${at % 7}`) },
+          points: { show: line.points.length < 6, size: 5, fill: () => colour(`c${at % 7}`) },
           value: (_, __, series, row) => (row == null ? "" : size(line.points[lastBefore(line.points, data[0][row])]?.[1])),
         }))],
         cursor: {
