@@ -1,7 +1,9 @@
-"""A million real steps with seeded spikes: the recording's size, the spikes kept, and the time to explain it."""
+"""A million real steps with seeded spikes: the recording's size, the spikes kept, the time to its verdict and page."""
 
 import json
 import random
+import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,6 +39,21 @@ def kept_spikes(folder):
     return steps
 
 
+def seconds_to_open(page_file):
+    """From the request until every chart is drawn, in a new tab of a running browser."""
+    from playwright.sync_api import sync_playwright
+
+    times_s = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for _ in range(5):
+            page, began = browser.new_page(offline=True), time.perf_counter()
+            page.goto(page_file.as_uri())
+            page.wait_for_selector("body[data-drawn]")
+            times_s.append(time.perf_counter() - began)
+    return statistics.median(times_s)
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         subprocess.run([*OOMWISE, "run", "--out", name, __file__, "train"], capture_output=True, check=True)
@@ -47,6 +64,10 @@ def main():
         print(f"Recording: {sum(file.stat().st_size for file in Path(name).iterdir()) / 1e6:.1f} MB")
         print(f"Spikes kept: {len(kept_spikes(Path(name)) & set(SPIKES))} of {len(SPIKES)}")
         print(f"Explained in {explain_s:.2f} s")
+        page_file, began = Path(name, "report.html"), time.perf_counter()
+        subprocess.run([*OOMWISE, "explain", "--html", page_file, name], capture_output=True, check=True)
+        print(f"Page of {page_file.stat().st_size / 1e6:.1f} MB written in {time.perf_counter() - began:.2f} s")
+        print(f"Page opened in {seconds_to_open(page_file):.2f} s")
 
 
 if __name__ == "__main__":

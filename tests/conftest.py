@@ -1,7 +1,9 @@
 import collections
+import importlib.metadata
 
 import hypothesis
 import pytest
+from packaging.version import Version
 
 pytest.register_assert_rewrite("harness")
 
@@ -26,6 +28,19 @@ def pytest_collection_modifyitems(config, items):
         (left_out if is_variant and not config.getoption("variants") else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    for mark in item.iter_markers("needs"):
+        for library, oldest in mark.kwargs.items():
+            try:
+                is_usable = Version(importlib.metadata.version(library)) >= Version(oldest)
+            except importlib.metadata.PackageNotFoundError:
+                is_usable = False
+            if not is_usable:
+                pytest.skip(f"needs {library} {oldest} or later")
 
 
 @pytest.fixture

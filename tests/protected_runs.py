@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import importlib
 import os
 import random
 import tempfile
 from dataclasses import dataclass
 
+import pytest
 import torch
 import transformers
 from guard_harness import Cap
@@ -27,19 +29,34 @@ class Comparison:
     expected_logs: dict
 
 
+@contextlib.contextmanager
+def in_a_new_folder():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patches:
+        patches.chdir(folder)
+        yield
+
+
+def sentence_parts(name):
+    """`losses` or `modules`, which have moved."""
+    try:
+        return importlib.import_module(f"sentence_transformers.sentence_transformer.{name}")
+    except ModuleNotFoundError:
+        return importlib.import_module(f"sentence_transformers.{name.replace('modules', 'models')}")
+
+
 def compare(training, share):
     """`training(prepare)` gives the model, and a function that trains it and returns what was logged."""
 
     def run(prepare, cap):
         transformers.set_seed(0)
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        with in_a_new_folder():
             model, train = training(prepare)
             before = weights(model)
             with cap:
                 logs = train()
         return weights(model) - before, logs
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with in_a_new_folder():
         training(lambda trainer: trainer)  # imports draw random numbers
     expected, expected_logs = run(lambda trainer: trainer, free := Cap())
     found, logs = run(oomwise.protect, cap := Cap(share * free.peak_bytes))
@@ -170,19 +187,19 @@ def dpo(prepare):
 
 def sentence_model():
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
+    modules = sentence_parts("modules")
     transformers.BertModel(bert_config()).save_pretrained("base")
     tokenizer().save_pretrained("base")
-    return SentenceTransformer(modules=[Transformer("base"), Pooling(16)], device="cpu")
+    return SentenceTransformer(modules=[modules.Transformer("base"), modules.Pooling(16)], device="cpu")
 
 
 def sentence_objectives(prepare):
     """One loss couples its rows, and the other has weights of its own."""
     from datasets import Dataset
     from sentence_transformers import SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-    from sentence_transformers.sentence_transformer import losses
 
+    losses = sentence_parts("losses")
     model = sentence_model()
     pairs = Dataset.from_list([{"a": text(), "b": text(), "label": row % 3} for row in range(8)])
     objectives = {"near": losses.MultipleNegativesRankingLoss(model), "kind": losses.SoftmaxLoss(model, 16, 3)}
@@ -197,8 +214,8 @@ def sentence_objectives(prepare):
 
 def sentence_fit(prepare):
     from sentence_transformers import InputExample
-    from sentence_transformers.sentence_transformer import losses
 
+    losses = sentence_parts("losses")
     model = prepare(sentence_model())
     examples = [InputExample(texts=[text(), text()], label=row / 8) for row in range(8)]
     loader = torch.utils.data.DataLoader(examples, batch_size=4)

@@ -150,10 +150,6 @@ def test_ranks_that_share_a_card_are_told_from_strangers(project, other_card, ca
     assert (finding["cause"], finding["rank"]) == (cause, 0)
 
 
-def on_gpu(test):
-    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")(test))
-
-
 GPU_LOOP = """
 import torch
 torch.manual_seed(0)
@@ -173,7 +169,7 @@ for step in range(STEPS):
 """
 
 
-@on_gpu
+@pytest.mark.gpu
 def test_cuda_is_not_started_early_and_the_jobs_counters_are_its_own(project):
     result = project.run(GPU_LOOP.replace("STEPS", "10"))
 
@@ -181,7 +177,7 @@ def test_cuda_is_not_started_early_and_the_jobs_counters_are_its_own(project):
     assert result.report["devices"]["0"]["peak_allocated"] == int(result.stdout.split()[-1])
 
 
-@on_gpu
+@pytest.mark.gpu
 def test_a_cuda_oom_names_its_holder_and_keeps_a_trace(project):
     result = project.run(GPU_LOOP.replace("STEPS", "100"), "--trace", expect=1)
 

@@ -150,6 +150,7 @@ def test_expandable_segments_map_pages_and_fill_holes():
         "max_split_size_mb",
     ],
 )
+@pytest.mark.needs(torch="2.13")
 def test_settings_are_accepted_and_refused_as_pytorch_does(conf):
     def is_accepted(parse):
         try:

@@ -157,12 +157,12 @@ def test_sentence_transformers_trainer_takes_them_and_fit_refuses(tmp_path, monk
     import protected_runs
     import sentence_transformers as st
     from datasets import Dataset
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     monkeypatch.chdir(tmp_path)
     model, texts = protected_runs.sentence_model(), {name: [protected_runs.text() for _ in range(24)] for name in "ab"}
     lengths = {name: [len(text.split()) for text in column] for name, column in texts.items()}
-    sampler, loss, shapes = oomwise.BudgetSampler(lengths, 600), MultipleNegativesRankingLoss(model), []
+    sampler, shapes = oomwise.BudgetSampler(lengths, 600), []
+    loss = protected_runs.sentence_parts("losses").MultipleNegativesRankingLoss(model)
     loss.register_forward_pre_hook(lambda _, given: shapes.append([one["input_ids"].numel() for one in given[0]]))
     arguments = st.SentenceTransformerTrainingArguments(
         **protected_runs.ARGUMENTS | {"max_steps": -1, "num_train_epochs": 1}

@@ -71,7 +71,7 @@ def saved_on_cuda(state, path):
         for name in source.namelist():
             target.writestr(name, source.read(name).replace(b"X\x03\x00\x00\x00cpu", b"X\x06\x00\x00\x00cuda:0"))
     with pytest.raises(RuntimeError, match="CUDA"):
-        torch.load(path)
+        torch.load(path, weights_only=False)
 
 
 def without_ties(state):
@@ -187,6 +187,7 @@ def test_optimizer_state_that_nobody_takes_is_a_warning(tmp_path):
     assert rest["optimizer"]["state"][0]["exp_avg"].any()
 
 
+@pytest.mark.needs(torch="2.6")
 def test_code_in_a_file_runs_only_when_asked(tmp_path):
     path, model = tmp_path / "file", training()["model"]
     with pytest.warns(UserWarning, match="argparse.Namespace"):
@@ -269,6 +270,7 @@ def test_weights_that_transformers_renames_as_it_saves(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.needs(torch="2.5")
 def test_loading_hooks_run_and_what_no_module_loads_is_an_error(tmp_path):
     old, model = nn.utils.weight_norm(nn.Linear(2, 2)), nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
     generators = [torch.Generator().manual_seed(seed) for seed in (1, 2)]

@@ -8,7 +8,7 @@ from made_up import GIB, Node
 LOOP = with_prelude("""
     kept = []
     for step in range(50):
-        kept.append(train_step().detach() * torch.ones(2**19))
+        kept.append(torch.full((2**19,), train_step().item()))
     """)
 
 
@@ -19,7 +19,7 @@ def compare(project, before, after):
 
 
 def test_it_shows_that_a_fix_worked(project):
-    before, after = project.run(LOOP), project.run(LOOP.replace(" * torch.ones(2**19)", ".item()"))
+    before, after = project.run(LOOP), project.run(LOOP.replace("2**19", "1"))
 
     changes = compare(project, before.folder, after.folder)
     text = project.oomwise("compare", before.folder, after.folder).stdout

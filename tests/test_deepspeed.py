@@ -1,6 +1,5 @@
 """ZeRO with offloading, on DeepSpeed's CPU accelerator. `make test-deepspeed` installs it."""
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -8,7 +7,7 @@ import sys
 import pytest
 from harness import MIB, TORCHRUN
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+pytestmark = pytest.mark.needs(deepspeed="0.20")
 
 WEIGHTS_BYTES = 12 * 2048 * 2049 * 4
 SCRIPT = """
@@ -16,11 +15,13 @@ import os, torch, deepspeed
 from torch import nn
 torch.manual_seed(0)
 model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(12)))
+model[:FROZEN].requires_grad_(False)
 offload = {"device": "cpu", "pin_memory": True}
 zero = {"stage": STAGE, "offload_optimizer": offload, "reduce_bucket_size": 2**22, "allgather_bucket_size": 2**22}
 zero |= {"offload_param": offload} if zero["stage"] == 3 else {}
 config = {"train_micro_batch_size_per_gpu": 4, "optimizer": {"type": "AdamW"}, "zero_optimization": zero}
-engine, *_ = deepspeed.initialize(model=model, config=config)
+trained = [weight for weight in model.parameters() if weight.requires_grad]
+engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
 resumes = os.path.exists("saved")
 if resumes:
     engine.load_checkpoint("saved")
@@ -41,9 +42,12 @@ VARIABLES = {
 }
 
 
-def run(project, source, *flags, ranks=2, **options):
-    command = ("--", *TORCHRUN[:-1], f"--nproc-per-node={ranks}", "train.py")
-    return project.run(source, *flags, command=command, env=VARIABLES, timeout=600, **options)
+def script(stage, frozen_layers=0):
+    return SCRIPT.replace("STAGE", str(stage)).replace("FROZEN", str(frozen_layers))
+
+
+def run(project, source, *flags, **options):
+    return project.run(source, *flags, command=("--", *TORCHRUN, "train.py"), env=VARIABLES, timeout=600, **options)
 
 
 def losses(result):
@@ -52,7 +56,7 @@ def losses(result):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_offloaded_and_pinned_memory_is_added_up_over_the_ranks(project, stage):
-    fresh, resumed = (run(project, SCRIPT.replace("STAGE", str(stage))) for _ in range(2))
+    fresh, resumed = (run(project, script(stage)) for _ in range(2))
 
     roles = fresh.report["devices"]["cpu"]["roles"]
     assert fresh.causes == [] and "finished after 3 steps" in fresh.report["outcome"]
@@ -63,21 +67,17 @@ def test_offloaded_and_pinned_memory_is_added_up_over_the_ranks(project, stage):
 
 
 def test_a_resume_that_the_host_cannot_hold_fits_once_its_files_are_mapped(project):
-    source = SCRIPT.replace("STAGE", "2")
-    fresh = run(project, source, ranks=3)  # with fewer ranks than saved it, each reads every partition
-    limit = f"--host-limit={fresh.peak_bytes}"
+    source = script(2, frozen_layers=10)  # every rank reads the frozen weights too
+    fresh = run(project, source)
     plain = run(project, source)
+    limit = f"--host-limit={plain.peak_bytes - plain.finding['bytes'] // 2}"
     shutil.copytree(fresh.folder, project.folder / "run-3")
 
     killed = run(project, source, limit, expect=137)
     fix = killed.finding["fix"].replace("...", '"saved"')
     cured = run(project, project.paste(fix, over="engine.load_checkpoint"), limit)
 
-    print(
-        *(f"{one.peak_bytes / MIB:.0f} MiB" for one in (fresh, plain, cured)),
-        plain.stderr[-1500:],
-        killed.stderr[-1500:],
-    )
+    print("Fresh, resumed, mapped:", *(f"{one.peak_bytes / MIB:.0f} MiB" for one in (fresh, plain, cured)))
     assert plain.causes == ["resume-peak"] and (killed.causes[0], killed.finding["ranks"]) == ("resume-peak", [0, 1])
     assert any("the fresh run before it" in line for line in killed.finding["evidence"])
     assert "is offloaded state" in killed.notes

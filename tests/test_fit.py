@@ -15,6 +15,8 @@ from oomwise.diagnose.remedies import Setup, remedies
 from oomwise.evidence.cards import find_card
 from oomwise.rehearse.fit.workspaces import reduction_bytes
 
+pytestmark = pytest.mark.needs(torch="2.7")
+
 GIB = 1024 * MIB
 CUBLAS_BYTES = 8_519_680
 START = "import sys, torch\nfrom torch import nn\n"

@@ -89,7 +89,10 @@ def test_a_long_pair_in_sentence_transformers(project):
     result = project.run(f"""{LLAMA}
 from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
-from sentence_transformers.sentence_transformer import losses, modules
+try:
+    from sentence_transformers.sentence_transformer import losses, modules
+except ImportError:
+    from sentence_transformers import losses, models as modules
 from transformers import BertConfig, BertModel
 BertModel(BertConfig(vocab_size=10, hidden_size=64, num_hidden_layers=2, num_attention_heads=4)).save_pretrained("base")
 word_tokenizer().save_pretrained("base")

@@ -559,7 +559,6 @@ def test_a_real_allocator_failure_is_survived_and_diagnosed(project):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("separable", [None, False])
 def test_a_real_cuda_oom(separable):
     model = Language(depth=8).cuda()

@@ -78,7 +78,7 @@ except Exception as error:
     ending = type(error).__name__, str(error), time.monotonic() - began
 next_step = error_of(step(ddp, guarded(ddp), batches), expected)
 
-from torch.distributed.fsdp import fully_shard
+from torch.distributed._composable.fsdp import fully_shard  # where old versions have it too
 try:
     oomwise.Guard(fully_shard(nn.Linear(4, 4)))
 except oomwise.OomwiseError as error:

@@ -116,7 +116,8 @@ def test_each_ending_is_named(fresh, work, error, message):
     assert type(raised.value).__name__ == error
 
 
-def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project):
+@both_ways
+def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project, fresh):
     script = with_prelude("""
         import optuna, oomwise, psutil
         torch.set_num_threads(2)
@@ -131,9 +132,10 @@ def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project):
                     kept.append(torch.ones(2**21, device="cuda"))
             return len(kept)
         study = optuna.create_study()
-        study.optimize(oomwise.isolated(objective), n_trials=3, catch=oomwise.TrialOutOfMemory)
-        print([trial.value for trial in study.trials], len(kept), psutil.Process().children())
-    """)
+        study.optimize(oomwise.isolated(objective, fresh=FRESH), n_trials=3, catch=oomwise.TrialOutOfMemory)
+        trials = [one for one in psutil.Process().children(True) if "oomwise" not in " ".join(one.cmdline())]
+        print([trial.value for trial in study.trials], len(kept), trials)
+    """).replace("FRESH", str(fresh))
 
     done = project.call([sys.executable, project.write(script)])
 
@@ -202,7 +204,6 @@ def test_a_parent_that_has_used_cuda_does_not_fork(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_trials_use_the_gpu_after_the_parent_has():
     values = torch.ones(3, device="cuda")
 

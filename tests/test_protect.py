@@ -24,8 +24,10 @@ SPLIT, RECOMPUTED, EVALUATED = "rows into", "recomputed activations", "an evalua
     [
         (protected_runs.tagger, 0.2, [SPLIT, EVALUATED]),
         (protected_runs.sft, 0.45, [SPLIT, EVALUATED]),
-        (protected_runs.packed_sft, 0.7, [SPLIT]),
-        (protected_runs.flattened_sft, 0.7, [RECOMPUTED, "only one row"]),
+        pytest.param(protected_runs.packed_sft, 0.7, [SPLIT], marks=pytest.mark.needs(trl="1.0")),
+        pytest.param(
+            protected_runs.flattened_sft, 0.7, [RECOMPUTED, "only one row"], marks=pytest.mark.needs(trl="1.0")
+        ),
         (protected_runs.dpo, 0.85, [RECOMPUTED, "DPOTrainer pairs"]),
         (protected_runs.sentence_objectives, 0.6, [SPLIT, RECOMPUTED]),
         (protected_runs.sentence_fit, 0.6, [SPLIT, RECOMPUTED]),
@@ -99,8 +101,8 @@ def test_the_flag_rescues_a_long_batch_and_the_verdict_still_names_it(project):
 lengths = [1500 if row == 37 else 16 for row in range(64)]
 data = [dict(input_ids=(ids := torch.randint(3, 100, (length,)).tolist()), labels=ids) for length in lengths]
 from transformers import DataCollatorForSeq2Seq
-arguments = TrainingArguments(num_train_epochs=1, per_device_train_batch_size=4, train_sampling_strategy="sequential",
-                              save_strategy="no", use_cpu=True, **QUIET)
+arguments = TrainingArguments(num_train_epochs=1, per_device_train_batch_size=4, save_strategy="no", **QUIET)
+Trainer._get_train_sampler = lambda *_: range(64)
 Trainer(llama(2000), arguments, DataCollatorForSeq2Seq(word_tokenizer()), data).train()
 """
     result = project.run(source, "--protect", "--simulate-gpu", "120MiB")

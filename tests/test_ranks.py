@@ -20,8 +20,8 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.needs(torch="2.6")
 def test_two_nodes_under_fsdp2_share_a_folder_and_one_rank_runs_out_first(project):
-    pytest.importorskip("torch.distributed.fsdp._fully_shard")
     project.write("""
         import torch, torch.distributed as dist
         from torch import nn

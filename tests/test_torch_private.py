@@ -82,6 +82,7 @@ def test_a_modules_registries():
     assert set(torch_private.MODULE_REGISTRIES) <= set(vars(model))
 
 
+@pytest.mark.needs(torch="2.6")
 def test_saved_values_are_seen_until_backward_frees_them():
     output = torch.ones(5, requires_grad=True).exp()
 
@@ -115,7 +116,7 @@ def test_worker_pids():
     assert torch_private.worker_pids(iter(torch.utils.data.DataLoader(range(2)))) == []
 
 
-@pytest.mark.parametrize("backend", [torch.cuda, torch.xpu])
+@pytest.mark.parametrize("backend", [torch.cuda, pytest.param(torch.xpu, marks=pytest.mark.needs(torch="2.13"))])
 def test_the_allocators_functions_exist(backend):
     history = getattr(backend.memory, "_record_memory_history_impl", backend.memory._record_memory_history)
 
@@ -172,6 +173,7 @@ def test_wrapped_factories_keep_default_devices_and_torchscript():
         assert torch.nn.Linear(1, 1).to(0).weight.is_cuda
 
 
+@pytest.mark.needs(torch="2.6")
 def test_the_compiler_is_off_only_during_a_rehearsal():
     graphs = []
     compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
@@ -248,6 +250,7 @@ def test_what_reads_a_checkpoint_and_starts_workers():
     assert f"self.{torch_private.STARTS_WORKERS}()" in inspect.getsource(torch.utils.data.DataLoader)
 
 
+@pytest.mark.needs(torch="2.13")
 def test_allocator_settings_are_set_only_where_there_are_none():
     assert torch_private.set_allocator_settings("expandable_segments:False")
     assert not torch_private.set_allocator_settings("expandable_segments:True")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from oomwise._errors import OomwiseError
 from oomwise.boot import FRAMEWORKS, LOGGERS_VARIABLE, job_variables
 from oomwise.boot.imports import expect, when_imported
+from oomwise.boot.versions import PROBE, require_version
 from oomwise.diagnose.findings import Report
 from oomwise.evidence.lineage import link_resumes
 from oomwise.evidence.reader import RecordingReader
@@ -53,6 +54,7 @@ class Watch:
 
     def _attach(self, _: object) -> None:
         if self._running is not None and self._probe is None:
+            require_version(PROBE)
             integrations = importlib.import_module("oomwise.integrations")
             self._probe = integrations.attach(str(self.folder), self._launch_id, self._trace, self._to_loggers)
 

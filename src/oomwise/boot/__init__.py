@@ -4,6 +4,7 @@ import importlib
 import os
 
 from oomwise.boot.imports import expect, when_imported
+from oomwise.boot.versions import PROBE, require_version
 
 FOLDER_VARIABLE = "OOMWISE_RECORDING"
 LAUNCH_VARIABLE = "OOMWISE_LAUNCH"
@@ -54,19 +55,20 @@ def arm() -> None:
     if plan := os.environ.get(FIT_VARIABLE):
         importlib.import_module("oomwise.rehearse.start").arm(plan)
     elif folder and launch_id:
-        for name in FRAMEWORKS:  # any of them may be what imports torch
+        capacity, protects = os.environ.get(SIMULATE_VARIABLE), bool(os.environ.get(PROTECT_VARIABLE))
+        for name in [*FRAMEWORKS, *(PROTECTED if protects else ())]:  # any of them may be what imports torch
             expect(name)
+        when_imported("torch", lambda _: _start_parts(folder, launch_id, options, capacity, protects))
+
+
+def _start_parts(folder: str, launch_id: str, options: tuple[bool, bool], capacity: str | None, protects: bool) -> None:
+    require_version(PROBE)  # the other parts are built on it
+    when_imported(
+        "torch", lambda _: importlib.import_module("oomwise.integrations").attach(folder, launch_id, *options)
+    )
+    if capacity:
         when_imported(
-            "torch", lambda _: importlib.import_module("oomwise.integrations").attach(folder, launch_id, *options)
+            "torch", lambda _: importlib.import_module("oomwise.rehearse.simulation").simulating(int(capacity))
         )
-        if capacity := os.environ.get(SIMULATE_VARIABLE):
-            when_imported(
-                "torch",
-                lambda _: importlib.import_module("oomwise.rehearse.simulation").simulating(int(capacity)),
-            )
-        if os.environ.get(PROTECT_VARIABLE):
-            for name in PROTECTED:
-                expect(name)
-            when_imported(
-                "torch", lambda _: importlib.import_module("oomwise.integrations.protect").protect_everything()
-            )
+    if protects:
+        when_imported("torch", lambda _: importlib.import_module("oomwise.integrations.protect").protect_everything())

@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from oomwise._errors import OomwiseError
+
 Callback = Callable[[ModuleType], object]
 
 
@@ -56,8 +58,11 @@ def _call(callback: Callback, module: ModuleType) -> None:
     try:
         callback(module)
     except Exception as error:
+        problem = (
+            f"warning: {error}" if isinstance(error, OomwiseError) else f"cannot watch {module.__name__} ({error!r})"
+        )
         with contextlib.suppress(Exception):
-            sys.stderr.write(f"oomwise: cannot watch {module.__name__} ({error!r}); the job goes on\n")
+            sys.stderr.write(f"oomwise: {problem}; the job goes on\n")
 
 
 def when_imported(name: str, callback: Callback) -> None:

@@ -96,5 +96,7 @@ def caveats(launch: LaunchLog, subjects: list[Subject]) -> Iterator[str]:
             yield f"oomwise rescued {count(rescue.number, 'batch')}{whose} from running out of memory."
         elif failures and subject.death is None:
             yield f"The job survived {count(len(failures), 'failed allocation')}, the first at {failures[0].location}."
-        if failures and failures[-1].snapshot:
-            yield f"The allocator's snapshot at the failure is {failures[-1].snapshot}, in the recording's folder."
+    last_failures = (subject.process.last(Failure) for subject in subjects)
+    if snapshots := [failure.snapshot for failure in last_failures if failure and failure.snapshot]:
+        beside = f", beside those of {count(len(snapshots) - 1, 'other process')}" * (len(snapshots) > 1)
+        yield f"The allocator's snapshot at the failure is {snapshots[0]}, in the recording's folder{beside}."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,9 @@ class Plan(NamedTuple):
     folder: str
     steps: int | None
     card: Card
+
+    def result_path(self) -> Path:
+        return Path(self.folder, RESULT_PATTERN.replace("*", str(os.getpid())))
 
 
 @dataclass(slots=True)

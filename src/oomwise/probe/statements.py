@@ -77,6 +77,9 @@ def call_arguments(frame: FrameType, names: tuple[str, ...]) -> dict[str, str]:
     calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)] if statement else []
     end = _end_of_instruction(frame.f_code, frame.f_lasti)
     call = next((call for call in calls if (call.end_lineno, call.end_col_offset) == end), None)
+    if end is None:  # with no columns to go by, only a call without a rival will do
+        candidates = [call for call in calls if call.args or call.keywords]
+        call = candidates[0] if len(candidates) == 1 else None
     if call is None:
         return {}
     passed = [*zip(names, call.args, strict=False), *((keyword.arg, keyword.value) for keyword in call.keywords)]

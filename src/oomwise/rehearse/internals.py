@@ -10,7 +10,6 @@ import torch
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oomwise._errors import OomwiseError
 from oomwise.boot.imports import when_imported
 from oomwise.probe import torch_private
 from oomwise.rehearse.patches import Function, Patches
@@ -19,7 +18,6 @@ CUDA_INITIALISER = "_lazy_init"
 CUDA_SNAPSHOT_FUNCTIONS = ("_snapshot", "_dump_snapshot", "_record_memory_history")
 
 _C: Any = torch._C
-_OLDEST_TORCH = (2, 7)
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -27,11 +25,6 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the compiler is off, and the guard against it would import it
-
-
-def require_version() -> None:
-    if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
-        raise OomwiseError(f"a rehearsal needs torch 2.7 or later, and this is {torch.__version__}: upgrade it")
 
 
 def schema_of(op: Any) -> Any:
@@ -91,7 +84,10 @@ def turn_compiler_off(patches: Patches) -> None:
         if patches.are_on:
             patches.set(frames, "_stance", frames.DynamoStance("force_eager"))
 
-    when_imported("torch._dynamo.eval_frame", run_eagerly)
+    if hasattr(torch.compiler, "set_stance"):
+        when_imported("torch._dynamo.eval_frame", run_eagerly)
+    else:  # before 2.6, when its import also refused our stand-ins for streams
+        patches.enter(importlib.import_module("torch._dynamo.config").patch(disable=True))
 
 
 def autocast_ops(device_type: str) -> set[str]:

@@ -1,5 +1,6 @@
 """Replaces attributes for a while."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -23,6 +24,10 @@ class Patches:
     def __init__(self) -> None:
         self.are_on = True
         self._replaced: list[tuple[object, str, object, object]] = []
+        self._contexts = contextlib.ExitStack()
+
+    def enter(self, context: contextlib.AbstractContextManager[object]) -> None:
+        self._contexts.enter_context(context)
 
     def set(self, owner: object, name: str, value: object) -> None:
         self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), value))
@@ -47,6 +52,7 @@ class Patches:
     def undo(self) -> None:
         """A wrapper that someone has wrapped in turn stays, and from now on only passes calls on."""
         self.are_on = False
+        self._contexts.close()
         while self._replaced:
             owner, name, original, value = self._replaced.pop()
             if vars(owner).get(name) is value:

@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 
 from oomwise._errors import OomwiseError
+from oomwise.boot.versions import SIMULATION, require_version
 from oomwise.evidence.cards import Card
 from oomwise.evidence.records import SIMULATED
 from oomwise.probe import accelerators, hooks
@@ -19,7 +20,7 @@ def simulating(capacity_bytes: int) -> ExitStack:
     """On from now, until the result is closed. A generator would close itself halfway through Python's exit."""
     if accelerators.simulated.device is not None:
         raise OomwiseError("a simulated GPU is already on: use either --simulate-gpu or one `with simulated_gpu()`")
-    internals.require_version()
+    require_version(SIMULATION)
     hooks.install()  # first, so that the probe sees a model after it has been put on the device
     device, patches = SimulatedDevice(capacity_bytes), Patches()
     mode = Computing(device)
@@ -27,6 +28,7 @@ def simulating(capacity_bytes: int) -> ExitStack:
     with ExitStack() as stack:
         stack.callback(patches.undo)
         stack.callback(setattr, accelerators.simulated, "device", None)
+        internals.turn_compiler_off(patches)
         placement.install(patches)
         adoption.follow_calls(patches)
         adoption.follow_set_up(patches)
@@ -34,7 +36,6 @@ def simulating(capacity_bytes: int) -> ExitStack:
         cuda_api.install_counters(patches, device)
         cuda_api.install_distributed(patches)
         accelerators.simulated.device = device
-        internals.turn_compiler_off(patches)
         stack.enter_context(mode)
         return stack.pop_all()
 

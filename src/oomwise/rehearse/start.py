@@ -7,9 +7,11 @@ import sys
 import traceback
 from types import ModuleType
 
+from oomwise._errors import OomwiseError
 from oomwise.boot.imports import when_imported
+from oomwise.boot.versions import FIT, require_version
 from oomwise.evidence.cards import Card
-from oomwise.evidence.rehearsal import Plan
+from oomwise.evidence.rehearsal import Plan, Rehearsal
 from oomwise.rehearse.fit.files import FileGuard
 
 
@@ -21,7 +23,11 @@ def arm(plan_text: str) -> None:
 
     def begin(_: ModuleType) -> None:
         try:
+            require_version(FIT)
             importlib.import_module("oomwise.rehearse.fit.session").Session(plan, files).begin()
+        except OomwiseError as error:
+            Rehearsal(ending="refused", problem=str(error)).save(plan.result_path())
+            os._exit(1)
         except Exception:  # going on would train for real
             traceback.print_exc()
             sys.stderr.flush()

@@ -45,10 +45,20 @@ class Job:
     @classmethod
     def program(cls, command: list[str]) -> "Job":
         if shutil.which(command[0]):
-            return cls(os.path.basename(command[0]), command)
+            return cls(_program_name(command), command)
         if command[0].endswith(".py"):
             return cls.script(command[0], command[1:])
         raise OomwiseError(f"cannot run {command[0]}: it is not on PATH, or not executable")
+
+
+def _program_name(command: list[str]) -> str:
+    program = os.path.basename(command[0])
+    match command[1:] if program.startswith("python") else []:
+        case ["-m", module, *_]:
+            return module
+        case [script, *_] if script.endswith(".py"):
+            return os.path.basename(script)
+    return program
 
 
 def _python() -> str:

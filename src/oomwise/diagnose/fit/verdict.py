@@ -64,6 +64,8 @@ def judge(rehearsal: Rehearsal, program: str, card: Card | None, context_bytes: 
 
 
 def _refuse_if_incomplete(rehearsal: Rehearsal, program: str) -> None:
+    if rehearsal.ending == "refused":
+        raise OomwiseError(rehearsal.problem)
     if rehearsal.ending == "unmodelled":
         raise OomwiseError(f"cannot tell: {rehearsal.problem}; try `oomwise run --simulate-gpu`, which computes it")
     if rehearsal.ending == "failed":

@@ -89,12 +89,17 @@ def _above_training(subject: Subject, load: Checkpoint, device: str) -> int:
 
 
 def _above_fresh_run(subject: Subject, load: Checkpoint, device: str) -> int:
-    """The fresh run shows what training needs, also where this one ended first. A kept checkpoint has its own rule."""
+    """The fresh run shows what training needs, also where this one ended first. Kept weights have their own rule."""
     fresh_bytes, peak_bytes = subject.fresh_peak(device), footprint(device, load.peak.get(device))
-    if fresh_bytes is None or load.step or load.holders or not load.resumes_optimizer:
+    if fresh_bytes is None or load.step or not load.resumes_optimizer:
         return 0
-    is_the_peak = peak_bytes >= highest(device, subject.steps)
-    return min(load.loaded_bytes[device], peak_bytes - fresh_bytes) if is_the_peak else 0
+    if load.holders:  # the entries that are not weights may be what left no room for the first step
+        death = subject.death
+        is_still_held = death and (death.device, death.steps_done) == (device, 0) and death.needed_bytes >= peak_bytes
+        counts = is_still_held and not subject.matters(device, load.retained.get(device, 0))
+    else:
+        counts = peak_bytes >= highest(device, subject.steps)
+    return min(load.loaded_bytes[device], peak_bytes - fresh_bytes) if counts else 0
 
 
 def _finding(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from oomwise._errors import OomwiseError
 from oomwise.boot import PROTECTED
 from oomwise.boot.imports import when_imported
+from oomwise.boot.versions import PROTECTION, require_version
 from oomwise.integrations.protect import allocators, marks, plain_loop, trials, workers
 
 T = TypeVar("T")
@@ -60,4 +61,9 @@ def _patch_torch() -> None:
 
 @functools.cache
 def _patch(module: ModuleType) -> None:
+    try:
+        require_version(PROTECTION, module.__name__.partition(".")[0])
+    except OomwiseError:
+        plain_loop.notice.is_due = False  # the refusal says why nothing is protected
+        raise
     _integration(module.__name__).install(module.Trainer)

@@ -81,7 +81,7 @@ class Child:
     def _watch(self, _: object) -> None:
         events = importlib.import_module("oomwise.probe.events")
         importlib.import_module("oomwise.probe.hooks").install()
-        self._probe = events.Probe(self._folder, LAUNCH_ID, False)
+        self._probe = events.Probe(self._folder, LAUNCH_ID, trace=False, to_loggers=False)
         events.state.probes = [*events.state.probes, self._probe]
 
     def _stop_watching(self, error: BaseException | None) -> bool:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/accel")
 _OPENMP = re.compile(r"/\S*/lib[gi]?omp[^/\s]*\.so\S*$", re.MULTILINE)
+_OMP_PAUSE = "omp_pause_resource_all"
 _PR_SET_PDEATHSIG, _OMP_PAUSE_SOFT = 1, 1
 
 
@@ -46,12 +47,27 @@ def fork(task: Callable[[], object]) -> BaseProcess:
     return process
 
 
+def would_hang_after_fork() -> bool:
+    """Older wheels of torch bring a GNU OpenMP that cannot stop its threads."""
+    torch = sys.modules.get("torch")
+    runtimes = (runtime for path, runtime in _openmp_runtimes().items() if "/torch/lib/libgomp" in path)
+    return bool(torch and torch.get_num_threads() > 1) and not all(hasattr(one, _OMP_PAUSE) for one in runtimes)
+
+
 def _stop_openmp_threads() -> None:
     """A child would wait for ever for the threads of a pool that it has only the memory of. They restart on demand."""
+    for runtime in _openmp_runtimes().values():
+        if hasattr(runtime, _OMP_PAUSE):
+            getattr(runtime, _OMP_PAUSE)(_OMP_PAUSE_SOFT)
+
+
+def _openmp_runtimes() -> dict[str, ctypes.CDLL]:
+    runtimes = {}
     with contextlib.suppress(OSError):
         for path in set(_OPENMP.findall(Path("/proc/self/maps").read_text(errors="replace"))):
-            with contextlib.suppress(OSError, AttributeError):
-                ctypes.CDLL(path).omp_pause_resource_all(_OMP_PAUSE_SOFT)
+            with contextlib.suppress(OSError):
+                runtimes[path] = ctypes.CDLL(path)
+    return runtimes
 
 
 def _run(task: Callable[[], object], parent_pid: int) -> None:

@@ -47,7 +47,8 @@ def isolated(function: Callable[P, R], *, fresh: bool | None = None) -> Callable
     @functools.wraps(function)
     def call_in_a_process(*args: P.args, **kwargs: P.kwargs) -> R:
         # multiprocessing does not let a pool's worker fork.
-        is_fresh = current_process().daemon or (not forking.can_use_devices_after_fork() if fresh is None else fresh)
+        cannot_fork = current_process().daemon or forking.would_hang_after_fork()
+        is_fresh = cannot_fork or (not forking.can_use_devices_after_fork() if fresh is None else fresh)
         with tempfile.TemporaryDirectory(prefix="oomwise-trial-") as folder:
             result: R = _Trial(functools.partial(function, *args, **kwargs), folder).run(is_fresh)
             return result

@@ -1,9 +1,11 @@
 """Turns calls, results and errors into bytes and back."""
 
 import io
+import marshal
 import pickle
 import traceback
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +23,8 @@ def dumps(value: object, number_of: Callable[[object], object], going_home: bool
             return number_of(one)
 
         def reducer_override(self, one: Any) -> Any:
+            if type(one) is CodeType:  # cloudpickle would drop its file's name, which tracebacks and findings need
+                return marshal.loads, (marshal.dumps(one),)
             if (
                 going_home
                 and isinstance(one, type)

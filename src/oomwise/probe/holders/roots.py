@@ -45,7 +45,7 @@ def _is_dunder(name: object) -> bool:
 
 def variable_roots(frames: list[FrameType]) -> Iterator[list[Root]]:
     """Scope by scope from the outside in. Inner frames come and go, and a holder must keep its name all the same."""
-    yield list(_user_globals())
+    yield [*_user_globals(), *_homeless_globals(frames)]
     for frame in frames:
         yield [(Node(label, scope), value) for label, value, scope in named_variables(frame)]
     # These come last, so that they are charged only with what forgetting them would free.
@@ -61,6 +61,18 @@ def _user_globals() -> Iterator[Root]:
         for name, value in namespace.items():
             if not _is_dunder(name) and name not in not_the_users:
                 yield Node(prefix + name, Scope(name, module_file(module), in_notebook=bool(not_the_users))), value
+
+
+def _homeless_globals(frames: list[FrameType]) -> Iterator[Root]:
+    """A script's function that was pickled into this process has globals that belong to no module."""
+    seen = {id(getattr(sys.modules.get("__main__"), "__dict__", None))}
+    for frame in frames:
+        namespace = frame.f_globals
+        if id(namespace) not in seen and type(namespace) is dict and namespace.get("__name__") == "__main__":
+            seen.add(id(namespace))
+            for name, value in namespace.copy().items():
+                if not _is_dunder(name):
+                    yield Node(name, Scope(name, frame.f_code.co_filename)), value
 
 
 def library_roots(kind_of: Callable[[object], Kind]) -> Iterator[Root]:

@@ -5,12 +5,11 @@ import multiprocessing.util
 import os
 import sys
 import traceback
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from oomwise.evidence.rehearsal import RESULT_PATTERN, Plan, Rehearsal
+from oomwise.evidence.rehearsal import Plan, Rehearsal
 from oomwise.probe.user_code import user_location
 from oomwise.rehearse import cuda_api, internals
 from oomwise.rehearse.adoption import Adoption
@@ -35,7 +34,6 @@ class Session:
         self._patches = Patches()
 
     def begin(self) -> None:
-        internals.require_version()
         plan, patches, ledger = self._plan, self._patches, self._ledger
         mode = ShapeOnly(ledger, plan.card, self._give_up)
         placement = Placement(mode, always_claims_cuda=True)
@@ -69,7 +67,7 @@ class Session:
         if len(self._ledger.indices_named) > 1:
             self._ledger.note_feature("several GPUs")
         self._rehearsal.guesses = list(reads.guesses)
-        self._rehearsal.save(Path(self._plan.folder, RESULT_PATTERN.replace("*", str(os.getpid()))))
+        self._rehearsal.save(self._plan.result_path())
 
     def _end(self, ending: str) -> NoReturn:
         """At once, since a `finally` or an exit handler is where scripts save their weights."""
