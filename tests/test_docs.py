@@ -60,7 +60,7 @@ def test_each_command_succeeds(project, page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if can_run(line)]
     for name, text in {"train.py": SCRIPT, "fixed.py": SCRIPT, "train.log": message()}.items():
         project.write(text, name)
-    traces.dump(project.folder, traces.fragmented())
+    traces.dump(project.folder, traces.fragmented().snapshot())
     shutil.copytree(ROOT / "examples", project.folder / "examples")
     for folder in [".oomwise/earlier", *(name for name in ("before", "after") if f"--out {name}" not in str(lines))]:
         node = Node(project.folder / folder)

@@ -53,6 +53,7 @@ def guarded_step(fault, reentrant, accumulates, most_rows=99, batch=BATCH, depth
     return max(error_of(gradients(model), expected), error_of(loss, expected_loss))
 
 
+@pytest.mark.variant(after=4)
 @pytest.mark.parametrize("accumulates", [False, True])
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_an_oom_at_every_operator(reentrant, accumulates):
@@ -83,6 +84,7 @@ def test_several_ooms_anywhere_in_a_rescue():
     assert max(guarded_step(fault, True, True, most_rows=4) for fault in faults) < 1e-5
 
 
+@pytest.mark.variant(after=4)
 @pytest.mark.parametrize("separable", [None, False])
 @pytest.mark.parametrize(("reentrant", "accumulates"), [(None, False), (None, True), (False, True), (True, True)])
 def test_caps_from_a_quarter_of_the_peak(reentrant, accumulates, separable):

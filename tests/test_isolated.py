@@ -77,6 +77,7 @@ def search(function, **options):
     return [(one.state, one.params, one.value, one.user_attrs, one.intermediate_values) for one in study.trials]
 
 
+@pytest.mark.variant(after=3)
 @both_ways
 @pytest.mark.parametrize("has_database", [False, True])
 def test_a_study_is_the_same_as_without(fresh, has_database, tmp_path):
@@ -116,6 +117,7 @@ def test_each_ending_is_named(fresh, work, error, message):
     assert type(raised.value).__name__ == error
 
 
+@pytest.mark.variant(after=1)
 @both_ways
 def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project, fresh):
     script = with_prelude("""

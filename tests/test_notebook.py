@@ -54,9 +54,8 @@ def test_loaded_after_the_crash_it_names_what_holds_memory_and_clears_it(noteboo
     notebook.run("embeddings = torch.ones(25 * 2**20)\nembeddings")
     notebook.run("torch.ones(30 * 2**20)")
     notebook.run(CRASH, fails_with="RuntimeError")
-    notebook.run("%load_ext oomwise")
 
-    shown = notebook.run("%oomwise")
+    shown = notebook.run("%load_ext oomwise\n%oomwise")
     before, cleared, after = (
         " ".join(shown["text/plain"].split()),
         notebook.text("%oomwise clear"),

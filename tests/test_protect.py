@@ -16,6 +16,7 @@ from test_frameworks import LLAMA
 import oomwise
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+PACKING = [pytest.mark.variant, pytest.mark.needs(trl="1.0")]
 SPLIT, RECOMPUTED, EVALUATED = "rows into", "recomputed activations", "an evaluation batch ran out of memory"
 
 
@@ -24,10 +25,8 @@ SPLIT, RECOMPUTED, EVALUATED = "rows into", "recomputed activations", "an evalua
     [
         (protected_runs.tagger, 0.2, [SPLIT, EVALUATED]),
         (protected_runs.sft, 0.45, [SPLIT, EVALUATED]),
-        pytest.param(protected_runs.packed_sft, 0.7, [SPLIT], marks=pytest.mark.needs(trl="1.0")),
-        pytest.param(
-            protected_runs.flattened_sft, 0.7, [RECOMPUTED, "only one row"], marks=pytest.mark.needs(trl="1.0")
-        ),
+        pytest.param(protected_runs.packed_sft, 0.7, [SPLIT], marks=PACKING),
+        pytest.param(protected_runs.flattened_sft, 0.7, [RECOMPUTED, "only one row"], marks=PACKING),
         (protected_runs.dpo, 0.85, [RECOMPUTED, "DPOTrainer pairs"]),
         (protected_runs.sentence_objectives, 0.6, [SPLIT, RECOMPUTED]),
         (protected_runs.sentence_fit, 0.6, [SPLIT, RECOMPUTED]),

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import time
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -16,12 +17,15 @@ from oomwise.diagnose.findings import Report
 from oomwise.evidence.lineage import link_resumes
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import Recording
+from oomwise.evidence.records import Sample
 from oomwise.supervise.folders import new_launch_id, prepare_folder
 from oomwise.supervise.monitor import take_write_failure
 from oomwise.supervise.sidecar import Sidecar
 
 if TYPE_CHECKING:
     from oomwise.probe.events import Probe
+
+_FIRST_SAMPLE_WAIT_S, _POLL_S = 5.0, 0.05
 
 
 class Watch:
@@ -76,11 +80,20 @@ class Watch:
                 os.environ[name] = value
 
     def _recording(self) -> Recording:
-        recording = RecordingReader(self.folder, self._launch_id).refresh()
+        reader, deadline = RecordingReader(self.folder, self._launch_id), time.monotonic() + _FIRST_SAMPLE_WAIT_S
+        recording = reader.refresh()
+        while self._is_first_sample_due(recording) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+            recording = reader.refresh()
         for launch in recording.launches.values():
             launch.running, launch.cut_short = self._running is not None, self._cut_short
         link_resumes(recording, is_whole_folder=False)
         return recording
+
+    def _is_first_sample_due(self, recording: Recording) -> bool:
+        """It has the host's limit, and a notebook may ask before the sidecar has started."""
+        is_sampling = self._running is not None and self._running[0].is_alive
+        return is_sampling and not any(launch.last(Sample) for launch in recording.launches.values())
 
     def report(self) -> Report:
         from oomwise.diagnose.verdict import diagnose

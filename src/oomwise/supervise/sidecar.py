@@ -33,6 +33,10 @@ class Sidecar:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._close_in_child)
 
+    @property
+    def is_alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def _close_in_child(self) -> None:
         """A forked child must let go of the pipe, or the sidecar would not see the job die."""
         if self._process is not None and self._process.stdin is not None:
