@@ -40,7 +40,9 @@ def copy_to_cluster(original, cluster):
 
 def measure(*arguments):
     began = time.perf_counter()
-    with subprocess.Popen([*OOMWISE, "explain", "--json", *arguments], stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(
+        [*OOMWISE, "explain", "--json", *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as child:
         report = json.load(child.stdout)
         _, _, usage = os.wait4(child.pid, 0)
     (finding,) = report["findings"]

@@ -134,6 +134,7 @@ def test_thinning_a_large_recording_keeps_its_verdict_and_its_records(tmp_path, 
     whole = oomwise.explain(tmp_path)
 
     monkeypatch.setattr(thinning, "_MOST_BYTES_READ_WHOLE", 100_000)
+    monkeypatch.setattr(thinning, "_BYTES_READ_THINNED", 100_000)
     thinned = oomwise.explain(tmp_path)
 
     assert "The recording is large" in thinned.notes[0] and thinned.devices == whole.devices

@@ -1,14 +1,17 @@
 """`oomwise explain`"""
 
+import gc
 import json
 import os
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
 
 from oomwise._errors import say
+from oomwise._gc import collector_paused
 from oomwise.cli.paths import ANY_PATH
 from oomwise.cli.progress import showing_progress
 
@@ -40,9 +43,10 @@ def explain(as_json: bool, html: str | None, follow: bool, everything: bool, sou
         _follow(Path(source), as_json)
     elif is_typed:
         say(f"paste the error, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'} on a new line")
-    with showing_progress(not is_typed):
+    with showing_progress(not is_typed), collector_paused() if os.path.isdir(source) else nullcontext():
         case = open_case(source)
         pictures = None if html is None else case.draw()
+        gc.freeze()  # the command is about to end, and a collection would go through all that it read
     if as_json:
         click.echo(json.dumps(case.report.to_dict(), indent=2))
     else:

@@ -68,8 +68,38 @@ def _parser(hint: Any) -> _Parser:
         return _expect(hint)
     if hint is float:
         return _expect(float, int)
-    parsers = {name: _parser(field) for name, field in typing.get_type_hints(hint).items()}
-    if dataclasses.is_dataclass(hint):
-        build: Any = hint
-        return lambda value: build(**{name: parsers[name](item) for name, item in value.items() if name in parsers})
-    return lambda value: hint(*(parse(item) for parse, item in zip(parsers.values(), value, strict=False)))
+    return _dataclass_parser(hint) if dataclasses.is_dataclass(hint) else _tuple_parser(hint)
+
+
+def _plain_types(hint: Any) -> set[type]:
+    """The types of the values that pass as they are. Most do, and a call for each would double the time to read."""
+    options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
+    return {option for option in options if option in (int, float, str, bool, types.NoneType)}
+
+
+def _dataclass_parser(build: Any) -> _Parser:
+    fields = [(name, _plain_types(hint), _parser(hint)) for name, hint in typing.get_type_hints(build).items()]
+
+    def parse(value: dict[str, Any]) -> Any:
+        if type(value) is not dict:
+            raise TypeError("expected dict")
+        stated = {}
+        for name, plain, parse_field in fields:
+            if name in value:
+                item = value[name]
+                stated[name] = item if type(item) in plain else parse_field(item)
+        return build(**stated)
+
+    return parse
+
+
+def _tuple_parser(build: Any) -> _Parser:
+    hints = typing.get_type_hints(build).values()
+    parsers, plain = list(map(_parser, hints)), set.intersection(*map(_plain_types, hints))
+
+    def parse(value: list[Any]) -> Any:
+        if len(value) == len(parsers) and plain.issuperset(map(type, value)):
+            return build(*value)
+        return build(*(parse_item(item) for parse_item, item in zip(parsers, value, strict=False)))
+
+    return parse

@@ -50,7 +50,7 @@ class RecordingReader:
                 self.recording.damaged_records += 1
 
     def _take(self, line: bytes, cursor: _Cursor) -> None:
-        fields = json.loads(line)
+        fields = json.loads(line.decode())
         if not isinstance(fields, dict):
             raise ValueError("not a record")
         version = fields.get("format")
