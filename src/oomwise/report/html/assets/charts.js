@@ -69,11 +69,15 @@
     Object.assign(chart.ctx, { fillStyle: colour(name), font, textAlign, textBaseline: "bottom" }).fillText(text, x, y);
   }
 
-  function drawLimit(chart, limit) {
+  function drawLimit(chart, limit, pinned = []) {
     const { left, width } = chart.bbox;
     const y = chart.valToPos(limit, "y", true);
     stroke(chart, "red", [6, 4], [left, y], [left + width, y]);
-    write(chart, "red", `limit ${size(limit)}`, left + 4, y - 2, "left");
+    // The label moves right until no finding's pin covers it.
+    const [pinReach, labelWidth] = [16 * devicePixelRatio, 90 * devicePixelRatio];
+    const pins = pinned.map((x) => chart.valToPos(x, "x", true)).sort((a, b) => a - b);
+    const start = pins.reduce((x, pin) => (pin > x - pinReach && pin < x + labelWidth + pinReach ? pin + pinReach : x), left + 4);
+    write(chart, "red", `limit ${size(limit)}`, start, y - 2, "left");
   }
 
   function drawMarks(chart, hiddenKinds) {
@@ -192,7 +196,7 @@
         hooks: {
           draw: [(chart) => {
             chart.ctx.save();
-            if (drawsLimit) drawLimit(chart, panel.limit);
+            if (drawsLimit) drawLimit(chart, panel.limit, pins.map(([, x]) => x));
             drawMarks(chart, hiddenKinds);
             placePins(chart);
             chart.ctx.restore();
