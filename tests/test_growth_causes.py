@@ -302,7 +302,7 @@ main()
 
 @pytest.mark.parametrize(("kept", "where"), [("fit(fold)", "over"), ('{"fold": fold, "model": fit(fold)}', "after")])
 @pytest.mark.variant(after=1)
-@pytest.mark.xfail(version("torch").startswith("2.4."), reason="there the fix frees 74% of what was promised")
+@pytest.mark.xfail(version("torch").startswith("2.4."), reason="there the fix can free only 74% of the promise")
 def test_folds_that_keep_their_models(project, kept, where):
     faulty = project.run(FOLDS.replace("KEPT", kept))
 

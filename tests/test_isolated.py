@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import optuna
 import psutil
@@ -181,7 +182,9 @@ def test_settings_and_logging_reach_the_trial(fresh, capsys, monkeypatch):
     assert capsys.readouterr().err == "epoch 1\n"
 
 
-def test_the_parents_open_file_and_pool_work_in_a_fork(tmp_path):
+def test_the_parents_open_file_and_pool_work_in_a_fork(tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # with more, an older torch cannot be forked
     with open(tmp_path / "results", "w") as file, ThreadPoolExecutor(1) as pool:
         print(pool.submit(str, "header").result(), file=file)
         for row in range(2):
