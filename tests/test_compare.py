@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import traces
@@ -33,6 +34,43 @@ def test_it_shows_that_a_fix_worked(project):
     )
     assert [one["cause"] for one in changes["findings"]["gone"]] == ["leak"] and not changes["findings"]["new"]
     assert text.startswith("oomwise: the peak fell by") and "holder: kept" in text and "gone     leak" in text
+
+
+@pytest.mark.parametrize("stop", ["    if step == 11: break\n", "    if step == 1: typo\n"])
+@pytest.mark.variant(after=1)
+def test_a_run_that_stops_early_proves_no_fix(project, stop):
+    before = project.run(LOOP)
+    after = project.run(LOOP.rstrip() + "\n" + stop, expect=int("typo" in stop))
+
+    changes = compare(project, before.folder, after.folder)
+
+    assert changes["findings"]["gone"] == [] and "against 50 before" in changes["doubt"]
+    assert project.oomwise("compare", before.folder, after.folder).stdout.startswith("oomwise: cannot tell")
+
+
+def test_of_two_tries_in_one_folder_the_latest_counts(project):
+    project.write(LOOP + "torch.empty(2**42)", "train.py")
+    project.oomwise("run", "--out", "before", "train.py")
+    shutil.copytree(project.folder / "before", project.folder / "after")
+    project.write(LOOP.replace("2**19", "1"), "train.py")
+    project.oomwise("run", "--out", "after", "train.py")
+
+    changes = compare(project, "before", "after")
+
+    assert (changes["before"]["out_of_memory"], changes["after"]["out_of_memory"]) == (True, False)
+    assert "leak" in [one["cause"] for one in changes["findings"]["gone"]] and not changes["findings"]["remaining"]
+    assert changes["devices"]["cpu"]["floor"]["change"] == pytest.approx(-100 * MIB, rel=0.15)
+
+
+def test_a_container_and_its_items_are_one_holder(project):
+    for name, holder in (("old", "bank[*]"), ("new", "bank")):
+        node = Node(project.folder / name, name)
+        node.rank(None, leak=64 * MIB, device="cuda:0", holder=holder)
+        node.end()
+
+    holders = compare(project, "old", "new")["devices"]["0"]["holders"]
+
+    assert list(holders) == ["bank"] and holders["bank"]["change"] == 0
 
 
 def test_nodes_and_cards_may_differ_and_names_stay_text(project):

@@ -185,18 +185,26 @@ def test_in_a_notebook_the_frame_grows_to_fit(project, show):
     ("target", "words"),
     [
         ("log", "would overwrite"),
-        ("notes.txt", "would overwrite"),
+        ("index.html", "would overwrite"),
         (".", "a file's name"),
         ("no/page.html", "its folder"),
     ],
 )
 def test_a_bad_target_gets_one_line_and_costs_no_file(project, target, words):
-    files = [project.folder / project.write(message(), name) for name in ("log", "notes.txt")]
+    files = [project.folder / project.write(message(), name) for name in ("log", "index.html")]
 
     done = project.oomwise("explain", "--html", target, "log")
 
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and words in done.stderr
     assert [file.read_text() for file in files] == [message()] * 2
+
+
+def test_an_earlier_report_is_replaced(project):
+    for name in ("first", "second"):
+        project.write(message(), name)
+        assert project.oomwise("explain", "--html", "report", name).returncode == 0
+
+    assert "second</title>" in (project.folder / "report").read_text()
 
 
 @given(st.text(st.sampled_from("<>&\"'`/ab =")))

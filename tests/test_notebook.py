@@ -55,7 +55,7 @@ def test_loaded_after_the_crash_it_names_what_holds_memory_and_clears_it(noteboo
     notebook.run("torch.ones(30 * 2**20)")
     notebook.run(CRASH, fails_with="RuntimeError")
 
-    shown = notebook.run("%load_ext oomwise\n%oomwise")
+    shown = notebook.run("_ = 'mine'\n%load_ext oomwise\n%oomwise")
     before, cleared, after = (
         " ".join(shown["text/plain"].split()),
         notebook.text("%oomwise clear"),
@@ -68,7 +68,7 @@ def test_loaded_after_the_crash_it_names_what_holds_memory_and_clears_it(noteboo
     assert "<iframe" in shown["text/html"] and "What holds memory now" in shown["text/html"]
     assert int(re.search(r"freed (\d+) MiB", cleared)[1]) == pytest.approx(280, abs=8)
     assert "Held now (host): `embeddings` 100 MiB." in after and "%oomwise clear" not in after
-    assert notebook.text("int(embeddings.sum()) == len(embeddings)") == "True"
+    assert notebook.text("int(embeddings.sum()) == len(embeddings) and _ == 'mine'") == "True"
 
 
 def test_it_records_across_cells_and_leaves_torch_to_the_notebook(notebook):

@@ -49,6 +49,7 @@ def test_two_nodes_under_fsdp2_share_a_folder_and_one_rank_runs_out_first(projec
     assert "(2 ranks on 2 nodes)" in report["outcome"] and "Rank 0 died after it" in report["outcome"]
     by_cause = {one["cause"]: (one["rank"], one["ranks"], one["node"]) for one in report["findings"]}
     assert by_cause["long-batch"] == (1, [1], f"{host}/1") and by_cause["leak"] == (None, [0, 1], None)
+    assert "oversized-request" not in by_cause  # the long batch accounts for the request
     assert report["findings"][0]["cause"] == "long-batch"
     assert set(report["devices"]) == {f"{host}/0:cpu", f"{host}/1:cpu"}
     # Each rank has half of the two layers, and Adam keeps two tensors for each.
@@ -165,3 +166,36 @@ def test_a_resume_in_a_new_default_folder_finds_the_run_that_saved_its_checkpoin
 
     assert "the fresh run before it peaked at 2" in " ".join(resumed.stderr.split())
     assert "the fresh run before it peaked at 2" in " ".join(project.oomwise("explain", "--all").stdout.split())
+
+
+CHILDREN = """
+def work(rank):
+    os.environ["RANK"] = str(rank)
+    for step in range(3):
+        train_step()
+    if rank == 1:
+        FAULT
+if __name__ == "__main__":
+    START
+"""
+SPAWN = "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')"
+PROCESS = "child = torch.multiprocessing.Process(target=work, args=(1,)); child.start(); child.join(); sys.exit(1)"
+
+
+@pytest.mark.parametrize(
+    ("start", "fault", "words"),
+    [
+        (SPAWN, "torch.empty(2**42)", "Rank 1 failed first: it ran out of memory"),
+        (PROCESS, "torch.empty(2**42)", "failed with RuntimeError"),
+        (SPAWN, "{}['label']", "Rank 1 failed first: it raised KeyError"),
+    ],
+)
+@pytest.mark.variant(after=2)
+def test_an_error_outside_the_model_ends_a_child(project, start, fault, words):
+    source = with_prelude("import os, sys" + CHILDREN.replace("START", start).replace("FAULT", fault))
+
+    result = project.run(source, expect=1)
+
+    assert words in result.report["outcome"]
+    assert result.causes == ["oversized-request"] * ("empty" in fault)
+    assert "hooks.py" not in result.stderr or sys.version_info < (3, 11)

@@ -10,7 +10,7 @@ from oomwise.diagnose.findings import Report
 
 # Each kind of evidence imports its own readers, so that a paste does not wait for the supervisor's.
 if TYPE_CHECKING:
-    from oomwise.diagnose.profiles import Profiles
+    from oomwise.diagnose.comparison import Run
     from oomwise.evidence.logs.log import Log
     from oomwise.evidence.recording import Recording
     from oomwise.evidence.snapshots.schema import Snapshot
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 class Case(NamedTuple):
-    """A log has no `profile`, since it says nothing of the time before its error."""
+    """A log has no `run` to compare, since it says nothing of the time before its error."""
 
     report: Report
     draw: Callable[[], "Pictures"]
-    profile: Callable[[], "Profiles"] | None = None
+    run: Callable[[], "Run"] | None = None
 
 
 def open_case(path: str | None) -> Case:
@@ -54,7 +54,6 @@ def _read_recording(folder: str | None) -> "Recording":
 def case_of_recording(recording: "Recording") -> Case:
     from oomwise._gc import collector_paused
     from oomwise.diagnose.attempts import find_attempts
-    from oomwise.diagnose.profiles import profile_recording
     from oomwise.diagnose.verdict import diagnose_attempts
 
     with collector_paused():
@@ -66,10 +65,16 @@ def case_of_recording(recording: "Recording") -> Case:
 
         return draw_recording(attempts, report)
 
-    return Case(report, draw, lambda: profile_recording(attempts))
+    def run() -> "Run":
+        from oomwise.diagnose.comparison import latest_run
+
+        return latest_run(recording, attempts, report)
+
+    return Case(report, draw, run)
 
 
 def _case_of_snapshot(snapshot: "Snapshot") -> Case:
+    from oomwise.diagnose.comparison import Run
     from oomwise.diagnose.profiles import profile_snapshot
     from oomwise.diagnose.snapshots import explain_snapshot
 
@@ -81,7 +86,7 @@ def _case_of_snapshot(snapshot: "Snapshot") -> Case:
 
         return draw_snapshot(snapshot, report)
 
-    return Case(report, draw, lambda: profile_snapshot(report))
+    return Case(report, draw, lambda: Run(report, profile_snapshot(report)))
 
 
 def _case_of_log(log: "Log") -> Case:

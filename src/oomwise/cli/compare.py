@@ -22,10 +22,10 @@ def compare(as_json: bool, before: str, after: str) -> None:
     with showing_progress():
         for source in (before, after):
             case = open_case(source)
-            if case.profile is None:
+            if case.run is None:
                 raise OomwiseError(f"{source} is a log, with no levels to compare: pass a recording or a snapshot")
-            sides.append((case.report, case.profile()))
-    changes = comparison.compare(*sides[0], *sides[1])
+            sides.append(case.run())
+    changes = comparison.compare(*sides)
     if as_json:
         click.echo(json.dumps(changes, indent=2))
         return

@@ -1,44 +1,83 @@
 """What changed between two runs."""
 
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 from oomwise._errors import OomwiseError
+from oomwise.diagnose.attempts import Attempt
 from oomwise.diagnose.findings import Finding, Report
-from oomwise.diagnose.profiles import Profile, Profiles
-from oomwise.evidence.records import HOST
+from oomwise.diagnose.growth import is_part_of
+from oomwise.diagnose.profiles import Profile, Profiles, profile_recording
+from oomwise.diagnose.verdict import diagnose_attempts
+from oomwise.diagnose.wording import count
+from oomwise.evidence.recording import Recording
+from oomwise.evidence.records import HOST, Ending
 
 _FORMAT = 1
 
 
-def compare(before: Report, before_profiles: Profiles, after: Report, after_profiles: Profiles) -> dict[str, Any]:
+class Run(NamedTuple):
+    """A snapshot does not say how far its run got."""
+
+    report: Report
+    profiles: Profiles
+    steps: int | None = None
+    has_finished: bool = True
+    has_forerunners: bool = False
+
+
+def latest_run(recording: Recording, attempts: list[Attempt], report: Report) -> Run:
+    """A second try often goes into the folder of the first. A launcher's own restarts are one run."""
+    latest = [attempt for attempt in attempts if attempt.launches is attempts[-1].launches]
+    has_forerunners = len(latest) < len(attempts)
+    endings = [launch.last(Ending) for attempt in latest[-1:] for launch in attempt.launches]
+    return Run(
+        diagnose_attempts(recording, latest) if has_forerunners else report,
+        profile_recording(latest),
+        steps=max((subject.steps_done for attempt in latest for subject in attempt.subjects), default=0),
+        has_finished=all(ending and ending.exit_code == 0 for ending in endings),
+        has_forerunners=has_forerunners,
+    )
+
+
+def compare(before: Run, after: Run) -> dict[str, Any]:
     """The object that `compare --json` prints."""
-    pairs = _pair(before_profiles, after_profiles)
+    pairs = _pair(before.profiles, after.profiles)
     if not pairs:
         raise OomwiseError("the two runs have no device in common: compare runs on the same kind of device")
-    earlier, later = ({_identity(one): one for one in report.findings} for report in (before, after))
-    unpaired = [
-        f"Only the run {when} used this: {profile.label}."
-        for when, profiles, side in (("before", before_profiles, 0), ("after", after_profiles, 1))
-        for profile in profiles.values()
-        if not any(pair[side] is profile for pair in pairs.values())
-    ]
-    cut_short = [
-        f"The run {when} ran out of memory, so its figures are lower bounds."
-        for when, report in (("before", before), ("after", after))
-        if report.out_of_memory
-    ]
+    earlier, later = ({_identity(one): one for one in run.report.findings} for run in (before, after))
+    missing = [finding.to_dict() for key, finding in earlier.items() if key not in later]
+    doubt, notes = _doubt(before, after), list[str]()
+    for side, (when, run) in enumerate((("before", before), ("after", after))):
+        notes += [f"The run {when} ran out of memory, so its figures are lower bounds."] * run.report.out_of_memory
+        notes += [f"The run {when} is the latest in its folder; the others are left out."] * run.has_forerunners
+        unpaired = (one for one in run.profiles.values() if not any(pair[side] is one for pair in pairs.values()))
+        notes += [f"Only the run {when} has figures for this: {profile.label}." for profile in unpaired]
     return {
         "format": _FORMAT,
-        "before": {"out_of_memory": before.out_of_memory, "outcome": before.outcome},
-        "after": {"out_of_memory": after.out_of_memory, "outcome": after.outcome},
+        "before": {"out_of_memory": before.report.out_of_memory, "outcome": before.report.outcome},
+        "after": {"out_of_memory": after.report.out_of_memory, "outcome": after.report.outcome},
+        "doubt": doubt,
         "findings": {
-            "gone": [finding.to_dict() for key, finding in earlier.items() if key not in later],
+            "gone": [] if doubt else missing,
+            "untested": missing if doubt else [],
             "new": [finding.to_dict() for key, finding in later.items() if key not in earlier],
             "remaining": [finding.to_dict() for key, finding in later.items() if key in earlier],
         },
         "devices": {key: _compare_device(*pair) for key, pair in pairs.items()},
-        "notes": cut_short + unpaired,
+        "notes": notes,
     }
+
+
+def _doubt(before: Run, after: Run) -> str | None:
+    """A run that stops early uses less memory, fixed or not."""
+    if before.steps is None or after.steps is None:
+        return None
+    if after.steps < before.steps:
+        return f"the run after did {count(after.steps, 'step')}, against {before.steps:,} before"
+    if after.steps == before.steps and not after.has_finished:
+        return "the run after did not finish, and got no further than the run before"
+    return None
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
@@ -69,8 +108,17 @@ def _changes(before: dict[str, int], after: dict[str, int], are_known: tuple[boo
     return dict(sorted(changes.items(), key=lambda entry: -abs(entry[1]["change"] or 0)))
 
 
+def _by_outermost(holders: dict[str, int], others: dict[str, int]) -> dict[str, int]:
+    """One search may name a container where the other names its items."""
+    sizes = Counter[str]()
+    for path, size_bytes in holders.items():
+        sizes[next((other for other in others if is_part_of(path, other)), path)] += size_bytes
+    return dict(sizes)
+
+
 def _compare_device(before: Profile, after: Profile) -> dict[str, Any]:
     are_searched = before.is_searched, after.is_searched
+    holders = _by_outermost(before.holders, after.holders), _by_outermost(after.holders, before.holders)
     has_roles = before.is_searched and bool(before.roles), after.is_searched and bool(after.roles)
     return {
         "where": after.where,
@@ -79,5 +127,5 @@ def _compare_device(before: Profile, after: Profile) -> dict[str, Any]:
         "floor": _change(before.floor, after.floor),
         "growth_per_step": _change(before.growth_per_step, after.growth_per_step),
         "roles": _changes(before.roles, after.roles, has_roles),
-        "holders": _changes(before.holders, after.holders, are_searched),
+        "holders": _changes(*holders, are_searched),
     }

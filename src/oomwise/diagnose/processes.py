@@ -123,7 +123,8 @@ def _explain_death(subject: Subject, death: Death, findings: list[Finding]) -> l
         causes = [result for result in costs if isinstance(result, Finding)][:1]
         if symptom.cause in _OUTSIDE_CAUSES and symptom.cause != "oversized-request":
             causes.insert(0, symptom)
-    if not causes or (symptom.cause in _OUTSIDE_CAUSES and symptom not in causes):
+    is_accounted_for = symptom.cause == "oversized-request" and any(one.cause == "long-batch" for one in causes)
+    if not causes or (symptom.cause in _OUTSIDE_CAUSES and symptom not in causes and not is_accounted_for):
         causes.append(symptom)
     if death.steps_done <= _STEPS_AFTER_RESUME:
         fresh = checkpoints.fresh_run_evidence(subject, death.device)

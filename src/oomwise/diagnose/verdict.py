@@ -103,7 +103,8 @@ def _diagnose_launch(launch: LaunchLog, subjects: list[Subject]) -> Iterator[Cla
                 is_shared = result.cause == "host-killed" and len(dead) > 1
                 yield Claim(result, None if is_shared else subject, subject.node)
             else:
-                yield result
+                is_common = len(subject.peers) > 1 and all(result in results.get(id(one), ()) for one in subject.peers)
+                yield result if subject.rank is None or is_common else f"Rank {subject.rank}: {result}"
     if dead or any(subject.was_restarted for subject in subjects):
         return
     node = subjects[0].node if subjects else launch.header.node if launch.header else None

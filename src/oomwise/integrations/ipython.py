@@ -16,6 +16,7 @@ from oomwise.probe.events import Probe, notify
 from oomwise.probe.host_memory import HostMemory
 
 _LAST_ERROR_NAMES = ("last_type", "last_value", "last_traceback", "last_exc")
+_LAST_OUTPUT_NAMES = ("_", "__", "___")
 
 
 def note_failed_cell(probe: Probe, error: BaseException | None) -> None:
@@ -42,7 +43,14 @@ def clear_leftovers(shell: Any) -> dict[str, int]:
     before = _bytes_in_use()
     _forget_last_error(shell)
     if shell.displayhook.do_full_cache:
+        # The shell's flush also resets these names where they are the user's.
+        own = {
+            name: shell.user_ns[name]
+            for name in _LAST_OUTPUT_NAMES
+            if name in shell.user_ns and not any(shell.user_ns[name] is one for one in shell.user_ns["_oh"].values())
+        }
         shell.displayhook.flush()
+        shell.user_ns.update(own)
     # The shell also notes each output among the names that it hides from `%who`.
     for name in [name for name in shell.user_ns_hidden if name.strip("_0123456789") == "" and name.startswith("_")]:
         if shell.user_ns.get(name) is not shell.user_ns_hidden[name]:

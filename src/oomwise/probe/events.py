@@ -16,6 +16,7 @@ import torch
 from oomwise.evidence.records import FORMAT, Casualty
 from oomwise.evidence.writer import RecordWriter
 from oomwise.probe import torch_private
+from oomwise.probe.failures import as_oom
 from oomwise.probe.shield import Shield
 from oomwise.probe.tracker import Tracker
 
@@ -98,6 +99,17 @@ def close(probe: Probe, error: BaseException | None) -> None:
         if probe.tracker is not None or error is not None:
             notify("closing", error, only=probe)
         probe.tracker = None
+
+
+def child_failed(error: BaseException) -> None:
+    """`mp.spawn` catches a rank's error and exits in its handler, so that error is the one that counts."""
+    if isinstance(error, SystemExit):
+        if not error.code or error.__context__ is None:
+            return
+        error = error.__context__
+    for probe in state.probes:
+        if probe.tracker is not None or as_oom(error) is not None:
+            close(probe, error)
 
 
 def _close_all() -> None:

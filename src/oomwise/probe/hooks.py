@@ -7,6 +7,7 @@ any traceback that passes through.
 
 import functools
 import importlib
+import multiprocessing.process
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ import torch
 
 from oomwise.evidence.records import SIMULATED
 from oomwise.probe import accelerators, torch_private
-from oomwise.probe.events import notify, state
+from oomwise.probe.events import child_failed, notify, state
 from oomwise.probe.shield import Shield
 from oomwise.probe.tracker import Forward
 
@@ -33,9 +34,14 @@ def _hidden(function: F) -> F:
 
 
 @_hidden
-def _passing_through(error: BaseException) -> None:
+def _drop_our_frame(error: BaseException) -> None:
     if error.__traceback__ is not None:
         BaseException.with_traceback(error, error.__traceback__.tb_next)  # a frozen dataclass refuses assignment
+
+
+@_hidden
+def _passing_through(error: BaseException) -> None:
+    _drop_our_frame(error)
     notify("error_raised", error)
 
 
@@ -83,6 +89,20 @@ def _watch_backward(original: Function) -> Function:
                 state.in_backward = False
         notify("backward_ended")
         return result
+
+    return wrapper
+
+
+def _watch_child(original: Function) -> Function:
+    """An error that ends a child of multiprocessing never reaches `sys.last_value`."""
+
+    def wrapper(process: object) -> None:
+        try:
+            original(process)
+        except BaseException as error:
+            _drop_our_frame(error)
+            child_failed(error)
+            raise
 
     return wrapper
 
@@ -160,6 +180,7 @@ def install() -> None:
     )
     patch(torch.nn.Module, "__call__", _watch_forward)
     patch(torch.autograd, "backward", _watch_backward)
+    patch(multiprocessing.process.BaseProcess, "run", _watch_child)
     patch(torch.serialization, "load", watch_load, torch)
     patch(torch.serialization, "save", watch_save, torch)
     patch(

@@ -15,7 +15,7 @@ from oomwise.report.terminal import row
 
 _MOST_ROWS = 8
 _SMALLEST_SHARE = 0.02
-_FINDING_STYLES = {"gone": "green", "new": "red", "remaining": "yellow"}
+_FINDING_STYLES = {"gone": "green", "untested": "yellow", "new": "red", "remaining": "yellow"}
 
 Change = dict[str, int | None]
 
@@ -35,17 +35,22 @@ def _headline(comparison: dict[str, Any]) -> Text:
     died_before, dies_now = (comparison[when]["out_of_memory"] for when in ("before", "after"))
     if dies_now:
         return Text(f"it {'still' if died_before else 'now'} runs out of memory.", "bold red")
+    moved = [device for device in comparison["devices"].values() if _is_noticeable(device["peak"])]
+    device = max(moved, key=lambda one: _share(one["peak"]), default=None)
+    change = device["peak"]["change"] if device else 0
+    if comparison["doubt"] and (died_before or change <= 0):
+        return Text(f"cannot tell: {comparison['doubt']}.", "bold yellow")
     if died_before:
         return Text("the run after did not run out of memory.", "bold green")
-    moved = [device for device in comparison["devices"].values() if _is_noticeable(device["peak"])]
-    if not moved:
+    if device is None:
         return Text("the peak is about the same.", "bold")
-    device = max(moved, key=lambda one: abs(one["peak"]["change"]) / max(1, one["peak"]["before"]))
-    change, share = device["peak"]["change"], abs(device["peak"]["change"]) / max(1, device["peak"]["before"])
-    text = (
-        f"the peak {'rose' if change > 0 else 'fell'} by {format_size(abs(change))} ({share:.0%}, {device['where']})."
-    )
+    amount = f"{format_size(abs(change))} ({_share(device['peak']):.0%}, {device['where']})"
+    text = f"the peak {'rose' if change > 0 else 'fell'} by {amount}."
     return Text(printable(text), "bold yellow" if change > 0 else "bold green")
+
+
+def _share(change: Change) -> float:
+    return abs(change["change"] or 0) / max(1, change["before"] or 0)
 
 
 def _is_noticeable(change: Change, least_bytes: int = MIB) -> bool:

@@ -13,11 +13,13 @@ from oomwise.report.html.elements import markup, prose, tag
 from oomwise.report.html.pictures import SCATTER, SEGMENTS, SPLIT, TIMELINE, Pictures
 from oomwise.report.terminal import headline_of
 
+MAKER = '<meta name="generator" content="oomwise">'
 _PAGE = """\
 <!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
+{maker}
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; script-src {hash}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
@@ -45,6 +47,7 @@ def render_page(report: Report, pictures: Pictures, source_name: str) -> str:
         tag("footer.muted", licence),
     )
     return _PAGE.format(
+        maker=MAKER,
         hash=f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'",
         title=markup(tag("title", f"oomwise: {headline_of(report)[0]} {source_name}")),
         styles=_asset("uplot/uPlot.min.css") + _asset("page.css"),

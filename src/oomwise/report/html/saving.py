@@ -1,11 +1,14 @@
 """Writes the page where the user asked, and over nothing but an earlier page."""
 
+import contextlib
 import os
 
 from oomwise._errors import OomwiseError
 from oomwise.diagnose.findings import Report
-from oomwise.report.html.page import render_page
+from oomwise.report.html.page import MAKER, render_page
 from oomwise.report.html.pictures import Pictures
+
+_HEAD_BYTES = 256
 
 
 def check_target(target: str, source: str) -> None:
@@ -16,8 +19,14 @@ def check_target(target: str, source: str) -> None:
         raise OomwiseError(f"cannot write {target}, since its folder does not exist: make it first")
     if os.path.isfile(target) and os.path.getsize(target):
         is_source = os.path.exists(source) and os.path.samefile(source, target)
-        if is_source or not target.lower().endswith((".html", ".htm")):
-            raise OomwiseError(f"--html would overwrite {target}: give it a name such as report.html")
+        if is_source or not _is_a_report(target):
+            raise OomwiseError(f"--html would overwrite {target}, which is no earlier report: give it another name")
+
+
+def _is_a_report(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return MAKER.encode() in file.read(_HEAD_BYTES)
+    return False
 
 
 def save_page(target: str, report: Report, pictures: Pictures, source: str) -> None:

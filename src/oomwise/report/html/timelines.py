@@ -54,7 +54,7 @@ class RecordedTimeline:
             devices = sorted({device for one in subjects for device in one.accelerators})
             for device in devices:
                 name = (f"rank {rank} " if len(ranks) > 1 else "") + (f"{device} " if len(devices) > 1 else "")
-                lines.append(Line(f"{name}peak", self._levels(subjects, device, "peak"), is_stepped=True))
+                lines.append(self._peak_line(name, subjects, device))
                 if rank == ranks[0]:
                     lines.append(Line(f"{name}between steps", self._levels(subjects, device, "floor"), is_faint=True))
                     lines.append(Line(f"{name}reserved", self._levels(subjects, device, "reserved"), True, True))
@@ -83,14 +83,17 @@ class RecordedTimeline:
                 f"rank {rank}" if rank is not None else "trainer",
             )
             if HOST in subjects[0].devices:
-                lines.append(
-                    Line(f"{name} peak", self._levels(subjects, HOST, "peak"), rank != ranks[0], is_stepped=True)
-                )
+                lines.append(self._peak_line(f"{name} ", subjects, HOST, is_faint=rank != ranks[0]))
             if HOST in subjects[0].devices and rank == ranks[0]:
                 lines.append(Line(f"{name} between steps", self._levels(subjects, HOST, "floor"), is_faint=True))
         sample = (self.lead.launch if self.lead else self._launches[-1]).last(Sample) if self._launches else None
         if any(size for line in lines for _, size in line.points):
             self._add("host", Panel("Host", lines, sample.limit.bytes if sample and sample.limit else None))
+
+    def _peak_line(self, prefix: str, subjects: list[Subject], device: str, is_faint: bool = False) -> Line:
+        was_refused = any((death := one.died_on(device)) and death.failure for one in subjects)
+        label = f"{prefix}peak{', with the refused request' * was_refused}"
+        return Line(label, self._levels(subjects, device, "peak"), is_faint, is_stepped=True)
 
     def _add(self, where: str, panel: Panel) -> None:
         panel.lines = [line for line in panel.lines if any(size is not None for _, size in line.points)]
