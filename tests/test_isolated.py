@@ -118,6 +118,23 @@ def test_each_ending_is_named(fresh, work, error, message):
     assert type(raised.value).__name__ == error
 
 
+@pytest.mark.parametrize(
+    ("killer", "message", "confidences"),
+    [
+        ("kernel-oom", "killed by the kernel's OOM killer", ["measured"]),
+        ("probable-kernel-oom", "killed by SIGKILL, probably from the kernel's OOM killer", ["possible"]),
+        ("other", "killed by SIGKILL( at [^;]*)?$", []),
+    ],
+)
+def test_a_kill_is_blamed_on_memory_no_more_surely_than_the_system_does(monkeypatch, killer, message, confidences):
+    monkeypatch.setattr("oomwise.supervise.killers.Killers.identify", lambda *_: killer)
+
+    with pytest.raises(oomwise.TrialOutOfMemory, match=message) as raised:
+        oomwise.isolated(lambda: os.kill(os.getpid(), signal.SIGKILL))()
+
+    assert [finding.confidence for finding in raised.value.report.findings] == confidences
+
+
 @pytest.mark.variant(after=1)
 @both_ways
 def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project, fresh):

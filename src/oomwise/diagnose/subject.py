@@ -49,8 +49,10 @@ def was_killed_for_memory(launch: LaunchLog) -> str | None:
     killer = ending.killer if ending else None
     if killer in ("host-limit", "kernel-oom"):
         return "measured"
-    if launch.running or sample is None or sample.headroom is None:
+    if launch.running:
         return None
+    if sample is None or sample.headroom is None:
+        return "possible" if ending and killer == "probable-kernel-oom" and ending.signal == "SIGKILL" else None
     at_limit = sample.headroom < (1 - _NEAR_LIMIT_SHARE) * (sample.total + sample.headroom)
     if ending is None or (killer is None and (ending.signal == "SIGKILL" or ending.exit_code is None)):
         return "possible" if at_limit else None

@@ -42,10 +42,11 @@ class Witness:
         return _failure("the trial ran out of memory", report)
 
     def killed(self, signal_name: str, killer: str | None) -> TrialOutOfMemory:
-        is_oom = killer is not None and "kernel-oom" in killer
-        report = self._diagnose(Ending(time.time(), signal=signal_name, killer="kernel-oom" if is_oom else killer))
-        by = "the kernel's OOM killer" if is_oom else signal_name
+        report = self._diagnose(Ending(time.time(), signal=signal_name, killer=killer))
+        by = "the kernel's OOM killer" if killer == "kernel-oom" else signal_name
         size = f" at {format_size(self._sample.total)} of host memory" if self._sample else ""
+        if killer == "probable-kernel-oom" and signal_name == "SIGKILL":
+            by += ", probably from the kernel's OOM killer" + "," * bool(size)
         return _failure(f"the trial was killed by {by}{size}", report)
 
     def _diagnose(self, ending: Ending) -> Report:
