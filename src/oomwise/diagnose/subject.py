@@ -51,7 +51,7 @@ def was_killed_for_memory(launch: LaunchLog) -> str | None:
         return "measured"
     if launch.running:
         return None
-    if sample is None or sample.headroom is None:
+    if sample is None or sample.headroom is None:  # an isolated trial is sampled without its limit
         return "possible" if ending and killer == "probable-kernel-oom" and ending.signal == "SIGKILL" else None
     at_limit = sample.headroom < (1 - _NEAR_LIMIT_SHARE) * (sample.total + sample.headroom)
     if ending is None or (killer is None and (ending.signal == "SIGKILL" or ending.exit_code is None)):

@@ -43,10 +43,13 @@ class Witness:
 
     def killed(self, signal_name: str, killer: str | None) -> TrialOutOfMemory:
         report = self._diagnose(Ending(time.time(), signal=signal_name, killer=killer))
-        by = "the kernel's OOM killer" if killer == "kernel-oom" else signal_name
         size = f" at {format_size(self._sample.total)} of host memory" if self._sample else ""
-        if killer == "probable-kernel-oom" and signal_name == "SIGKILL":
-            by += ", probably from the kernel's OOM killer" + "," * bool(size)
+        if killer == "kernel-oom":
+            by = "the kernel's OOM killer"
+        elif killer == "probable-kernel-oom" and signal_name == "SIGKILL":
+            by = "SIGKILL, probably from the kernel's OOM killer" + ("," if size else "")
+        else:
+            by = signal_name
         return _failure(f"the trial was killed by {by}{size}", report)
 
     def _diagnose(self, ending: Ending) -> Report:
