@@ -22,7 +22,7 @@ test-gpu: $(VENV)/.dev  ## Test on a real CUDA device, one test at a time so tha
 	$(BIN)/pytest -m gpu --variants
 
 test-deepspeed: $(VENV)-deepspeed/.ready  ## Test ZeRO on the CPU; needs a C++ compiler
-	$(VENV)-deepspeed/bin/pytest -rP tests/test_deepspeed.py
+	$(VENV)-deepspeed/bin/pytest -rP tests/e2e/test_deepspeed.py
 
 test-old: $(VENV)-old/.ready  ## Test against the oldest supported libraries; needs Python 3.10 to 3.12
 	$(VENV)-old/bin/pytest -n 2 --dist worksteal

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from oomwise._gc import collector_paused
+from oomwise._base.collector import collector_paused
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.history import History
 from oomwise.allocator.replay import Replayer

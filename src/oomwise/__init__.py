@@ -4,17 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oomwise._api import explain, simulated_gpu, watch
-    from oomwise._errors import OomwiseError
+    from oomwise._base.errors import OomwiseError
+    from oomwise.api import explain, simulated_gpu, watch
+    from oomwise.cures.checkpoints.load import load_checkpoint
+    from oomwise.cures.checkpoints.save import save_checkpoint
+    from oomwise.cures.guard.guard import Guard
+    from oomwise.cures.shared_data.share import share
+    from oomwise.cures.trials.isolated import isolated
+    from oomwise.cures.trials.verdict import TrialOutOfMemory
     from oomwise.diagnose.findings import Finding, Report
-    from oomwise.integrations.budget import BudgetSampler
-    from oomwise.integrations.protect import protect
-    from oomwise.prevent.checkpoints.load import load_checkpoint
-    from oomwise.prevent.checkpoints.save import save_checkpoint
-    from oomwise.prevent.guard import Guard
-    from oomwise.prevent.records.share import share
-    from oomwise.prevent.trials.isolated import isolated
-    from oomwise.prevent.trials.verdict import TrialOutOfMemory
+    from oomwise.frameworks.budget import BudgetSampler
+    from oomwise.frameworks.protect import protect
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,20 +36,20 @@ __all__ = [
 
 # Every watched process imports this package, so it loads nothing until a name is used.
 _HOMES = {
-    "BudgetSampler": "oomwise.integrations.budget",
+    "BudgetSampler": "oomwise.frameworks.budget",
     "Finding": "oomwise.diagnose.findings",
-    "Guard": "oomwise.prevent.guard",
-    "OomwiseError": "oomwise._errors",
+    "Guard": "oomwise.cures.guard.guard",
+    "OomwiseError": "oomwise._base.errors",
     "Report": "oomwise.diagnose.findings",
-    "TrialOutOfMemory": "oomwise.prevent.trials.verdict",
-    "explain": "oomwise._api",
-    "isolated": "oomwise.prevent.trials.isolated",
-    "load_checkpoint": "oomwise.prevent.checkpoints.load",
-    "protect": "oomwise.integrations.protect",
-    "save_checkpoint": "oomwise.prevent.checkpoints.save",
-    "share": "oomwise.prevent.records.share",
-    "simulated_gpu": "oomwise._api",
-    "watch": "oomwise._api",
+    "TrialOutOfMemory": "oomwise.cures.trials.verdict",
+    "explain": "oomwise.api",
+    "isolated": "oomwise.cures.trials.isolated",
+    "load_checkpoint": "oomwise.cures.checkpoints.load",
+    "protect": "oomwise.frameworks.protect",
+    "save_checkpoint": "oomwise.cures.checkpoints.save",
+    "share": "oomwise.cures.shared_data.share",
+    "simulated_gpu": "oomwise.api",
+    "watch": "oomwise.api",
 }
 _NEED_TORCH = ("BudgetSampler", "Guard", "load_checkpoint", "protect", "save_checkpoint")
 
@@ -63,8 +63,8 @@ def __getattr__(name: str) -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    importlib.import_module("oomwise._api.notebook").load(shell)
+    importlib.import_module("oomwise.api.notebook").load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module("oomwise._api.notebook").unload(shell)
+    importlib.import_module("oomwise.api.notebook").unload(shell)

@@ -36,7 +36,7 @@ class Allocation:
         return self.size <= LARGEST_SMALL_BYTES
 
 
-Layout = list[tuple[Segment, list[Allocation]]]
+SegmentLayout = list[tuple[Segment, list[Allocation]]]
 
 
 class History:
@@ -101,13 +101,13 @@ class History:
     def live_before(self, index: int) -> list[Allocation]:
         return [allocation for allocation in self.allocations if allocation.born < index <= allocation.freed]
 
-    def layout_before(self, index: int) -> Layout:
+    def layout_before(self, index: int) -> SegmentLayout:
         """Each segment with the blocks that are not free in it, all in address order."""
         marks = ((one.address, one.is_small, one.pool) for one in self.allocations if one.is_expandable)
         segments = sorted([*ordinary_before(self.device, index)[0].values(), *mapped_before(self.device, index, marks)])
         if any(one.address + one.size > following.address for one, following in itertools.pairwise(segments)):
             raise BrokenTrace
-        layout: Layout = [(segment, []) for segment in segments]
+        layout: SegmentLayout = [(segment, []) for segment in segments]
         starts, taken_until = [segment.address for segment in segments], 0
         held = (allocation for allocation in self.allocations if allocation.born < index <= allocation.reusable)
         for allocation in sorted(held, key=lambda one: one.address):

@@ -9,7 +9,7 @@ from oomwise.allocator.driver import Driver
 from oomwise.allocator.history import BEFORE_TRACE, Allocation
 from oomwise.allocator.model import Allocator
 from oomwise.allocator.settings import Settings
-from oomwise.allocator.workload import Kind, Refused, Release, Workload
+from oomwise.allocator.workload import Kind, RefusedRequest, Release, Workload
 from oomwise.evidence.figures import Figures
 from oomwise.evidence.snapshots.schema import DEFAULT_POOL, SEGMENT_UNMAP
 
@@ -18,7 +18,7 @@ _ADDRESS_MARGIN = 1 << 70
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class ReplayOutcome:
     """Peaks run up to the `failure`, if there is one. `is_repacked` if a warm start's layout was not kept."""
 
     settings: Settings
@@ -45,12 +45,12 @@ class Replayer:
         self.workload = workload
 
     @functools.cached_property
-    def as_recorded(self) -> Outcome:
+    def as_recorded(self) -> ReplayOutcome:
         """The recorded settings on the recorded device, which refuses and releases where the trace says it did."""
         run = _Run(self.workload, self.workload.history.settings, Driver(None, -_ADDRESS_MARGIN, counts_down=True))
         return run.play(keeps_layout=True, is_as_recorded=True)
 
-    def replay(self, settings: Settings, capacity: int | None, repack: bool = False) -> Outcome:
+    def replay(self, settings: Settings, capacity: int | None, repack: bool = False) -> ReplayOutcome:
         """Other settings would have laid out a warm start differently, so they get its live blocks afresh."""
         layout = self.workload.history.first_layout
         pinned = sum(segment.size for segment, blocks in layout if blocks or segment.pool != DEFAULT_POOL)
@@ -71,7 +71,7 @@ class _Run:
         self._forced_releases = 0
         self._failure: tuple[int, Figures] | None = None
 
-    def play(self, keeps_layout: bool, is_as_recorded: bool) -> Outcome:
+    def play(self, keeps_layout: bool, is_as_recorded: bool) -> ReplayOutcome:
         self._follows_record = keeps_layout
         if self._restore() if keeps_layout else self._repack():
             for allocation, block in self._blocks.items():
@@ -80,7 +80,7 @@ class _Run:
             self._allocator.peak_allocated = self._allocator.allocated
             self._play_steps(is_as_recorded)
         allocator, driver = self._allocator, self._driver
-        return Outcome(
+        return ReplayOutcome(
             settings=allocator.settings,
             capacity=self._workload.capacity if is_as_recorded else driver.capacity,
             peak_allocated=allocator.peak_allocated,
@@ -137,7 +137,7 @@ class _Run:
                     allocator.complete_free(block)
             elif isinstance(one, Release):
                 self._release(one, is_as_recorded)
-            elif isinstance(one, Refused):
+            elif isinstance(one, RefusedRequest):
                 self._try_again(one, is_as_recorded)
                 if self._failure and not is_as_recorded:
                     break
@@ -156,7 +156,7 @@ class _Run:
         else:
             self._allocator.empty_cache({event.pool for event in release.events if event.pool})
 
-    def _try_again(self, refused: Refused, is_as_recorded: bool) -> None:
+    def _try_again(self, refused: RefusedRequest, is_as_recorded: bool) -> None:
         """Only the last refusal counts, since the job went on after the others. What it wanted has no known life."""
         block = None if is_as_recorded else self._allocator.allocate(refused.requested, refused.stream)
         if block is not None:

@@ -12,9 +12,9 @@ from oomwise.evidence.snapshots.schema import (
     SEGMENT_MAP,
     SEGMENT_UNMAP,
     DeviceSnapshot,
-    Event,
     PoolId,
     Segment,
+    TraceEvent,
 )
 
 # An address in an expandable segment, with whether its pool is small, and that pool's owner.
@@ -25,7 +25,7 @@ class BrokenTrace(Exception):
     """The events do not lead to the state in the dump."""
 
 
-def segment_of(event: Event) -> Segment:
+def segment_of(event: TraceEvent) -> Segment:
     is_small = event.size == SMALL_SEGMENT_BYTES
     return Segment(event.address, event.size, event.stream, is_small, False, event.pool or DEFAULT_POOL)
 
@@ -52,7 +52,7 @@ def mapped_before(device: DeviceSnapshot, index: int, landmarks: Iterable[Landma
     final = [segment for segment in device.segments if segment.is_expandable]
     changes = (event for event in device.events[index:] if event.action in (SEGMENT_MAP, SEGMENT_UNMAP))
     borders: defaultdict[int, set[int]] = defaultdict(set)
-    spans: list[Segment | Event] = [*final, *changes]
+    spans: list[Segment | TraceEvent] = [*final, *changes]
     for span in spans:
         borders[span.stream] ^= {span.address} ^ {span.address + span.size}
     known = sorted({*landmarks, *((segment.address, segment.is_small, segment.pool) for segment in final)})

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from oomwise._errors import OomwiseError
-from oomwise._sizes import MIB
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import MIB
 from oomwise.evidence.snapshots.schema import RecordedSettings
 
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from oomwise.allocator import expandable
 from oomwise.allocator.blocks import Block, Pool
-from oomwise.allocator.history import Allocation, History, Layout
+from oomwise.allocator.history import Allocation, History, SegmentLayout
 from oomwise.allocator.model import Allocator
 from oomwise.allocator.settings import round_up
 from oomwise.evidence.snapshots.schema import SEGMENT_UNMAP
@@ -13,7 +13,7 @@ from oomwise.evidence.snapshots.schema import SEGMENT_UNMAP
 def restore(allocator: Allocator, history: History) -> dict[Allocation, Block]:
     """Returns the block of each allocation."""
     blocks: dict[Allocation, Block] = {}
-    runs: defaultdict[Pool, Layout] = defaultdict(list)
+    runs: defaultdict[Pool, SegmentLayout] = defaultdict(list)
     for segment, allocations in history.first_layout:
         pool = allocator.pool(segment.is_small, segment.stream, segment.pool)
         allocator.driver.adopt(segment.size)
@@ -49,7 +49,7 @@ def _carve(rest: Block, allocations: list[Allocation], blocks: dict[Allocation, 
     rest.pool.add(rest)
 
 
-def _lowest_address(history: History, pool: Pool, mapped: Layout) -> int:
+def _lowest_address(history: History, pool: Pool, mapped: SegmentLayout) -> int:
     """A snapshot does not say where a range starts, so take the lowest address used while it surely exists."""
     emptied = max((allocation.reusable for _, allocations in mapped for allocation in allocations), default=0)
     end = len(history.events)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from oomwise.allocator.history import History
 from oomwise.evidence.snapshots import schema
-from oomwise.evidence.snapshots.schema import Event, RawStack, read_stack
+from oomwise.evidence.snapshots.schema import RawStack, TraceEvent, read_stack
 
 _RELEASES = (schema.SEGMENT_FREE, schema.SEGMENT_UNMAP)
 _RESERVATIONS = (schema.SEGMENT_ALLOC, schema.SEGMENT_MAP)
@@ -23,11 +23,11 @@ class Release(NamedTuple):
     """A run of events that gave memory back: forced by a request that did not fit, or else asked for."""
 
     position: int
-    events: list[Event]
+    events: list[TraceEvent]
     is_forced: bool
 
 
-class Refused(NamedTuple):
+class RefusedRequest(NamedTuple):
     position: int
     requested: int
     stream: int
@@ -45,7 +45,7 @@ class Workload:
         self._has_stacks = any(event.stack for event in history.events)
         self.releases = self._find_releases()
         self.refusals = [
-            Refused(position, event.size, event.stream)
+            RefusedRequest(position, event.size, event.stream)
             for position, event in enumerate(history.events)
             if event.action == schema.OOM
         ]
@@ -54,7 +54,7 @@ class Workload:
 
     def _list_steps(self) -> list[Step]:
         steps: list[Step] = []
-        others: dict[int, Release | Refused] = {one.position: one for one in self.releases}
+        others: dict[int, Release | RefusedRequest] = {one.position: one for one in self.releases}
         others.update((one.position, one) for one in self.refusals)
         for position, allocation in enumerate(self.history.by_event):
             if allocation is None:
@@ -84,7 +84,7 @@ class Workload:
                     releases.append(Release(part[0], [events[position] for position in part], is_forced))
         return releases
 
-    def _is_forced(self, release: Event, following: Event | None) -> bool:
+    def _is_forced(self, release: TraceEvent, following: TraceEvent | None) -> bool:
         """A forced release carries the stack of the request that forced it."""
         if following is None or following.action not in (*_RESERVATIONS, schema.OOM):
             return False

@@ -5,7 +5,7 @@ import sys
 import click
 
 from oomwise import __version__
-from oomwise._errors import OomwiseError, say
+from oomwise._base.errors import OomwiseError, say
 from oomwise.cli.compare import compare
 from oomwise.cli.demo import demo
 from oomwise.cli.explain import explain

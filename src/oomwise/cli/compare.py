@@ -4,7 +4,7 @@ import json
 
 import click
 
-from oomwise._errors import OomwiseError
+from oomwise._base.errors import OomwiseError
 from oomwise.cli.paths import ANY_PATH
 from oomwise.cli.progress import showing_progress
 
@@ -15,13 +15,13 @@ from oomwise.cli.progress import showing_progress
 @click.argument("after", type=ANY_PATH)
 def compare(as_json: bool, before: str, after: str) -> None:
     """Tell what changed between two recordings or snapshots."""
-    from oomwise._api.cases import open_case
+    from oomwise.api.diagnosis import diagnose_path
     from oomwise.diagnose import comparison
 
     sides = []
     with showing_progress():
         for source in (before, after):
-            case = open_case(source)
+            case = diagnose_path(source)
             if case.run is None:
                 raise OomwiseError(f"{source} is a log, with no levels to compare: pass a recording or a snapshot")
             sides.append(case.run())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from oomwise._errors import OomwiseError, say
+from oomwise._base.errors import OomwiseError, say
 from oomwise.cli.run import run_and_report
 
 _SCRIPT = Path(__file__).with_name("demo_script.py")

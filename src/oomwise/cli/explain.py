@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from oomwise._errors import say
-from oomwise._gc import collector_paused
+from oomwise._base.collector import collector_paused
+from oomwise._base.errors import say
 from oomwise.cli.paths import ANY_PATH
 from oomwise.cli.progress import showing_progress
 
@@ -27,7 +27,7 @@ def explain(as_json: bool, html: str | None, follow: bool, everything: bool, sou
 
     The default is the latest recording under .oomwise/.
     """
-    from oomwise._api.cases import open_case
+    from oomwise.api.diagnosis import diagnose_path
 
     if source is None:
         from oomwise.evidence.reader import latest_recording
@@ -44,7 +44,7 @@ def explain(as_json: bool, html: str | None, follow: bool, everything: bool, sou
     elif is_typed:
         say(f"paste the error, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'} on a new line")
     with showing_progress(not is_typed), collector_paused() if os.path.isdir(source) else nullcontext():
-        case = open_case(source)
+        case = diagnose_path(source)
         pictures = None if html is None else case.draw()
         gc.freeze()  # the command is about to end, and a collection would go through all that it read
     if as_json:
@@ -62,7 +62,7 @@ def explain(as_json: bool, html: str | None, follow: bool, everything: bool, sou
 
 
 def _follow(folder: Path, as_json: bool) -> None:
-    from oomwise._api.following import follow
+    from oomwise.api.following import follow
     from oomwise.report.live import LiveView
 
     with LiveView(sys.stderr if as_json else sys.stdout) as view:

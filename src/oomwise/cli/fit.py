@@ -5,9 +5,9 @@ import os
 
 import click
 
-from oomwise import _progress
-from oomwise._errors import OomwiseError
-from oomwise._sizes import format_size, parse_size
+from oomwise._base import progress
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import format_size, parse_size
 from oomwise.cli.paths import ANY_PATH
 from oomwise.cli.progress import showing_progress
 from oomwise.cli.run import JobCommand, job_from
@@ -27,7 +27,7 @@ def fit(
 ) -> int:
     """Tell whether a training script fits on a GPU, without one."""
     from oomwise.allocator.settings import settings_from_environment
-    from oomwise.diagnose.fit.verdict import judge
+    from oomwise.diagnose.fit.explain import explain_rehearsal
     from oomwise.evidence.cards import find_card
     from oomwise.supervise.rehearsal import rehearse
 
@@ -37,10 +37,10 @@ def fit(
         raise OomwiseError(f"CUDA's context alone takes {format_size(context_bytes)}: raise --gpu, or lower --context")
     settings_from_environment(os.environ)  # to refuse bad ones before the script starts
     with showing_progress(not show_output):
-        _progress.note(f"rehearsing {job.name} on shapes alone")
+        progress.note(f"rehearsing {job.name} on shapes alone")
         rehearsal = rehearse(job, card or find_card("a100-80gb"), steps, show_output)
-        _progress.note("replaying it for the card")
-        report = judge(rehearsal, job.name, card, context_bytes)
+        progress.note("replaying it for the card")
+        report = explain_rehearsal(rehearsal, job.name, card, context_bytes)
     if as_json:
         click.echo(json.dumps(report.to_dict(), indent=2))
     else:

@@ -6,8 +6,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from oomwise import _progress
-from oomwise._errors import printable
+from oomwise._base import progress as stages
+from oomwise._base.errors import printable
 
 _QUIET_S = 0.7
 _FRAME_S = 0.1
@@ -40,7 +40,7 @@ def _paint(finished: threading.Event) -> None:
     with Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), **options) as progress:  # type: ignore[arg-type]
         task, label = None, None
         while not finished.wait(_FRAME_S):
-            stage = _progress.current
+            stage = stages.current
             if task is None or stage.label != label:
                 if task is not None:
                     progress.remove_task(task)

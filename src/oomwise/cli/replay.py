@@ -4,8 +4,8 @@ import json
 
 import click
 
-from oomwise._errors import OomwiseError
-from oomwise._sizes import parse_size
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import parse_size
 from oomwise.cli.paths import ANY_PATH
 from oomwise.cli.progress import showing_progress
 

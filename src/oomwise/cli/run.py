@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from oomwise._errors import OomwiseError, say
-from oomwise._sizes import parse_size
-from oomwise.boot import LOGGERS_VARIABLE, PROTECT_VARIABLE, SIMULATE_VARIABLE
+from oomwise._base.errors import OomwiseError, say
+from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE, SIMULATE_VARIABLE
+from oomwise._base.sizes import parse_size
 from oomwise.cli.paths import ANY_PATH
 
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
 
     exit_code, recording = run_job(job, out, host_limit_bytes, trace)
     try:
-        from oomwise.diagnose.verdict import diagnose
-        from oomwise.diagnose.wording import count
+        from oomwise._base.wording import count
+        from oomwise.diagnose.recording.explain import explain_recording
         from oomwise.evidence.reader import launches_beside
         from oomwise.report.terminal import show
 
-        report = diagnose(recording)
+        report = explain_recording(recording)
         if others := launches_beside(recording):
             command = f"oomwise explain {shlex.quote(str(recording.folder))}"
             report.notes.insert(0, f"{count(others, 'other launch')} ran beside this one. For all of them: {command}")

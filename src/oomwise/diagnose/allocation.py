@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from oomwise._sizes import GIB, format_size
+from oomwise._base.sizes import GIB, format_size
 from oomwise.evidence.figures import Figures
 
 CONTEXT_BYTES = GIB

@@ -3,15 +3,16 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from oomwise._errors import OomwiseError
-from oomwise.diagnose.attempts import Attempt
+from oomwise._base.devices import HOST
+from oomwise._base.errors import OomwiseError
+from oomwise._base.wording import count
 from oomwise.diagnose.findings import Finding, Report
-from oomwise.diagnose.growth import is_part_of
 from oomwise.diagnose.profiles import Profile, Profiles, profile_recording
-from oomwise.diagnose.verdict import diagnose_attempts
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.recording.attempts import Attempt
+from oomwise.diagnose.recording.explain import explain_attempts
+from oomwise.diagnose.recording.growth import is_part_of
 from oomwise.evidence.recording import Recording
-from oomwise.evidence.records import HOST, Ending
+from oomwise.evidence.records import LaunchEnd
 
 _FORMAT = 1
 
@@ -30,9 +31,9 @@ def latest_run(recording: Recording, attempts: list[Attempt], report: Report) ->
     """A second try often goes into the folder of the first. A launcher's own restarts are one run."""
     latest = [attempt for attempt in attempts if attempt.launches is attempts[-1].launches]
     has_forerunners = len(latest) < len(attempts)
-    endings = [launch.last(Ending) for attempt in latest[-1:] for launch in attempt.launches]
+    endings = [launch.last(LaunchEnd) for attempt in latest[-1:] for launch in attempt.launches]
     return Run(
-        diagnose_attempts(recording, latest) if has_forerunners else report,
+        explain_attempts(recording, latest) if has_forerunners else report,
         profile_recording(latest),
         steps=max((subject.steps_done for attempt in latest for subject in attempt.subjects), default=0),
         has_finished=all(ending and ending.exit_code == 0 for ending in endings),

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from oomwise._sizes import MIB, format_size
-from oomwise.diagnose.attempts import Attempt
+from oomwise._base.devices import HOST, SIMULATED
+from oomwise._base.sizes import MIB, format_size
+from oomwise._base.wording import count
 from oomwise.diagnose.findings import Report
-from oomwise.diagnose.growth import find_growths, is_part_of
-from oomwise.diagnose.subject import SMALLEST_WASTE_BYTES, Subject, footprint
-from oomwise.diagnose.trend import Trend
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.recording.attempts import Attempt
+from oomwise.diagnose.recording.growth import find_growths, is_part_of
+from oomwise.diagnose.recording.process_view import SMALLEST_WASTE_BYTES, ProcessView, footprint
+from oomwise.diagnose.recording.trend import Trend
 from oomwise.evidence.recording import LaunchLog
-from oomwise.evidence.records import HOST, OFFLOADED, SIMULATED, Ending, Inventory, Phase, Sample
+from oomwise.evidence.records import OFFLOADED, LaunchEnd, NotebookInventory, Phase, Sample
 
 LOADING = "checkpoint being loaded"
 OTHER_PROCESSES = "workers and launchers"
@@ -93,9 +94,9 @@ def describe_offloading(attempt: Attempt) -> Iterator[str]:
         yield f"In the host memory {whose}, {'; '.join(parts)}."
 
 
-def _nodes(attempt: Attempt) -> list[tuple[list[LaunchLog], list[Subject]]]:
+def _nodes(attempt: Attempt) -> list[tuple[list[LaunchLog], list[ProcessView]]]:
     """Slurm may start several launches on one node."""
-    nodes: dict[str | None, tuple[list[LaunchLog], list[Subject]]] = {}
+    nodes: dict[str | None, tuple[list[LaunchLog], list[ProcessView]]] = {}
     for launch, subjects in attempt.by_launch():
         name = subjects[0].node if subjects else launch.header.node if launch.header else None
         launches, members = nodes.setdefault(name, ([], []))
@@ -104,21 +105,21 @@ def _nodes(attempt: Attempt) -> list[tuple[list[LaunchLog], list[Subject]]]:
     return list(nodes.values())
 
 
-def _members(subjects: list[Subject]) -> list[Subject]:
+def _members(subjects: list[ProcessView]) -> list[ProcessView]:
     """Those that are sure to have been there together."""
     return max(subjects, key=lambda one: (one.rank is not None, one.peak(HOST))).peers if subjects else []
 
 
 def _launch_peak(launch: LaunchLog) -> int:
-    ending = launch.last(Ending)
+    ending = launch.last(LaunchEnd)
     return max([*(sample.total for sample in launch.all(Sample)), (ending and ending.peak) or 0])
 
 
-def _host_peak(launches: list[LaunchLog], subjects: list[Subject]) -> int:
+def _host_peak(launches: list[LaunchLog], subjects: list[ProcessView]) -> int:
     return max([sum(map(_launch_peak, launches)), *(subject.peak(HOST) for subject in subjects)])
 
 
-def _profile_host(launches: list[LaunchLog], subjects: list[Subject]) -> Profile:
+def _profile_host(launches: list[LaunchLog], subjects: list[ProcessView]) -> Profile:
     members = _members(subjects)
     label = f"Host, {count(len(members), 'rank')} on {members[0].node}" if len(members) > 1 else "Host"
     profile = _sum_of(members, HOST, label)
@@ -142,7 +143,7 @@ def _others_bytes(launch: LaunchLog, trainers: set[int]) -> int:
     return max(sizes, default=0)
 
 
-def _sum_of(subjects: list[Subject], device: str, label: str) -> Profile:
+def _sum_of(subjects: list[ProcessView], device: str, label: str) -> Profile:
     roles, holders = Counter[str](), Counter[str]()
     for subject in subjects:
         own_holders, own_roles = _holders(subject, device), dict(subject.roles(device))
@@ -168,9 +169,9 @@ def _total(figures: Iterable[float | None]) -> int | None:
     return round(sum(known)) if known else None
 
 
-def _holders(subject: Subject, device: str) -> dict[str, int]:
+def _holders(subject: ProcessView, device: str) -> dict[str, int]:
     """Searches thin out, so a holder that grows has gained more since the last of them."""
-    inventory = subject.process.last(Inventory)
+    inventory = subject.process.last(NotebookInventory)
     censuses = [census for census in subject.censuses if census.trigger != "failure" or subject.death]
     holders = [holder for census in censuses for holder in census.holders]
     holders += [holder for record in subject.process.checkpoints for holder in record.holders]
@@ -188,21 +189,21 @@ def _holders(subject: Subject, device: str) -> dict[str, int]:
     return found
 
 
-def _pinned_bytes(subject: Subject) -> int:
+def _pinned_bytes(subject: ProcessView) -> int:
     return max((census.pinned or 0 for census in subject.censuses), default=0)
 
 
-def _load_peak(subject: Subject, device: str) -> int:
+def _load_peak(subject: ProcessView, device: str) -> int:
     death = subject.died_on(device)
     peaks = [footprint(device, record.peak.get(device)) for record in subject.process.checkpoints]
     return max([*peaks, death.needed_bytes if death and death.phase == "load" else 0])
 
 
-def _peaked_while_loading(subject: Subject, device: str) -> bool:
+def _peaked_while_loading(subject: ProcessView, device: str) -> bool:
     return _load_peak(subject, device) >= subject.peak(device)
 
 
-def _loading_bytes(subject: Subject, device: str) -> int:
+def _loading_bytes(subject: ProcessView, device: str) -> int:
     """Above what stayed once the last load was over; or above its start, if it never was."""
     phases = subject.process.all(Phase)
     last = next((index for index in reversed(range(len(phases))) if phases[index].name == "load"), None)

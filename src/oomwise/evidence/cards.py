@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from oomwise._errors import OomwiseError
-from oomwise._sizes import GIB, parse_size
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import GIB, parse_size
 
 
 class Card(NamedTuple):

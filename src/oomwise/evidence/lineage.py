@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from oomwise._errors import OomwiseError
+from oomwise._base.errors import OomwiseError
 from oomwise.evidence import DEFAULT_ROOT
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import LaunchLog, ProcessLog, Recording
-from oomwise.evidence.records import Block, Checkpoint, Model, Phase
+from oomwise.evidence.records import Checkpoint, Model, Phase, StepBlock
 from oomwise.evidence.writer import SUFFIX, launch_id_at
 
 _MOST_FOLDERS = 12
@@ -20,7 +20,7 @@ _CLOCK_SLACK_S = 60.0
 def resumed_from(process: ProcessLog) -> Checkpoint | None:
     """Its last load before training, if that restored an optimizer or the process never got past it."""
     loads = [one for one in process.checkpoints if one.step == 0]
-    resuming = [one for one in loads if one.resumes_optimizer or not process.all(Block)]
+    resuming = [one for one in loads if one.resumes_optimizer or not process.all(StepBlock)]
     return next((one for one in reversed(resuming) if one.file_time), resuming[-1] if resuming else None)
 
 
@@ -61,7 +61,7 @@ class _Lineage:
             by_rank = self._by_rank[id(recording)] = {}
             runs = [(launch, one) for launch in recording.launches.values() for one in launch.processes]
             for launch, one in sorted(runs, key=lambda run: -run[1].header.time):
-                if any(not block.evaluation for block in one.all(Block)):
+                if any(not block.evaluation for block in one.all(StepBlock)):
                     by_rank.setdefault(one.header.rank, []).append((launch, one))
         runs = self._by_rank[id(recording)].get(later.header.rank, [])
         return (run for run in runs if run[1].header.time < run[1].last_time <= later.header.time)

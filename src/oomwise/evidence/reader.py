@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from oomwise import _progress
-from oomwise._errors import OomwiseError
-from oomwise._gc import collector_paused
+from oomwise._base import progress
+from oomwise._base.collector import collector_paused
+from oomwise._base.errors import OomwiseError
 from oomwise.evidence import DEFAULT_ROOT
 from oomwise.evidence.codec import decode
-from oomwise.evidence.recording import LaunchLog, Log, ProcessLog, Recording
-from oomwise.evidence.records import FORMAT, Casualty, Launch, Process, Rank
+from oomwise.evidence.recording import LaunchLog, ProcessLog, Recording, RecordLog
+from oomwise.evidence.records import FORMAT, Launch, Process, Rank, RankExit
 from oomwise.evidence.thinning import stride_for, thinned
 from oomwise.evidence.writer import SUFFIX
 
@@ -20,7 +20,7 @@ from oomwise.evidence.writer import SUFFIX
 @dataclass
 class _Cursor:
     offset: int = 0
-    log: Log | None = None
+    log: RecordLog | None = None
 
 
 class RecordingReader:
@@ -34,7 +34,7 @@ class RecordingReader:
         paths = sorted(self.recording.folder.glob(self._pattern))
         if not self._cursors:
             self.recording.stride = stride_for(sum(path.stat().st_size for path in paths), len(paths))
-        for path in _progress.counting(paths, "reading the recording"):
+        for path in progress.counting(paths, "reading the recording"):
             self._read_on(path, self._cursors.setdefault(path, _Cursor()))
         return self.recording
 
@@ -66,7 +66,7 @@ class RecordingReader:
         elif isinstance(record, Process):
             process = cursor.log = ProcessLog(record, self.recording.folder)
             self._launch(record.launch_id).processes.append(process)
-        elif isinstance(record, Casualty):
+        elif isinstance(record, RankExit):
             self._launch(record.launch_id).add(record)
         elif cursor.log is None:
             raise ValueError("a record before its file's header")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from oomwise._errors import OomwiseError
-from oomwise.evidence.records import Casualty, Checkpoint, Ending, Launch, Process
+from oomwise._base.errors import OomwiseError
+from oomwise.evidence.records import Checkpoint, Launch, LaunchEnd, Process, RankExit
 
 if TYPE_CHECKING:
     from oomwise.evidence.snapshots.schema import Snapshot
@@ -20,7 +20,7 @@ _TEARDOWN_S = 60.0
 _SIGKILL, _SIGTERM = -9, -15
 
 
-class Log:
+class RecordLog:
     """The records of one file, by kind and in order."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Log:
         return records[-1] if records else None
 
 
-class ProcessLog(Log):
+class ProcessLog(RecordLog):
     def __init__(self, header: Process, folder: Path) -> None:
         super().__init__()
         self.header = header
@@ -73,7 +73,7 @@ class ProcessLog(Log):
         return None
 
 
-class LaunchLog(Log):
+class LaunchLog(RecordLog):
     """One `oomwise run` or `watch()`. It has no header if the supervisor's file is lost."""
 
     def __init__(self) -> None:
@@ -90,10 +90,10 @@ class LaunchLog(Log):
         began = min((header.time for header in headers if header), default=self.last_time)
         return began, max([began, self.last_time, *(process.last_time for process in self.processes)])
 
-    def first_casualties(self) -> list[Casualty]:
+    def first_rank_exits(self) -> list[RankExit]:
         """The ranks that failed by themselves, without those that their launcher then ended."""
-        found: list[Casualty] = []
-        for one in sorted(self.all(Casualty), key=lambda one: one.time):
+        found: list[RankExit] = []
+        for one in sorted(self.all(RankExit), key=lambda one: one.time):
             follows = found and LAUNCHER_POLL_S < one.time - found[-1].time < _TEARDOWN_S
             is_straggler = one.exit_code == _SIGKILL and follows and not self._began_since(one.pid, found[-1].time)
             if one.exit_code != _SIGTERM and not is_straggler:
@@ -105,10 +105,10 @@ class LaunchLog(Log):
 
     def killed_ranks(self) -> set[int]:
         """The pids of those that a SIGKILL ended, where the launcher lived to say so."""
-        ending = self.last(Ending)
+        ending = self.last(LaunchEnd)
         if ending is not None and ending.signal == "SIGKILL":
             return set()
-        return {one.pid for one in self.first_casualties() if one.exit_code == _SIGKILL}
+        return {one.pid for one in self.first_rank_exits() if one.exit_code == _SIGKILL}
 
 
 @dataclass

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 FORMAT = 1
-HOST = "cpu"
-SIMULATED = "simulated"
 OFFLOADED = "offloaded "  # before the name of a role
 LAST_TRACEBACK = "sys.last_traceback"
 
@@ -57,7 +55,7 @@ Shapes = dict[str, list[int]]
 
 
 @dataclass
-class Site:
+class SourceSite:
     """What the user's source says about a variable."""
 
     location: str
@@ -89,7 +87,7 @@ class Holder:
     heavy_fields: list[str] = field(default_factory=list)
     cycle: str | None = None
     in_dataset: bool = False
-    site: Site | None = None
+    site: SourceSite | None = None
 
 
 @dataclass
@@ -123,7 +121,7 @@ class Sample:
 
 
 @dataclass
-class Ending:
+class LaunchEnd:
     time: float
     exit_code: int | None = None
     signal: str | None = None
@@ -153,7 +151,7 @@ class Rank:
 
 
 @dataclass
-class Casualty:
+class RankExit:
     """A launcher saw one of its ranks fail. A negative `exit_code` is a signal. Each is a file's header too."""
 
     format: int
@@ -184,7 +182,7 @@ class Model:
 
 
 @dataclass
-class Plan:
+class PlannedSteps:
     last_step: int
 
 
@@ -201,7 +199,7 @@ class Phase:
 
 
 @dataclass
-class Block:
+class StepBlock:
     """A run of training steps, or of evaluation passes, numbered from 1.
 
     It is `notable` if a peak or an input set a record.
@@ -235,7 +233,7 @@ class Batch:
 
 
 @dataclass
-class Census:
+class HolderSearch:
     """`pinned` is host memory that is locked in RAM, whatever its role."""
 
     step: int
@@ -250,7 +248,7 @@ class Census:
 
 
 @dataclass
-class Inventory:
+class NotebookInventory:
     """What a notebook holds between two cells, models included. `leftovers` are what its shell keeps unasked."""
 
     step: int
@@ -285,7 +283,7 @@ class Checkpoint:
     loaded_bytes: dict[str, int] = field(default_factory=dict)
     statement: str | None = None
     resumes_optimizer: bool = False
-    restores: list[Site] = field(default_factory=list)
+    restores: list[SourceSite] = field(default_factory=list)
     retained: dict[str, int] = field(default_factory=dict)
     steps_retained: int = 0
     holders: list[Holder] = field(default_factory=list)
@@ -294,7 +292,7 @@ class Checkpoint:
 
 
 @dataclass
-class Trial:
+class TrialStart:
     number: int
     step: int
     location: str | None = None
@@ -357,7 +355,7 @@ class Rescue:
 
 
 @dataclass
-class Exit:
+class ProcessExit:
     step: int
     memory: Levels
     peak: Levels
@@ -368,25 +366,25 @@ class Exit:
 
 KINDS: dict[str, type] = {
     "batch": Batch,
-    "block": Block,
-    "casualty": Casualty,
-    "census": Census,
+    "block": StepBlock,
+    "casualty": RankExit,
+    "census": HolderSearch,
     "checkpoint": Checkpoint,
     "device": Device,
-    "ending": Ending,
-    "exit": Exit,
+    "ending": LaunchEnd,
+    "exit": ProcessExit,
     "failed-cell": FailedCell,
     "failure": Failure,
     "grad-pass": GradPass,
-    "inventory": Inventory,
+    "inventory": NotebookInventory,
     "launch": Launch,
     "model": Model,
     "phase": Phase,
-    "plan": Plan,
+    "plan": PlannedSteps,
     "process": Process,
     "rank": Rank,
     "rescue": Rescue,
     "sample": Sample,
-    "trial": Trial,
+    "trial": TrialStart,
     "workers": Workers,
 }

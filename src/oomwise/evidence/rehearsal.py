@@ -14,7 +14,7 @@ RESULT_PATTERN = "result-*.json"
 JOURNAL_NAME = "made.txt"
 
 
-class Plan(NamedTuple):
+class RehearsalPlan(NamedTuple):
     """What the rehearsal is told. `folder` is for its results and for the files that it keeps from the user's."""
 
     folder: str
@@ -45,7 +45,7 @@ class Guess(NamedTuple):
     is_users: bool
 
 
-class Scan(NamedTuple):
+class LoaderScan(NamedTuple):
     """How much of one loader's data was searched for its longest batch. `samples` is None if it cannot be."""
 
     samples: int | None
@@ -67,7 +67,7 @@ class Rehearsal:
     problem: str | None = None
     batch_size: int | None = None
     input_shapes: list[list[int]] = field(default_factory=list)
-    scans: list[Scan] = field(default_factory=list)
+    scans: list[LoaderScan] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     optimizer: str | None = None
@@ -80,6 +80,6 @@ class Rehearsal:
     @classmethod
     def load(cls, path: Path) -> "Rehearsal":
         plain = json.loads(path.read_text())
-        for name, kind in (("requests", Request), ("scans", Scan), ("guesses", Guess)):
+        for name, kind in (("requests", Request), ("scans", LoaderScan), ("guesses", Guess)):
             plain[name] = [kind(*fields) for fields in plain[name]]
         return cls(**plain)

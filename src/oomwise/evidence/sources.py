@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from oomwise import _progress
-from oomwise._errors import OomwiseError
+from oomwise._base import progress
+from oomwise._base.errors import OomwiseError
 
 STANDARD_INPUT = "-"
 
@@ -69,7 +69,7 @@ class _Reader(io.RawIOBase):
         self._ended = not data  # a terminal would wait for a second Ctrl-D
         if self._is_outermost:
             self._bytes_read += len(data)
-            _progress.note(f"reading {os.path.basename(self._name)}", self._bytes_read, self._total_bytes)
+            progress.note(f"reading {os.path.basename(self._name)}", self._bytes_read, self._total_bytes)
         return data
 
     def readable(self) -> bool:

@@ -9,7 +9,7 @@ import tempfile
 import time
 from typing import Any
 
-from oomwise._errors import say
+from oomwise._base.errors import say
 from oomwise.evidence.codec import encode
 
 SUFFIX = ".oomwise.jsonl"

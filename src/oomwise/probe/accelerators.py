@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from oomwise.evidence.records import SIMULATED, Device, Level
+from oomwise._base.devices import SIMULATED
+from oomwise.evidence.records import Device, Level
 
 Reading = tuple[str, Level, Level]
 

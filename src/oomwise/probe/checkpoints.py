@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from oomwise._sizes import KIB, MIB
-from oomwise.evidence.records import HOST, Checkpoint, Levels, Site
-from oomwise.probe import torch_private
+from oomwise._base.devices import HOST
+from oomwise._base.fault_barrier import reraise_if_from_job
+from oomwise._base.sizes import KIB, MIB
+from oomwise._torch import private_api
+from oomwise.evidence.records import Checkpoint, Levels, SourceSite
 from oomwise.probe.accelerators import device_of
 from oomwise.probe.holders.walk import CheckpointMarks
 from oomwise.probe.inputs import shape_of
 from oomwise.probe.meter import raise_peaks
 from oomwise.probe.models import Models
-from oomwise.probe.shield import let_through_if_the_jobs
 from oomwise.probe.statements import calls_that_restore, statement_of, without_literals
 from oomwise.probe.surveyor import Surveyor
 from oomwise.probe.tensors import find_tensors, storages
 from oomwise.probe.throttle import Throttle
-from oomwise.probe.user_code import calling_user_frame, format_location, frames_outward, user_frame, user_location
+from oomwise.probe.user_frames import calling_user_frame, format_location, frames_outward, user_frame, user_location
 
 _SMALLEST_BYTES = 8 * MIB
 _HEAD_BYTES = 64 * KIB
@@ -34,6 +35,9 @@ _MOST_VALUES = 80_000
 _DEEPEST_NEST = 8
 _MOST_FOLLOWED = 8
 _STEPS_FOLLOWED = 3
+
+# For each module of a framework that loads checkpoints in a way of its own, the name to record.
+loaders: dict[str, str] = {}
 
 
 @dataclass
@@ -82,7 +86,7 @@ def sniff(source: object) -> File:
         with open(source, "rb") as file:
             head = file.read(_HEAD_BYTES)
     except (OSError, ValueError) as error:
-        let_through_if_the_jobs(error)
+        reraise_if_from_job(error)
         return File()
     return File(status.st_size, any(word in head for word in _CHECKPOINT_WORDS), round(status.st_mtime, 3))
 
@@ -105,8 +109,8 @@ class Checkpoints:
         frame = user_frame()
         statement = statement_of(frame) if frame else None
         record = Checkpoint(self._count, step, levels, file.size_bytes, user_location(), file_time=file.written_at)
-        callers = (one.f_globals.get("__name__") for one in frames_outward(sys._getframe(1)))
-        record.loader = "deepspeed" if "deepspeed.runtime.engine" in callers else None
+        callers = (one.f_globals.get("__name__", "") for one in frames_outward(sys._getframe(1)))
+        record.loader = next((loaders[name] for name in callers if name in loaders), None)
         self._opening = _Followed(record)
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], (ast.Name, ast.Attribute)):
             record.variable = ast.unparse(statement.targets[0])
@@ -114,7 +118,9 @@ class Checkpoints:
             if frame and record.statement:
                 filename = frame.f_code.co_filename
                 calls = calls_that_restore(filename, frame.f_lineno, record.variable)
-                record.restores = [Site(format_location(filename, one.lineno), without_literals(one)) for one in calls]
+                record.restores = [
+                    SourceSite(format_location(filename, one.lineno), without_literals(one)) for one in calls
+                ]
             self._opening.is_converted = isinstance(statement.value, ast.DictComp)
         if file.is_checkpoint:
             self._write(record)
@@ -126,12 +132,12 @@ class Checkpoints:
         record = followed.record
         for _, tensor in find_tensors([("", result)], _MOST_VALUES, _DEEPEST_NEST):
             for storage in storages(tensor):
-                followed.loaded[torch_private.storage_key(storage)] = _Loaded(
+                followed.loaded[private_api.storage_key(storage)] = _Loaded(
                     StorageWeakRef(storage),
                     device_of(storage),
                     storage.nbytes(),
                     tuple(shape_of(tensor) or ()),
-                    torch_private.write_count(tensor),
+                    private_api.write_count(tensor),
                 )
         on_host = sum(entry.size_bytes for entry in followed.loaded.values() if entry.device == HOST)
         rises = [now - then for now, then in zip(levels[HOST], record.before[HOST], strict=True) if now and then]
@@ -158,7 +164,7 @@ class Checkpoints:
         if not due:
             return
         tensors: list[Any] = [tensor for _, tensor in self._models.tensors_by_role(step)]
-        in_use = {torch_private.storage_key(storage) for tensor in tensors for storage in storages(tensor)}
+        in_use = {private_api.storage_key(storage) for tensor in tensors for storage in storages(tensor)}
         shapes = {tuple(shape_of(tensor) or ()) for tensor in tensors}
         for followed in due:
             followed.is_loading = False

@@ -8,17 +8,22 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, cast
 
 import torch
 
-from oomwise.evidence.records import FORMAT, Casualty
+from oomwise._base.fault_barrier import FaultBarrier
+from oomwise._base.oom_messages import oom_behind
+from oomwise._torch import private_api
+from oomwise.evidence.records import FORMAT, RankExit
 from oomwise.evidence.writer import RecordWriter
-from oomwise.probe import torch_private
-from oomwise.probe.failures import as_oom
-from oomwise.probe.shield import Shield
 from oomwise.probe.tracker import Tracker
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVarTuple, Unpack
+
+    Arguments = TypeVarTuple("Arguments")
 
 
 class Probe:
@@ -27,13 +32,13 @@ class Probe:
     def __init__(self, folder: str, launch_id: str, trace: bool, to_loggers: bool) -> None:
         self.folder, self.launch_id, self.to_loggers = folder, launch_id, to_loggers
         self._trace = trace
-        self.shield = Shield("recording this process")
+        self.shield = FaultBarrier("recording this process")
         self.tracker: Tracker | None = None
 
-    def note_casualty(self, pid: int, exit_code: int) -> None:
+    def note_rank_exit(self, pid: int, exit_code: int) -> None:
         """A launcher trains nothing, so it gets no tracker."""
         writer = RecordWriter(self.folder, self.launch_id, "launcher")
-        writer.write(Casualty(FORMAT, self.launch_id, round(time.time(), 3), pid, exit_code))
+        writer.write(RankExit(FORMAT, self.launch_id, round(time.time(), 3), pid, exit_code))
         writer.close()
 
     def start(self) -> Tracker | None:
@@ -58,29 +63,33 @@ class _State:
 state = _State()
 
 
-def notify(event: str, *arguments: object, only: Probe | None = None) -> int:
-    """Call the trackers' method of that name. Returns their answer, or 0."""
-    callback = torch_private.swap_dynamo_callback(None)
+def notify(
+    event: "Callable[[Tracker, Unpack[Arguments]], int | None]",
+    *arguments: "Unpack[Arguments]",
+    only: Probe | None = None,
+) -> int:
+    """Calls that method of each recording's tracker. Returns their answer, or 0."""
+    callback = private_api.swap_dynamo_callback(None)
     try:
         answer = 0
-        with state.lock, torch_private.no_torch_function():
+        with state.lock, private_api.no_torch_function():
             for probe in [only] if only else state.probes:
                 try:
                     if probe.shield.is_on and (tracker := probe.tracker or probe.start()):
-                        answer = getattr(tracker, event)(*arguments) or answer
+                        answer = event(tracker, *arguments) or answer
                 except Exception as error:
                     if not probe.shield.absorbs(error):
                         raise
         return answer
     finally:
         if callback is not None:
-            torch_private.swap_dynamo_callback(callback)
+            private_api.swap_dynamo_callback(callback)
 
 
 def rank_failed(pid: object, exit_code: object) -> None:
     for probe in state.probes if type(pid) is int and type(exit_code) is int else ():
         with probe.shield:
-            probe.note_casualty(cast(int, pid), cast(int, exit_code))
+            probe.note_rank_exit(cast(int, pid), cast(int, exit_code))
 
 
 @contextlib.contextmanager
@@ -97,7 +106,7 @@ def close(probe: Probe, error: BaseException | None) -> None:
     if probe in state.probes:
         state.probes = [other for other in state.probes if other is not probe]
         if probe.tracker is not None or error is not None:
-            notify("closing", error, only=probe)
+            notify(Tracker.closing, error, only=probe)
         probe.tracker = None
 
 
@@ -108,7 +117,7 @@ def child_failed(error: BaseException) -> None:
             return
         error = error.__context__
     for probe in state.probes:
-        if probe.tracker is not None or as_oom(error) is not None:
+        if probe.tracker is not None or oom_behind(error) is not None:
             close(probe, error)
 
 
@@ -124,7 +133,7 @@ def _start_afresh() -> None:
         probe.tracker = None
 
 
-torch_private.hide_from_dynamo(notify.__code__)
+private_api.hide_from_dynamo(notify.__code__)
 atexit.register(_close_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)

@@ -7,26 +7,11 @@ import time
 import traceback
 from types import FrameType
 
-from oomwise.evidence.messages import OomMessage, recognise
-from oomwise.probe import accelerators, torch_private
+from oomwise._torch import private_api
+from oomwise.probe import accelerators
 
-_LONGEST_CHAIN = 8
 _FREE_SNAPSHOTS = 3
 _SNAPSHOT_GAP_S = 600.0
-
-
-def as_oom(error: BaseException | None) -> OomMessage | None:
-    """The failed allocation behind an exception, which DataParallel or a DataLoader may have wrapped."""
-    for _ in range(_LONGEST_CHAIN):
-        if error is None:
-            break
-        if isinstance(error, MemoryError):
-            return recognise(f"MemoryError {error}")
-        message = error.args[0] if isinstance(error, RuntimeError) and error.args else None
-        if isinstance(message, str) and (oom := recognise(message)):
-            return oom
-        error = error.__cause__ or error.__context__
-    return None
 
 
 def unwound_frames(error: BaseException) -> list[FrameType]:
@@ -46,7 +31,7 @@ class Snapshots:
         is_too_soon = self._count >= _FREE_SNAPSHOTS and time.monotonic() - self._saved_at < _SNAPSHOT_GAP_S
         if backend is None or not backend.is_initialized() or (is_too_soon and not always):
             return None
-        snapshot = torch_private.allocator_snapshot(backend)
+        snapshot = private_api.allocator_snapshot(backend)
         if snapshot is None:
             return None
         self._count, self._saved_at = self._count + 1, time.monotonic()

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from oomwise._torch import private_api
 from oomwise.evidence.records import GradPass
-from oomwise.probe import torch_private
 from oomwise.probe.attributes import function_name
 from oomwise.probe.tensors import read
-from oomwise.probe.user_code import user_frame, user_location
+from oomwise.probe.user_frames import user_frame, user_location
 
 _MOST_SITES = 64
 _PASSES_FOLLOWED = 8
@@ -25,7 +25,7 @@ class _CallSite:
         self.reached_by_backward = True
 
 
-torch_private.hide_from_dynamo(_CallSite.mark.__code__)
+private_api.hide_from_dynamo(_CallSite.mark.__code__)
 
 
 class GradPasses:

@@ -13,23 +13,23 @@ from typing import Any, TypeVar
 
 import torch
 
-from oomwise.evidence.records import SIMULATED
-from oomwise.probe import accelerators, torch_private
+from oomwise._base.devices import SIMULATED
+from oomwise._base.fault_barrier import FaultBarrier
+from oomwise._base.patching import Function, Wrap, patch
+from oomwise._torch import private_api
+from oomwise.probe import accelerators
 from oomwise.probe.events import child_failed, notify, state
-from oomwise.probe.shield import Shield
-from oomwise.probe.tracker import Forward
+from oomwise.probe.tracker import Forward, Tracker
 
 _TRACE_ENTRIES = 200_000
 
-Function = Callable[..., Any]
-Wrap = Callable[[Function], Function]
 F = TypeVar("F", bound=Function)
 
 _is_tracing = torch.compiler.is_dynamo_compiling
 
 
 def _hidden(function: F) -> F:
-    torch_private.hide_from_dynamo(function.__code__)
+    private_api.hide_from_dynamo(function.__code__)
     return function
 
 
@@ -42,7 +42,7 @@ def _drop_our_frame(error: BaseException) -> None:
 @_hidden
 def _passing_through(error: BaseException) -> None:
     _drop_our_frame(error)
-    notify("error_raised", error)
+    notify(Tracker.error_raised, error)
 
 
 def _watch_forward(original: Function) -> Function:
@@ -50,7 +50,7 @@ def _watch_forward(original: Function) -> Function:
     def wrapper(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing():
             return original(module, *args, **kwargs)
-        role = not (state.in_forward or state.in_backward) and notify("forward_started", module, args, kwargs)
+        role = not (state.in_forward or state.in_backward) and notify(Tracker.forward_started, module, args, kwargs)
         try:
             if not role:
                 return original(module, *args, **kwargs)
@@ -63,7 +63,7 @@ def _watch_forward(original: Function) -> Function:
             if role:
                 state.in_forward = False
         if role == Forward.EVALUATION:
-            notify("evaluation_pass_ended", output)
+            notify(Tracker.evaluation_pass_ended, output)
         return output
 
     return wrapper
@@ -79,7 +79,7 @@ def _watch_backward(original: Function) -> Function:
             if not is_outermost:
                 return original(*args, **kwargs)
             state.in_backward = True
-            notify("backward_started", args[:1] or kwargs.get("tensors"))
+            notify(Tracker.backward_started, args[:1] or kwargs.get("tensors"))
             result = original(*args, **kwargs)
         except BaseException as error:
             _passing_through(error)
@@ -87,7 +87,7 @@ def _watch_backward(original: Function) -> Function:
         finally:
             if is_outermost:
                 state.in_backward = False
-        notify("backward_ended")
+        notify(Tracker.backward_ended)
         return result
 
     return wrapper
@@ -133,39 +133,33 @@ def around(before: Callable[..., object] | None = None, after: Callable[..., obj
 
 
 watch_load = around(
-    lambda source=None, *_: notify("load_started", source), lambda result, *_: notify("load_ended", result)
+    lambda source=None, *_: notify(Tracker.load_started, source), lambda result, *_: notify(Tracker.load_ended, result)
 )
-watch_save = around(lambda _=None, target=None, *__: notify("save_started", target), lambda *_: notify("save_ended"))
-
-
-def patch(owner: object, name: str, wrap: Wrap, *aliases: object) -> None:
-    """`aliases` are other modules that export the function; pickle wants all of them to agree."""
-    original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
-    for namespace in (owner, *aliases):
-        setattr(namespace, name, wrapper)
+watch_save = around(
+    lambda _=None, target=None, *__: notify(Tracker.save_started, target), lambda *_: notify(Tracker.save_ended)
+)
 
 
 @_hidden
 def _optimizer_started(optimizer: object, *_: object) -> None:
     if not _is_tracing():
-        notify("optimizer_started", optimizer)
+        notify(Tracker.optimizer_started, optimizer)
 
 
 @_hidden
 def _optimizer_ended(optimizer: object, *_: object) -> None:
     if not _is_tracing():
-        notify("optimizer_ended", optimizer)
+        notify(Tracker.optimizer_ended, optimizer)
 
 
 @_hidden
 def _device_exhausted(index: int, requested_bytes: int, allowed_bytes: int, free_bytes: int) -> None:
-    notify("device_exhausted", f"cuda:{index}", requested_bytes, allowed_bytes, free_bytes)
+    notify(Tracker.device_exhausted, f"cuda:{index}", requested_bytes, allowed_bytes, free_bytes)
 
 
 def _observe_cuda() -> None:
-    with Shield("watching for CUDA OOMs"):
-        torch_private.attach_cuda_oom_observer(_device_exhausted)
+    with FaultBarrier("watching for CUDA OOMs"):
+        private_api.attach_cuda_oom_observer(_device_exhausted)
 
 
 @functools.cache
@@ -174,9 +168,11 @@ def install() -> None:
     optimizers = importlib.import_module("torch.optim.optimizer")
     optimizers.register_optimizer_step_pre_hook(_optimizer_started)
     optimizers.register_optimizer_step_post_hook(_optimizer_ended)
-    patch(torch.optim.Optimizer, "__init__", around(after=lambda _, self, *__: notify("optimizer_made", self)))
+    patch(torch.optim.Optimizer, "__init__", around(after=lambda _, self, *__: notify(Tracker.optimizer_made, self)))
     patch(
-        torch.optim.Optimizer, "load_state_dict", around(after=lambda _, self, *__: notify("optimizer_resumed", self))
+        torch.optim.Optimizer,
+        "load_state_dict",
+        around(after=lambda _, self, *__: notify(Tracker.optimizer_resumed, self)),
     )
     patch(torch.nn.Module, "__call__", _watch_forward)
     patch(torch.autograd, "backward", _watch_backward)
@@ -186,10 +182,10 @@ def install() -> None:
     patch(
         torch.utils.data.DataLoader,
         "__iter__",
-        around(after=lambda iterator, self, *_: notify("workers_started", self, iterator)),
+        around(after=lambda iterator, self, *_: notify(Tracker.workers_started, self, iterator)),
     )
     if "cuda" in accelerators.built_backends():
-        torch_private.when_started(torch.cuda, _observe_cuda)
+        private_api.when_started(torch.cuda, _observe_cuda)
 
 
 def start_allocation_history() -> None:
@@ -198,7 +194,7 @@ def start_allocation_history() -> None:
             continue
 
         def start(backend: Any = backend) -> None:
-            with Shield("tracing allocations"):
-                torch_private.record_allocation_history(backend, _TRACE_ENTRIES)
+            with FaultBarrier("tracing allocations"):
+                private_api.record_allocation_history(backend, _TRACE_ENTRIES)
 
-        torch_private.when_started(backend, start)
+        private_api.when_started(backend, start)

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import torch
 
-from oomwise._sizes import KIB
+from oomwise._base.fault_barrier import reraise_if_from_job
+from oomwise._base.sizes import KIB
 from oomwise.evidence.records import Level
-from oomwise.probe.shield import let_through_if_the_jobs
 
 if sys.platform != "win32":
     import resource
@@ -62,7 +62,7 @@ def _status_bytes(label: bytes) -> int:
         with open("/proc/self/status", "rb", buffering=0) as status:
             return int(status.read().partition(label)[2].split(None, 1)[0]) * KIB
     except (OSError, IndexError) as error:
-        let_through_if_the_jobs(error)
+        reraise_if_from_job(error)
         return 0
 
 
@@ -113,7 +113,7 @@ class HostMemory:
         try:
             resident_pages = int(os.pread(self._statm, 128, 0).split(None, 2)[1])
         except (OSError, ValueError, IndexError) as error:
-            let_through_if_the_jobs(error)
+            reraise_if_from_job(error)
             return True
         self._resident_pages = min(self._resident_pages, resident_pages)
         return resident_pages > self._resident_pages + _NOTICEABLE_PAGES or usage.ru_maxrss * KIB > self._high_water
@@ -146,7 +146,7 @@ class HostMemory:
             self._resident_pages = int(resident_pages)
             resident, shared = self._resident_pages * mmap.PAGESIZE, int(shared_pages) * mmap.PAGESIZE
         except (OSError, ValueError) as error:  # the job has closed our descriptor
-            let_through_if_the_jobs(error)
+            reraise_if_from_job(error)
             _statm.cache_clear()
             self._statm = _statm(os.getpid())
             return None

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from oomwise._base.fault_barrier import reraise_if_from_job
 from oomwise.probe.models import KnownModule
 from oomwise.probe.series import Step
-from oomwise.probe.shield import let_through_if_the_jobs
 from oomwise.probe.tensors import find_tensors, read
 
 _MOST_VALUES = 48
@@ -35,7 +35,7 @@ def shape_of(tensor: object) -> list[int] | None:
     try:
         shape = list(read(tensor, "shape"))
     except RuntimeError as error:  # a nested tensor
-        let_through_if_the_jobs(error)
+        reraise_if_from_job(error)
         return None
     return None if torch.SymInt in map(type, shape) else shape
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from oomwise.evidence.records import HOST, Level, Levels
+from oomwise._base.devices import HOST
+from oomwise._base.fault_barrier import FaultBarrier
+from oomwise.evidence.records import Level, Levels
 from oomwise.probe import accelerators
 from oomwise.probe.host_memory import HostMemory
-from oomwise.probe.shield import Shield
 
 _HEAP_SHARE_OF_TIME = 0.005
 _HEAP_CREDIT_S = 0.05
@@ -38,7 +39,7 @@ class Meter:
         self._began = self._thorough_at = time.perf_counter()
         self._planned = 0
         self._devices_in_use = 0
-        self._accelerators: dict[str, tuple[accelerators.Accelerator, Shield]] = {}
+        self._accelerators: dict[str, tuple[accelerators.Accelerator, FaultBarrier]] = {}
         self._backends: dict[str, object] = {}
         self._find_backends()
 
@@ -49,7 +50,7 @@ class Meter:
                 self._add(kind, accelerators.CachingAllocator(kind, backend, self._write))
 
     def _add(self, kind: str, reader: accelerators.Accelerator) -> None:
-        self._accelerators[kind] = reader, Shield(f"reading {kind} memory")
+        self._accelerators[kind] = reader, FaultBarrier(f"reading {kind} memory")
 
     def note_device(self, device: str) -> None:
         if device.startswith("mps") and "mps" not in self._accelerators:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from oomwise._torch import private_api
 from oomwise.evidence.records import Model
-from oomwise.probe import torch_private
 from oomwise.probe.accelerators import device_of
 from oomwise.probe.attributes import attributes, class_attribute, type_name
 from oomwise.probe.tensors import find_tensors, read, storages
@@ -41,12 +41,12 @@ def modules_under(*roots: torch.nn.Module) -> list[torch.nn.Module]:
     while level:
         new = {id(module): module for module in level if id(module) not in found}
         found |= new
-        level = torch_private.submodules(*new.values())
+        level = private_api.submodules(*new.values())
     return list(found.values())
 
 
 def _parameters(root: torch.nn.Module) -> list[torch.Tensor]:
-    return list({id(one): one for one in torch_private.own_parameters(*modules_under(root))}.values())
+    return list({id(one): one for one in private_api.own_parameters(*modules_under(root))}.values())
 
 
 def _argument_names(module: torch.nn.Module) -> tuple[str, ...]:
@@ -72,7 +72,7 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
 
 def is_low_precision(root: torch.nn.Module) -> bool:
     """Accelerate turns autocast on inside `forward`, and keeps the plain method beside it."""
-    has_autocast = torch_private.is_any_autocast_on() or "_original_forward" in attributes(root)
+    has_autocast = private_api.is_any_autocast_on() or "_original_forward" in attributes(root)
     return has_autocast or any(read(parameter, "dtype").itemsize < 4 for parameter in _parameters(root))
 
 
@@ -100,7 +100,7 @@ class Models:
         self._modules: dict[int, KnownModule] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._offloader: tuple[weakref.ref[Any], RoleLister] | None = None
-        self.any_optimizer = torch_private.any_optimizer_was_made()
+        self.any_optimizer = private_api.any_optimizer_was_made()
 
     def called(self) -> list[torch.nn.Module]:
         return [module for known in self._modules.values() if (module := known.ref()) is not None]

@@ -1,7 +1,8 @@
 """Tells when the floor has moved far enough to be worth a search for holders."""
 
-from oomwise._sizes import MIB
-from oomwise.evidence.records import HOST, Levels
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import MIB
+from oomwise.evidence.records import Levels
 
 _RESIDENT_RISE_BYTES = 16 * MIB
 _SMALLEST_FALL_BYTES = 16 * MIB

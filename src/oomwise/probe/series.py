@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from oomwise._sizes import MIB
-from oomwise.evidence.records import Block, Levels, Shapes, Usage
+from oomwise._base.sizes import MIB
+from oomwise.evidence.records import Levels, Shapes, StepBlock, Usage
 
 _STEPS_WRITTEN_SINGLY = 100
 _STEPS_PER_WIDENING = 500
@@ -35,7 +35,7 @@ class Series:
         self._write = write
         self._evaluation = evaluation
         self.count = 0
-        self._block: Block | None = None
+        self._block: StepBlock | None = None
         self._extremes: dict[str, list[int | None]] = {}
         self._input_elements = 0
         self._flushed_at = time.monotonic()
@@ -48,7 +48,7 @@ class Series:
         if step.stands_alone:
             self.flush()
         self.count += 1
-        block = self._block = self._block or Block(self.count, self.count, 0, 0.0, {}, self._evaluation)
+        block = self._block = self._block or StepBlock(self.count, self.count, 0, 0.0, {}, self._evaluation)
         block.last, block.step = self.count, optimizer_steps
         if step.input_elements > self._input_elements:
             self._input_elements, block.inputs, block.inputs_at = step.input_elements, step.inputs, self.count
@@ -58,14 +58,14 @@ class Series:
         if block.notable or (floors and self._is_full(block)):
             self.flush()
 
-    def _is_full(self, block: Block) -> bool:
+    def _is_full(self, block: StepBlock) -> bool:
         """Blocks widen as the run goes on, to save disk; and where steps are short, to save time."""
         width, age_s = self.count - block.first + 1, time.monotonic() - self._flushed_at
         if self.count <= _STEPS_WRITTEN_SINGLY or width >= _WIDEST_BLOCK or age_s > _OLDEST_BLOCK_S:
             return True
         return width >= self.count // _STEPS_PER_WIDENING and age_s >= _YOUNGEST_BLOCK_S
 
-    def _fold(self, step: Step, floors: Levels, block: Block) -> bool:
+    def _fold(self, step: Step, floors: Levels, block: StepBlock) -> bool:
         sets_record = False
         for device, floor in floors.items():
             peak = step.peaks.get(device, floor)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from oomwise._gc import collector_paused
-from oomwise._sizes import MIB
-from oomwise.evidence.records import HOST, LAST_TRACEBACK, Census, Holder, Inventory
+from oomwise._base.collector import collector_paused
+from oomwise._base.devices import HOST
+from oomwise._base.fault_barrier import FaultBarrier
+from oomwise._base.sizes import MIB
+from oomwise.evidence.records import LAST_TRACEBACK, Holder, HolderSearch, NotebookInventory
 from oomwise.probe.holders.changes import Changes
 from oomwise.probe.holders.roots import running_frames
 from oomwise.probe.holders.search import Search
@@ -15,8 +17,7 @@ from oomwise.probe.holders.walk import CheckpointMarks
 from oomwise.probe.host_memory import pinned_bytes
 from oomwise.probe.meter import Meter
 from oomwise.probe.models import Models
-from oomwise.probe.shield import Shield
-from oomwise.probe.user_code import user_location
+from oomwise.probe.user_frames import user_location
 
 _SHARE_OF_TIME = 0.01
 _CREDIT_S = 6.0
@@ -27,7 +28,7 @@ _MOST_IN_INVENTORY, _MOST_LEFTOVERS = 16, 200
 _WIDE_SEARCHES_TO_COMPARE = 4
 
 
-def _count_the_rest_as_activations(census: Census, search: Search) -> None:
+def _count_the_rest_as_activations(census: HolderSearch, search: Search) -> None:
     """A device's counter is exact, and a step that fails has activations that no variable leads to."""
     graph_bytes = round(sum(root.counts.get("graph", 0) for root in search.roots.values()))
     for device, level in census.memory.items():
@@ -47,7 +48,7 @@ class Surveyor:
         self._meter = meter
         self._models = models
         self._changes = Changes()
-        self._shield = Shield("looking for what holds memory")
+        self._shield = FaultBarrier("looking for what holds memory")
         self._began = time.perf_counter()
         self._spent_s = 0.0
         self._searching = False
@@ -89,7 +90,11 @@ class Surveyor:
         self._run(measure)
 
     def take_census(
-        self, census: Census, inputs: Iterable[Any] = (), unwound: Iterable[FrameType] = (), is_mid_step: bool = False
+        self,
+        census: HolderSearch,
+        inputs: Iterable[Any] = (),
+        unwound: Iterable[FrameType] = (),
+        is_mid_step: bool = False,
     ) -> None:
         """`inputs` are on their way into the model, and `unwound` are the frames of a traceback."""
 
@@ -111,7 +116,7 @@ class Surveyor:
 
         self._run(take)
 
-    def _search_further(self, search: Search, census: Census) -> set[str]:
+    def _search_further(self, search: Search, census: HolderSearch) -> set[str]:
         """Libraries and garbage cost ten times as much, so they wait until variables fail to explain the growth."""
         is_first_time = not self._wide_searches
         if is_first_time and not self._has_unexplained_growth(search, census):
@@ -122,7 +127,7 @@ class Surveyor:
         search.search_libraries()
         return set(search.roots) - known if is_first_time else set()
 
-    def _has_unexplained_growth(self, search: Search, census: Census) -> bool:
+    def _has_unexplained_growth(self, search: Search, census: HolderSearch) -> bool:
         if census.trigger not in ("step", "trial"):  # in the middle of a step, activations are unexplained too
             return False
         for device, level in census.memory.items():
@@ -148,7 +153,7 @@ class Surveyor:
                 by_device.setdefault(device, {})["activations"] = size_bytes
         return by_device
 
-    def take_inventory(self, inventory: Inventory) -> None:
+    def take_inventory(self, inventory: NotebookInventory) -> None:
         def take() -> None:
             search = Search([])
             search.search_variables()

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from oomwise.probe import torch_private
+from oomwise._base.fault_barrier import reraise_if_from_job
+from oomwise._torch import private_api
 from oomwise.probe.attributes import attributes, class_attribute
-from oomwise.probe.shield import let_through_if_the_jobs
-from oomwise.probe.user_code import is_code_name
+from oomwise.probe.user_frames import is_code_name
 
 _ATOMS = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
 _NEST_DEPTH = 4
@@ -42,11 +42,11 @@ def storages(tensor: object, depth: int = 0) -> Iterator[torch.UntypedStorage]:
         try:
             storage = _Tensor.untyped_storage(tensor)
         except RuntimeError as error:  # a tensor inside vmap
-            let_through_if_the_jobs(error)
+            reraise_if_from_job(error)
             return
         yield storage
     elif read(tensor, "layout") is not torch.strided:
-        for part in torch_private.sparse_parts(tensor):
+        for part in private_api.sparse_parts(tensor):
             yield from storages(part, depth + 1)
 
 

@@ -6,7 +6,7 @@ from oomwise.evidence.records import Levels, Phase
 from oomwise.probe.meter import Meter, raise_peaks
 from oomwise.probe.series import Series, Step
 from oomwise.probe.throttle import Throttle
-from oomwise.probe.user_code import user_location
+from oomwise.probe.user_frames import user_location
 
 _OCCASIONAL_PHASES = ("load", "save", "evaluation", "trial")
 _STEPS_IN_DETAIL = 2

@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
-from oomwise._sizes import MIB
+from oomwise._base.devices import HOST
+from oomwise._base.oom_messages import oom_behind
+from oomwise._base.sizes import MIB
+from oomwise._torch import private_api
 from oomwise.evidence import records
 from oomwise.evidence.figures import Figures
-from oomwise.evidence.records import HOST, Census, Failure, Levels
+from oomwise.evidence.records import Failure, HolderSearch, Levels
 from oomwise.evidence.writer import RecordWriter, node_name
-from oomwise.probe import accelerators, checkpoints, failures, inputs, models, ranks, torch_private
+from oomwise.probe import accelerators, checkpoints, failures, inputs, models, ranks
 from oomwise.probe.attributes import type_name
 from oomwise.probe.grad_passes import GradPasses
 from oomwise.probe.holders.roots import running_frames
@@ -28,7 +31,7 @@ from oomwise.probe.surveyor import Surveyor
 from oomwise.probe.tensors import read
 from oomwise.probe.throttle import Throttle
 from oomwise.probe.timeline import Timeline
-from oomwise.probe.user_code import calling_user_frame, user_location
+from oomwise.probe.user_frames import calling_user_frame, user_location
 
 _STEP_RISE_BYTES = 2 * MIB
 _EVALUATION_RISE_BYTES = 12 * MIB
@@ -80,7 +83,7 @@ class Tracker:
         self._unwritten_rescue: records.Rescue | None = None
 
     def forward_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
-        if torch.compiler.is_compiling() or torch_private.is_jit_tracing():  # its tensors are not real
+        if torch.compiler.is_compiling() or private_api.is_jit_tracing():  # its tensors are not real
             return Forward.NOT_A_MODEL
         known = self._models.identify(module)
         if not known.has_parameters:  # a loss or a transform
@@ -224,8 +227,8 @@ class Tracker:
             self._surveyor.take_census(self._census(trigger), held)
             ratchet.advance(self._timeline.read(rescan=True))
 
-    def _census(self, trigger: str) -> Census:
-        return Census(self._steps, self._timeline.passes.count, trigger, self._timeline.read(rescan=True))
+    def _census(self, trigger: str) -> HolderSearch:
+        return HolderSearch(self._steps, self._timeline.passes.count, trigger, self._timeline.read(rescan=True))
 
     def trial_started(self) -> None:
         """A framework says so, or the job has made a new optimizer after training with another."""
@@ -235,13 +238,13 @@ class Tracker:
         self._timeline.follow_in_detail()
         self._models.retire_before(self._steps)
         if self._throttles["trial"].allows():
-            self._write(records.Trial(self._trials, self._steps, user_location()))
+            self._write(records.TrialStart(self._trials, self._steps, user_location()))
         if self._trials > 1:
             self._search_if_grown(self._step_ratchet, "trial", always=self._trials <= _TRIALS_ALWAYS_SEARCHED)
 
     def steps_planned(self, steps_left: int) -> None:
         if self._throttles["trial"].allows():
-            self._write(records.Plan(self._steps + steps_left))
+            self._write(records.PlannedSteps(self._steps + steps_left))
 
     def load_started(self, source: object) -> bool:
         """Returns whether the load is followed. Datasets load small files by the million."""
@@ -275,7 +278,7 @@ class Tracker:
         self._dataset_is_shared = True
 
     def workers_started(self, loader: Any, iterator: object) -> None:
-        pids, is_shared, self._dataset_is_shared = torch_private.worker_pids(iterator), self._dataset_is_shared, False
+        pids, is_shared, self._dataset_is_shared = private_api.worker_pids(iterator), self._dataset_is_shared, False
         if not pids or not self._throttles["workers"].allows():
             return
         self._timeline.read()
@@ -290,14 +293,14 @@ class Tracker:
         workers.loader = known[1]
         self._write(workers)
 
-    def device_exhausted(self, device: str, requested: int, allowed: int, free: int) -> None:
+    def device_exhausted(self, device: str, requested: int | None, allowed: int, free: int | None) -> None:
         """The allocator calls this before it raises, while every holder is still in place."""
         self._fail(Failure(self._steps, device, requested=requested, allowed=allowed, free=free), None)
 
     def error_raised(self, error: BaseException, is_fatal: bool = False, figures: Figures | None = None) -> bool:
         """Returns whether the error is a failed allocation."""
         self._stepping = None
-        oom = failures.as_oom(error)
+        oom = oom_behind(error)
         if oom is not None:
             allowed = tightest_rlimit_bytes() if oom.device == HOST else None
             failure = Failure(self._steps, self._device_of(oom.device), requested=oom.requested_bytes, allowed=allowed)
@@ -306,11 +309,11 @@ class Tracker:
             self._fail(failure, error, is_fatal)
         return oom is not None
 
-    def _device_of(self, name: str) -> str:
-        """A message may name only the kind of device. Then it is the fullest of that kind."""
+    def _device_of(self, name: str | None) -> str:
+        """An error may name only the kind of device, or none. Then it is the fullest accelerator that it can be."""
         levels = self._timeline.read()
-        of_that_kind = (device for device in levels if device.startswith(f"{name}:"))
-        return max(of_that_kind, key=lambda device: levels[device].reserved or 0, default=name)
+        candidates = (device for device in levels if (device.startswith(f"{name}:") if name else device != HOST))
+        return max(candidates, key=lambda device: levels[device].reserved or 0, default=name or "cuda")
 
     def _fail(self, failure: Failure, error: BaseException | None, is_fatal: bool = False) -> None:
         # One failure reaches us from the allocator, from each hook that it passes, and at exit.
@@ -341,7 +344,7 @@ class Tracker:
     def inventory_wanted(self) -> None:
         levels = self._timeline.read(rescan=True)
         self._timeline.steps.flush()
-        self._surveyor.take_inventory(records.Inventory(self._steps, levels))
+        self._surveyor.take_inventory(records.NotebookInventory(self._steps, levels))
 
     def gauges_wanted(self, readings: list[tuple[int, Levels, Levels]]) -> None:
         readings.append((self._steps, self._timeline.read(), self._timeline.take_recent_peaks()))
@@ -374,5 +377,5 @@ class Tracker:
             for kind in accelerators.built_backends():
                 self._snapshots.save(kind, always=True)
         name = type_name(type(error)) if error else None
-        self._write(records.Exit(self._steps, self._timeline.levels, self._timeline.peaks, name, out_of_memory))
+        self._write(records.ProcessExit(self._steps, self._timeline.levels, self._timeline.peaks, name, out_of_memory))
         self._writer.close()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
 
 _WIDEST_CELLS = 60
 _NARROWEST_CELLS = 10

@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from oomwise._errors import printable
-from oomwise._sizes import KIB, MIB, format_size
+from oomwise._base.errors import printable
+from oomwise._base.sizes import KIB, MIB, format_size
 from oomwise.report.screen import open_console, write_parts
 from oomwise.report.tables import grid
 from oomwise.report.terminal import row

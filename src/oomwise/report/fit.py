@@ -7,10 +7,10 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
-from oomwise._errors import printable
-from oomwise._sizes import format_size
+from oomwise._base.errors import printable
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import describe_moment, describe_roles, describe_shape
 from oomwise.diagnose.findings import Report
-from oomwise.diagnose.wording import describe_moment, describe_roles, describe_shape
 from oomwise.report.screen import open_console, write_parts
 from oomwise.report.terminal import in_full, row
 

@@ -9,10 +9,10 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from oomwise._errors import printable
-from oomwise._sizes import KIB, format_size
+from oomwise._base.errors import printable
+from oomwise._base.sizes import KIB, format_size
 from oomwise.diagnose.findings import Report
-from oomwise.diagnose.vitals import Gauge
+from oomwise.diagnose.recording.live_gauges import Gauge
 from oomwise.report.screen import is_ascii, open_console, write_parts
 from oomwise.report.tables import grid
 from oomwise.report.terminal import row, title_of

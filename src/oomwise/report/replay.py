@@ -5,7 +5,7 @@ import sys
 from rich.console import RenderableType
 from rich.text import Text
 
-from oomwise._errors import printable
+from oomwise._base.errors import printable
 from oomwise.diagnose.findings import Report
 from oomwise.report.screen import open_console, write_parts
 from oomwise.report.tables import replay_table

@@ -7,9 +7,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from oomwise._errors import printable
-from oomwise._sizes import format_mib, format_size
-from oomwise.diagnose.wording import count
+from oomwise._base.errors import printable
+from oomwise._base.sizes import format_mib, format_size
+from oomwise._base.wording import count
 
 _LINES_IN_BRIEF = 5
 

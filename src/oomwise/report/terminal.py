@@ -8,9 +8,9 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from oomwise._errors import printable
+from oomwise._base.errors import printable
+from oomwise._base.wording import count, describe_ranks
 from oomwise.diagnose.findings import Finding, Report
-from oomwise.diagnose.wording import count, describe_ranks
 from oomwise.report.bar import draw_bar
 from oomwise.report.screen import is_ascii, open_console, write_parts
 from oomwise.report.tables import lines_table

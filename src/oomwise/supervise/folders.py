@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from oomwise._errors import OomwiseError, say
+from oomwise._base.errors import OomwiseError, say
 from oomwise.evidence import DEFAULT_ROOT
 from oomwise.evidence.writer import launch_id_at
 

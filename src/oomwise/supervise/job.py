@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oomwise._errors import OomwiseError
-from oomwise.boot import job_variables
+from oomwise._base.errors import OomwiseError
+from oomwise._base.job_environment import job_variables
 from oomwise.supervise.folders import new_launch_id, prepare_folder
 from oomwise.supervise.signals import SignalRelay, signals_held
 

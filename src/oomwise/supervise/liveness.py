@@ -5,7 +5,7 @@ import time
 import psutil
 
 from oomwise.evidence.recording import LaunchLog, Recording
-from oomwise.evidence.records import Ending, Launch
+from oomwise.evidence.records import Launch, LaunchEnd
 from oomwise.evidence.writer import node_name
 
 # A supervisor's samples thin out as the run ages.
@@ -16,7 +16,7 @@ _SILENT_SHARE_OF_AGE = 0.03
 def mark_running(recording: Recording, trusts_other_nodes: bool = False) -> None:
     """A launch on another machine cannot be seen. If trusted, it runs for as long as it keeps writing."""
     for launch in recording.launches.values():
-        if launch.header is None or launch.last(Ending) is not None:
+        if launch.header is None or launch.last(LaunchEnd) is not None:
             launch.running = False
         elif launch.header.node == node_name():
             launch.running = _is_here(launch.header)

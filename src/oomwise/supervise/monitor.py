@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from oomwise._errors import say
+from oomwise._base.errors import say
 from oomwise.evidence.forecasts import publish_forecast, withdraw_forecast
 from oomwise.evidence.lineage import link_resumes
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import LaunchLog, Recording
-from oomwise.evidence.records import FORMAT, Census, Ending, Launch
+from oomwise.evidence.records import FORMAT, HolderSearch, Launch, LaunchEnd
 from oomwise.evidence.writer import RecordWriter, node_name, write_failure_marker
 from oomwise.supervise.cgroups import find_cgroup
 from oomwise.supervise.killers import Killers
@@ -79,15 +79,17 @@ class Monitor:
 
     def _follow_growth(self) -> bool:
         """Keep the forecast up to date, and say it the first time. Returns whether to go on."""
-        from oomwise.diagnose.verdict import diagnose  # loads while the job runs, not before it starts
+        from oomwise.diagnose.recording.explain import (
+            explain_recording,  # loads while the job runs, not before it starts
+        )
 
         try:
             launch = self._reader.refresh().launches.get(self._launch_id)
-            censuses = sum(len(process.all(Census)) for process in launch.processes) if launch else 0
+            censuses = sum(len(process.all(HolderSearch)) for process in launch.processes) if launch else 0
             if launch is None or censuses == self._censuses_judged:
                 return True
             self._censuses_judged, launch.running = censuses, True
-            findings = diagnose(self._reader.recording).findings
+            findings = explain_recording(self._reader.recording).findings
         except OSError:
             return True
         except Exception as error:
@@ -103,13 +105,13 @@ class Monitor:
             say(f"warning: {forecast.text}")
         return True
 
-    def finish(self, exit_code: int | None, signal_name: str | None = None, cpu_s: float | None = None) -> Ending:
+    def finish(self, exit_code: int | None, signal_name: str | None = None, cpu_s: float | None = None) -> LaunchEnd:
         self._stopping.set()
         for thread in self._threads:
             thread.join()
         withdraw_forecast(self._folder, self._launch_id)
         sampler = self._sampler
-        ending = Ending(round(time.time(), 3), exit_code, signal_name)
+        ending = LaunchEnd(round(time.time(), 3), exit_code, signal_name)
         if sampler is not None:
             sampler.flush()
             ending.peak = sampler.peak_bytes or None
@@ -128,13 +130,13 @@ class Monitor:
         launch = self._reader.recording.launches.get(self._launch_id)
         return launch is not None and bool(launch.killed_ranks())
 
-    def recording(self, ending: Ending) -> Recording:
+    def recording(self, ending: LaunchEnd) -> Recording:
         """This launch alone, with its ending even if the disk did not take it."""
         with contextlib.suppress(OSError):
             self._reader.refresh()
         launch = self._reader.recording.launches.setdefault(self._launch_id, LaunchLog())
         launch.running, launch.cut_short = False, take_write_failure(self._launch_id) or self._writer.failed
-        if launch.last(Ending) is None:
+        if launch.last(LaunchEnd) is None:
             launch.add(ending)
         link_resumes(self._reader.recording, is_whole_folder=False)
         return self._reader.recording

@@ -12,10 +12,10 @@ from typing import IO, Any
 
 import psutil
 
-from oomwise._errors import OomwiseError
-from oomwise.boot import FIT_VARIABLE, python_path
+from oomwise._base.errors import OomwiseError
+from oomwise._base.job_environment import FIT_VARIABLE, python_path
 from oomwise.evidence.cards import Card
-from oomwise.evidence.rehearsal import JOURNAL_NAME, RESULT_PATTERN, Plan, Rehearsal
+from oomwise.evidence.rehearsal import JOURNAL_NAME, RESULT_PATTERN, Rehearsal, RehearsalPlan
 from oomwise.supervise.job import Job
 
 _VARIABLES = {
@@ -34,7 +34,7 @@ _TAIL_BYTES = 4096
 
 def rehearse(job: Job, card: Card, steps: int | None, shows_output: bool) -> Rehearsal:
     with tempfile.TemporaryDirectory(prefix="oomwise-fit-") as name, tempfile.TemporaryFile() as log:
-        plan, folder = Plan(name, steps, card), Path(name)
+        plan, folder = RehearsalPlan(name, steps, card), Path(name)
         variables = os.environ | _VARIABLES | {"PYTHONPATH": python_path(), FIT_VARIABLE: json.dumps(plan)}
         output: IO[Any] = sys.stderr if shows_output else log
         try:

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from oomwise._errors import say
-from oomwise.boot import FOLDER_VARIABLE
+from oomwise._base.errors import say
+from oomwise._base.job_environment import FOLDER_VARIABLE
 from oomwise.supervise.monitor import Monitor
 
 _STOP_TIMEOUT_S = 10

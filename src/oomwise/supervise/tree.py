@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from oomwise._sizes import KIB
+from oomwise._base.sizes import KIB
 from oomwise.evidence.records import ProcessMemory
 from oomwise.supervise.cgroups import read_counters
 

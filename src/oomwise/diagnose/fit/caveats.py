@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
-from oomwise.diagnose.wording import count, describe_shape
+from oomwise._base.sizes import MIB, format_size
+from oomwise._base.wording import count, describe_shape
 from oomwise.evidence.rehearsal import Rehearsal
 
 # Features that say how a job is set up, and bring no kernel of their own.

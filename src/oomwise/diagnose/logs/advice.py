@@ -3,9 +3,9 @@
 import re
 import shlex
 
-from oomwise._sizes import GIB
+from oomwise._base.sizes import GIB
 from oomwise.diagnose.allocation import SMALLER_STEP
-from oomwise.diagnose.logs.scene import Scene
+from oomwise.diagnose.logs.failure_context import FailureContext
 
 _HUGE_HOST_REQUEST_BYTES = 64 * GIB
 _FIRST_WITH_OPTIONS = (1, 10)
@@ -30,7 +30,7 @@ _BY_KILLER = {
 }
 
 
-def rerun(scene: Scene, purpose: str, options: str = "") -> str:
+def rerun(scene: FailureContext, purpose: str, options: str = "") -> str:
     """The command that records the job, under a comment that says what it would show."""
     own = [frame for frame in scene.event.frames if frame.is_users]
     if any(re.match(r"<ipython|In ?\[|.*ipykernel", frame.file) for frame in own):
@@ -45,7 +45,7 @@ def rerun(scene: Scene, purpose: str, options: str = "") -> str:
     return f"# {purpose}, run it again {how}:\noomwise run {options}{launcher}{script}"
 
 
-def for_fragmentation(scene: Scene) -> str:
+def for_fragmentation(scene: FailureContext) -> str:
     details, setup, where = scene.event.details, scene.setup, scene.event.sign.where
     if where == "xpu":
         return "# Keep shapes constant. Recent versions of PyTorch also take:\n" + (
@@ -72,13 +72,13 @@ def for_fragmentation(scene: Scene) -> str:
     return f"{export}=expandable_segments:True"
 
 
-def for_full_device(scene: Scene) -> str:
+def for_full_device(scene: FailureContext) -> str:
     if scene.phase in _BY_PHASE and not (scene.phase == "optimizer" and scene.ran_long):
         return _BY_PHASE[scene.phase]
     return SMALLER_STEP
 
 
-def for_host_refusal(scene: Scene) -> str:
+def for_host_refusal(scene: FailureContext) -> str:
     name, requested = scene.event.sign.name, scene.event.figures.requested
     if name == "paging-file":
         return "# Each DataLoader worker loads PyTorch again. Lower num_workers, or enlarge Windows' paging file."
@@ -93,6 +93,6 @@ def for_host_refusal(scene: Scene) -> str:
     )
 
 
-def for_kill(scene: Scene, killers: list[str]) -> str:
+def for_kill(scene: FailureContext, killers: list[str]) -> str:
     remedies = [_BY_KILLER[name] for name in _BY_KILLER if name in killers][:1]
     return "\n".join([rerun(scene, "To see what fills host memory"), *remedies])

@@ -3,21 +3,21 @@
 import dataclasses
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
+from oomwise._base.oom_messages import MessageKind
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count
 from oomwise.diagnose.allocation import CONTEXT_BYTES, OTHERS_SHARE, Reading, classify, shapes_fix
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.logs import advice
 from oomwise.diagnose.logs.episodes import Episode
-from oomwise.diagnose.logs.scene import Scene
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.logs.failure_context import FailureContext
 from oomwise.evidence.figures import Figures
-from oomwise.evidence.logs.log import Event
-from oomwise.evidence.logs.signs import Kind
+from oomwise.evidence.logs.log import LoggedError
 
 _NOTABLE_SHARE = 0.15
 
 
-def _held_outside(event: Event) -> int:
+def _held_outside(event: LoggedError) -> int:
     """What other processes hold, listed or not: a container hides its neighbours."""
     figures, own = event.figures, event.details.process_bytes
     if own is None and figures.reserved is not None:
@@ -27,7 +27,7 @@ def _held_outside(event: Event) -> int:
     return max(figures.other_processes or 0, figures.capacity - figures.free - own)
 
 
-def figures_of(event: Event) -> Figures:
+def figures_of(event: LoggedError) -> Figures:
     """A small remainder may be this process's own context, so only a large one counts as other processes."""
     figures, outside = event.figures, _held_outside(event)
     if figures.other_processes is None and figures.capacity and outside >= OTHERS_SHARE * figures.capacity:
@@ -35,7 +35,7 @@ def figures_of(event: Event) -> Figures:
     return figures
 
 
-def _outside_pytorch(event: Event) -> int:
+def _outside_pytorch(event: LoggedError) -> int:
     """What this process holds beside PyTorch's allocator, if that is much."""
     figures, details = event.figures, event.details
     size_bytes = details.used_bytes or 0
@@ -44,7 +44,7 @@ def _outside_pytorch(event: Event) -> int:
     return size_bytes if size_bytes >= max(_NOTABLE_SHARE * (figures.capacity or 0), 2 * CONTEXT_BYTES) else 0
 
 
-def _read(scene: Scene) -> Reading:
+def _read(scene: FailureContext) -> Reading:
     event, where = scene.event, scene.event.sign.where or ""
     if event.details.is_beyond_limit:
         reason = "no device could hold it" if where != "mps" else "it is larger than any one buffer may be"
@@ -75,7 +75,7 @@ def _read(scene: Scene) -> Reading:
     return reading
 
 
-def _arithmetic(scene: Scene, cause: str) -> Iterator[str]:
+def _arithmetic(scene: FailureContext, cause: str) -> Iterator[str]:
     event = scene.event
     figures, details = event.figures, event.details
     if cause == "other-process" and _held_outside(event) > 1.1 * sum(details.listed_bytes):
@@ -99,20 +99,20 @@ def _arithmetic(scene: Scene, cause: str) -> Iterator[str]:
             yield "It failed while pinning host memory, which CUDA reports in the same words as a full GPU."
         elif figures.free and figures.requested and figures.free >= figures.requested:
             yield "Another process may have just let go, or the driver lacked host RAM or, on Windows, paging file."
-        elif event.sign.kind is Kind.SUSPECT:
+        elif event.sign.kind is MessageKind.SUSPECT:
             yield "A bad index in an earlier kernel or a mismatched install can give the same error."
 
 
-def _ranks(episode: Episode, scene: Scene, is_whole: bool) -> Iterator[str]:
+def _ranks(episode: Episode, scene: FailureContext, is_whole: bool) -> Iterator[str]:
     ranks = {event.rank for event in episode.echoes} - {None}
     if len(ranks) > 1:
         amount = f"{'' if is_whole else 'At least '}{count(len(ranks), 'rank')}"
         yield f"{amount} report this error" + (f"; rank {scene.rank} was first." if scene.rank is not None else ".")
 
 
-def _kill(episode: Episode, scene: Scene) -> Finding:
+def _kill(episode: Episode, scene: FailureContext) -> Finding:
     kills = [event for event in episode.events if event.sign.is_kill]
-    is_proven = scene.event.sign.kind is Kind.KILLED
+    is_proven = scene.event.sign.kind is MessageKind.KILLED
     others = dict.fromkeys(event.sign.says for event in kills if event.sign.says != scene.event.sign.says)
     evidence = [f"{says}." for says in others]
     if sized := next((event.details for event in kills if event.details.used_bytes), None):
@@ -136,14 +136,14 @@ def _kill(episode: Episode, scene: Scene) -> Finding:
     )
 
 
-def _refusal(scene: Scene) -> Finding:
+def _refusal(scene: FailureContext) -> Finding:
     event = scene.event
     sign, requested = event.sign, event.figures.requested
     cause, size_bytes, reason, fix = _read(scene)
     what, evidence = sign.says, []
     if requested or sign.where == "host":
         what = f"A request for {format_size(requested)} failed" if requested else "An allocation failed"
-        evidence = [f"{sign.says}."] if sign.kind is not Kind.ALLOCATOR or sign.where == "host" else []
+        evidence = [f"{sign.says}."] if sign.kind is not MessageKind.ALLOCATOR or sign.where == "host" else []
     if sign.name == "nccl-shm":
         reason = "the container's shared memory is too small for its buffers"
     is_inferred = sign.name == "bus-error" or (cause == "other-process" and not event.details.listed_bytes)
@@ -151,14 +151,14 @@ def _refusal(scene: Scene) -> Finding:
         cause=cause,
         where=sign.where or "",
         bytes=size_bytes,
-        confidence="possible" if sign.kind is Kind.SUSPECT else "likely" if is_inferred else "measured",
+        confidence="possible" if sign.kind is MessageKind.SUSPECT else "likely" if is_inferred else "measured",
         summary=f"{what}{scene.moment}: {reason}.",
         evidence=[*evidence, *_arithmetic(scene, cause)],
         fix=fix,
     )
 
 
-def diagnose_failure(episode: Episode, scene: Scene, is_whole: bool) -> Finding:
+def diagnose_failure(episode: Episode, scene: FailureContext, is_whole: bool) -> Finding:
     finding = _kill(episode, scene) if scene.event.sign.is_kill else _refusal(scene)
     finding.location, finding.step, finding.rank = scene.location, scene.step, scene.rank
     finding.evidence += _ranks(episode, scene, is_whole)

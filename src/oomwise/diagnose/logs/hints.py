@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import GIB, format_size
+from oomwise._base.sizes import GIB, format_size
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.logs.advice import rerun
+from oomwise.diagnose.logs.failure_context import FailureContext
 from oomwise.diagnose.logs.logits import factor_request
-from oomwise.diagnose.logs.scene import Scene
 
 # Where the job's own memory is what ran out, so that it matters what filled it.
 _OWN_CAUSES = ("device-full", "fragmentation", "memory-cap", "undetermined", "host-killed", "host-alloc-failed")
@@ -17,7 +17,7 @@ _SIBLING_SPREAD = 1.25
 _Hint = tuple[str, str, str]
 
 
-def _ranks_on_one_gpu(scene: Scene, cause: str) -> Iterator[_Hint]:
+def _ranks_on_one_gpu(scene: FailureContext, cause: str) -> Iterator[_Hint]:
     details = scene.event.details
     sizes = details.listed_bytes
     are_alike = len(sizes) >= _FEWEST_SIBLINGS and max(sizes) <= _SIBLING_SPREAD * min(sizes)
@@ -30,14 +30,14 @@ def _ranks_on_one_gpu(scene: Scene, cause: str) -> Iterator[_Hint]:
         yield "ranks-on-one-gpu", f"{sign}, so the other processes may be this job's own ranks.", cure
 
 
-def _logits(scene: Scene) -> Iterator[_Hint]:
+def _logits(scene: FailureContext) -> Iterator[_Hint]:
     if factors := factor_request(scene):
         product = f"{factors.tokens:,} tokens × a vocabulary of {factors.vocabulary:,} × {factors.value_bytes} bytes"
         summary = f"The {format_size(scene.event.figures.requested or 0)} request matches {product}: the logits."
         yield "large-logits", summary, "Compute the loss in chunks of tokens, or put fewer tokens in each step."
 
 
-def _history(scene: Scene, failure: Finding) -> Iterator[_Hint]:
+def _history(scene: FailureContext, failure: Finding) -> Iterator[_Hint]:
     if scene.trial and scene.has_earlier_trials:
         noun = scene.trial.noun
         summary = f"It failed in {noun} {scene.trial.number}, so earlier {noun}s are the suspect: they may still hold "
@@ -70,7 +70,7 @@ def _history(scene: Scene, failure: Finding) -> Iterator[_Hint]:
             )
 
 
-def find_hints(scene: Scene, failure: Finding) -> Iterator[Finding]:
+def find_hints(scene: FailureContext, failure: Finding) -> Iterator[Finding]:
     hints = list(_ranks_on_one_gpu(scene, failure.cause))
     is_absurd = (scene.event.figures.requested or 0) >= _ABSURD_REQUEST_BYTES
     if failure.cause in _OWN_CAUSES and failure.confidence != "possible" and not is_absurd:

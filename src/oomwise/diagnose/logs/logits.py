@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from oomwise._sizes import MIB
-from oomwise.diagnose.logs.scene import Scene
+from oomwise._base.sizes import MIB
+from oomwise.diagnose.logs.failure_context import FailureContext
 
 _SMALLEST_BYTES = 64 * MIB
 _SEGMENT_ROUNDING_BYTES = 2 * MIB
@@ -25,13 +25,13 @@ class Factors(NamedTuple):
     value_bytes: int
 
 
-def _token_counts(scene: Scene) -> Iterator[int]:
+def _token_counts(scene: FailureContext) -> Iterator[int]:
     """A causal loss drops one position from each row."""
     batches, lengths = (*scene.setup.batch_sizes, *_USUAL_BATCHES), (*scene.setup.lengths, *_USUAL_LENGTHS)
     return (batch * (length - shift) for shift in (0, 1) for batch in batches for length in lengths)
 
 
-def factor_request(scene: Scene) -> Factors | None:
+def factor_request(scene: FailureContext) -> Factors | None:
     """The printed size is so coarse that some count of tokens always fits, so it must be a likely count."""
     event = scene.event
     requested, error_bytes = event.figures.requested, event.details.request_error_bytes

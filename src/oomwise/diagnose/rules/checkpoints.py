@@ -4,14 +4,15 @@ import ast
 import re
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import as_expression, count
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.subject import Subject
-from oomwise.diagnose.wording import as_expression, count
-from oomwise.evidence.records import HOST, Checkpoint
+from oomwise.diagnose.recording.process_view import ProcessView
+from oomwise.evidence.records import Checkpoint
 
 
-def diagnose(subject: Subject) -> Iterator[Result]:
+def diagnose(subject: ProcessView) -> Iterator[Result]:
     # Without training after it, a checkpoint is only in the way if memory ran out.
     kept = [one for one in subject.process.checkpoints if one.holders and (one.steps_retained or subject.death)]
     if not kept:
@@ -47,7 +48,7 @@ def diagnose(subject: Subject) -> Iterator[Result]:
     )
 
 
-def fresh_run_evidence(subject: Subject, device: str) -> list[str]:
+def fresh_run_evidence(subject: ProcessView, device: str) -> list[str]:
     peak_bytes = subject.fresh_peak(device)
     return [f"This run resumed; the fresh run before it peaked at {format_size(peak_bytes)}."] if peak_bytes else []
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import MIB, format_size
+from oomwise._base.wording import as_expression
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.growth import Growth, Kind
+from oomwise.diagnose.recording.growth import Growth, GrowthKind
+from oomwise.diagnose.recording.process_view import ProcessView, footprint, highest
 from oomwise.diagnose.rewrites import container_of, letting_go, place_of, with_stored_value
 from oomwise.diagnose.rules.unheld_growth import unpinning
-from oomwise.diagnose.subject import Subject, footprint, highest
-from oomwise.diagnose.wording import as_expression
-from oomwise.evidence.records import HOST, Block, GradPass, Phase
+from oomwise.evidence.records import GradPass, Phase, StepBlock
 
 _SMALLEST_REMARK_BYTES = 16 * MIB
 _FEWEST_OUTPUTS_KEPT = 2
@@ -22,18 +23,18 @@ trainer.preprocess_logits_for_metrics = lambda logits, labels: (
 ).argmax(-1)"""
 
 
-def _peak_in(subject: Subject, device: str, passes: list[Block], step: int) -> int:
+def _peak_in(subject: ProcessView, device: str, passes: list[StepBlock], step: int) -> int:
     death = subject.died_on(device)
     died_here = death is not None and death.phase == "evaluation" and death.steps_done >= step
     return max(highest(device, passes), death.needed_bytes if death and died_here else 0)
 
 
-def _training_peak(subject: Subject, device: str, step: int) -> int:
+def _training_peak(subject: ProcessView, device: str, step: int) -> int:
     """Of the steps before, since the host's heap stays large afterwards."""
     return highest(device, [block for block in subject.steps if block.step <= step] or subject.steps[:1])
 
 
-def diagnose_gradients(subject: Subject, growths: list[Growth]) -> Iterator[Result]:
+def diagnose_gradients(subject: ProcessView, growths: list[Growth]) -> Iterator[Result]:
     latest = {(record.model, record.location): record for record in subject.process.all(GradPass)}
     unused = [record for record in latest.values() if not record.used]
     for record in unused[:1]:  # the parts of one model are called from neighbouring lines
@@ -51,7 +52,9 @@ def diagnose_gradients(subject: Subject, growths: list[Growth]) -> Iterator[Resu
         if not subject.matters(device, peak - usual):
             yield f"{summary} ({record.location}). It costs little here; `torch.no_grad()` would save time too."
             continue
-        keeper = next((one.holder for one in growths if one.kind is Kind.EVALUATION and one.holder.graph_nodes), None)
+        keeper = next(
+            (one.holder for one in growths if one.kind is GrowthKind.EVALUATION and one.holder.graph_nodes), None
+        )
         evidence = [f"Evaluation peaked at {format_size(peak)}, against {format_size(usual)} without it."]
         if keeper:
             evidence.append(f"`{keeper.path}` also keeps the graph of each batch.")
@@ -69,7 +72,7 @@ def diagnose_gradients(subject: Subject, growths: list[Growth]) -> Iterator[Resu
         )
 
 
-def _graph_excess(subject: Subject, device: str, record: GradPass, passes: list[Block]) -> tuple[int, int]:
+def _graph_excess(subject: ProcessView, device: str, record: GradPass, passes: list[StepBlock]) -> tuple[int, int]:
     """The peak of these passes, and the level that the run would have reached without them."""
     starts = (phase for phase in subject.process.all(Phase) if phase.name == "evaluation" and phase.step == record.step)
     start = next(starts, None)
@@ -94,7 +97,9 @@ def diagnose_accumulation(growth: Growth, all_growths: list[Growth]) -> Iterator
     # Joining the pieces needs a second copy of them, but anything beyond that is not this holder's doing.
     batches = subject.passes[-1].last - first.passes + 2
     size_bytes = min(peak - usual, round(3 * max(held_bytes, growth.bytes_per_pass * batches)))
-    per_pass = sum(one.bytes_per_pass for one in all_growths if one.kind is Kind.EVALUATION and one.device == device)
+    per_pass = sum(
+        one.bytes_per_pass for one in all_growths if one.kind is GrowthKind.EVALUATION and one.device == device
+    )
     size_bytes = min(size_bytes, round((peak - usual) * growth.bytes_per_pass / per_pass))
     feeds_training = bool(subject.steps) and all(rise.after.step == 0 for rise in growth.evaluation_rises)
     if holder.max_length is not None or feeds_training or not subject.matters(device, size_bytes):

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from oomwise._sizes import format_size
+from oomwise._base.devices import HOST, SHARED_MEMORY, SIMULATED
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import describe_limit, describe_moment, describe_roles
 from oomwise.diagnose.allocation import CONTEXT_BYTES, FRAGMENTED_SHARE, SHM_FIX, SMALLER_STEP, Reading, classify
 from oomwise.diagnose.findings import Finding
+from oomwise.diagnose.recording.process_view import Death, ProcessView, was_killed_for_memory
 from oomwise.diagnose.remedies import Setup, remedies
 from oomwise.diagnose.rules.shared_gpu import read_sharing
-from oomwise.diagnose.subject import Death, Subject, was_killed_for_memory
-from oomwise.diagnose.wording import describe_limit, describe_moment, describe_roles
 from oomwise.evidence.figures import Figures
-from oomwise.evidence.messages import SHARED_MEMORY
 from oomwise.evidence.recording import LaunchLog
-from oomwise.evidence.records import HOST, SIMULATED, Batch, Ending, Failure, Model, Phase, Sample
+from oomwise.evidence.records import Batch, Failure, LaunchEnd, Model, Phase, Sample
 
 if TYPE_CHECKING:
     from oomwise.diagnose.snapshots.cures import Cure
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SHM_FULL_SHARE = 0.9
 
 
-def figures_of(subject: Subject, failure: Failure) -> Figures:
+def figures_of(subject: ProcessView, failure: Failure) -> Figures:
     device = subject.device(failure.device)
     capacity, sample = device.capacity if device else failure.allowed, subject.launch.last(Sample)
     if failure.device == HOST and capacity is None and sample and sample.limit:
@@ -36,7 +36,7 @@ def figures_of(subject: Subject, failure: Failure) -> Figures:
     )
 
 
-def _other_processes(subject: Subject, failure: Failure) -> int | None:
+def _other_processes(subject: ProcessView, failure: Failure) -> int | None:
     device = subject.device(failure.device)
     if device is None or device.backend == SIMULATED:
         return None
@@ -49,14 +49,14 @@ def _other_processes(subject: Subject, failure: Failure) -> int | None:
     return max(0, device.capacity - failure.free - failure.reserved - CONTEXT_BYTES) or None
 
 
-def _contents(subject: Subject, device: str) -> list[str]:
+def _contents(subject: ProcessView, device: str) -> list[str]:
     if roles := describe_roles(subject.roles(device)):
         return [f"By role: {roles}."]
     weights = max((model.parameter_bytes.get(device, 0) for model in subject.process.all(Model)), default=0)
     return [f"The model's parameters take {format_size(weights)}."] if weights else []
 
 
-def _remedies(subject: Subject, device: str) -> str:
+def _remedies(subject: ProcessView, device: str) -> str:
     models, batch = subject.process.all(Model), subject.process.last(Batch)
     shape = next((shape for shape in batch.inputs.values() if shape), None) if batch else None
     return remedies(
@@ -70,7 +70,7 @@ def _remedies(subject: Subject, device: str) -> str:
     )
 
 
-def diagnose_failure(subject: Subject, death: Death, failure: Failure) -> Finding:
+def diagnose_failure(subject: ProcessView, death: Death, failure: Failure) -> Finding:
     where, figures = subject.where(failure.device), figures_of(subject, failure)
     reading, evidence = classify(where, figures, failure.location), _contents(subject, failure.device)
     if reading.cause in ("other-process", "device-full", "undetermined"):
@@ -96,18 +96,18 @@ def diagnose_failure(subject: Subject, death: Death, failure: Failure) -> Findin
     )
 
 
-def _replay(subject: Subject, failure: Failure) -> "Cure | None":
+def _replay(subject: ProcessView, failure: Failure) -> "Cure | None":
     from oomwise.diagnose.snapshots.exhaustion import replay_failure  # slow to import, and seldom needed
 
     snapshot = subject.process.snapshot(failure.snapshot) if failure.snapshot and subject.may_replay else None
     return replay_failure(snapshot, int(failure.device.partition(":")[2] or 0)) if snapshot else None
 
 
-def diagnose_kill(launch: LaunchLog, subject: Subject | None) -> Finding:
+def diagnose_kill(launch: LaunchLog, subject: ProcessView | None) -> Finding:
     sample, death = launch.last(Sample), subject.death if subject else None
     evidence = []
     if sample and sample.limit:
-        evidence.append(f"The job last had {format_size(sample.total)}, against {describe_limit(sample.limit)}.")
+        evidence.append(f"The job last had {format_size(sample.total)}, against {describe_limit(*sample.limit)}.")
     if subject is None:
         evidence.append("It had not yet run a model, or it ran where the probe could not load, so no holder is known.")
     else:
@@ -126,7 +126,7 @@ def diagnose_kill(launch: LaunchLog, subject: Subject | None) -> Finding:
 
 def diagnose_shared_memory(launch: LaunchLog) -> Finding | None:
     """A worker that finds /dev/shm full may die of SIGBUS without a word."""
-    ending = launch.last(Ending)
+    ending = launch.last(LaunchEnd)
     if ending is None or ending.exit_code == 0 or ending.signal not in (None, "SIGBUS"):
         return None
     for sample in launch.all(Sample)[-3:]:
@@ -142,7 +142,7 @@ def diagnose_shared_memory(launch: LaunchLog) -> Finding | None:
     return None
 
 
-def diagnose_nearly_full(subject: Subject, device: str) -> Finding | str:
+def diagnose_nearly_full(subject: ProcessView, device: str) -> Finding | str:
     room = subject.room(device)
     summary = f"Memory peaked at {format_size(subject.peak(device))}"
     summary += f", close to the limit of {format_size(room[0])}." if room else ", close to the limit."

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import KIB, MIB, format_size
+from oomwise._base.sizes import KIB, MIB, format_size
+from oomwise._base.wording import as_expression, count
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.growth import Growth
+from oomwise.diagnose.recording.growth import Growth
+from oomwise.diagnose.recording.process_view import SMALLEST_WASTE_BYTES
 from oomwise.diagnose.rewrites import container_of, is_mapping, letting_go, place_of, with_stored_value
-from oomwise.diagnose.subject import SMALLEST_WASTE_BYTES
-from oomwise.diagnose.wording import as_expression, count
-from oomwise.evidence.records import Plan
+from oomwise.evidence.records import PlannedSteps
 
 _SLOWEST_LEAK_BYTES = 8 * KIB
 _SMALLEST_SLOW_LEAK_BYTES = 8 * MIB
@@ -29,7 +29,7 @@ def is_serious(growth: Growth, size_bytes: int) -> bool:
         return True
     if size_bytes < _SMALLEST_SLOW_LEAK_BYTES or len(growth.rises) < 3 or growth.levelled_at is not None:
         return False
-    plan = subject.process.last(Plan)
+    plan = subject.process.last(PlannedSteps)
     if plan is not None:
         return size_bytes / steps * (plan.last_step - growth.began) >= SMALLEST_WASTE_BYTES
     return steps >= _SHORTEST_SLOW_LEAK_STEPS and size_bytes / steps >= _SLOWEST_LEAK_BYTES

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
+from oomwise._base.sizes import MIB, format_size
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.subject import Subject
-from oomwise.evidence.records import LAST_TRACEBACK, Holder, Inventory
+from oomwise.diagnose.recording.process_view import ProcessView
+from oomwise.evidence.records import LAST_TRACEBACK, Holder, NotebookInventory
 
 _SMALLEST_BYTES = MIB
 _MOST_NAMED = 6
 _FIX = "# This forgets the last traceback and every Out[n], and leaves your variables:\n%oomwise clear"
 
 
-def diagnose(subject: Subject) -> Iterator[Result]:
-    inventory = subject.process.last(Inventory)
+def diagnose(subject: ProcessView) -> Iterator[Result]:
+    inventory = subject.process.last(NotebookInventory)
     if inventory is None:
         return
     for device in subject.devices:
@@ -25,9 +25,9 @@ def diagnose(subject: Subject) -> Iterator[Result]:
         yield from _kept(subject, device, outputs, "The notebook keeps every value that a cell has shown")
 
 
-def made_by_the_failure(subject: Subject) -> tuple[str, ...]:
+def made_by_the_failure(subject: ProcessView) -> tuple[str, ...]:
     """A traceback is in the way of the next try, but it did not bring about its own error."""
-    return (LAST_TRACEBACK,) if subject.process.last(Inventory) else ()
+    return (LAST_TRACEBACK,) if subject.process.last(NotebookInventory) else ()
 
 
 def _listed(holders: list[Holder], device: str) -> str:
@@ -36,7 +36,7 @@ def _listed(holders: list[Holder], device: str) -> str:
     return ", ".join(f"`{path}` {format_size(size)}" for path, size in sizes if size >= _SMALLEST_BYTES)
 
 
-def _kept(subject: Subject, device: str, holders: list[Holder], why: str) -> Iterator[Finding]:
+def _kept(subject: ProcessView, device: str, holders: list[Holder], why: str) -> Iterator[Finding]:
     size_bytes = sum(holder.bytes.get(device, 0) for holder in holders)
     if not subject.matters(device, size_bytes):
         return

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from oomwise._sizes import format_size
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count, describe_shape
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.subject import Subject, highest
-from oomwise.diagnose.wording import count, describe_shape
-from oomwise.evidence.records import HOST, Batch, Block, Shapes
+from oomwise.diagnose.recording.process_view import ProcessView, highest
+from oomwise.evidence.records import Batch, Shapes, StepBlock
 
 _FEWEST_USUAL_BATCHES = 3
 # Times the 90th percentile. Where lengths vary anyway, their tail is ordinary.
@@ -32,7 +33,7 @@ class _Usual:
 class _Inputs:
     """What is usual for each input of one series."""
 
-    def __init__(self, blocks: list[Block]) -> None:
+    def __init__(self, blocks: list[StepBlock]) -> None:
         seen: dict[str, list[list[int]]] = {}
         for block in blocks:
             if block.first == block.last:  # a longer block gives only its largest
@@ -59,7 +60,7 @@ class _Inputs:
         return max(ratios, key=lambda entry: entry[1], default=None)
 
 
-def diagnose(subject: Subject) -> Iterator[Result]:
+def diagnose(subject: ProcessView) -> Iterator[Result]:
     fatal = _fatal(subject, must_be_outlier=True)
     if fatal:
         yield fatal
@@ -71,14 +72,16 @@ def diagnose(subject: Subject) -> Iterator[Result]:
             yield from _spike(subject, blocks, inputs, outliers)
 
 
-def diagnose_unexplained_death(subject: Subject) -> Iterator[Result]:
+def diagnose_unexplained_death(subject: ProcessView) -> Iterator[Result]:
     """Close to the limit, a batch need not be an outlier to be one too many."""
     if finding := _fatal(subject, must_be_outlier=False):
         finding.confidence = "likely"
         yield finding
 
 
-def _spike(subject: Subject, blocks: list[Block], inputs: _Inputs, outliers: list[Block]) -> Iterator[Result]:
+def _spike(
+    subject: ProcessView, blocks: list[StepBlock], inputs: _Inputs, outliers: list[StepBlock]
+) -> Iterator[Result]:
     ordinary = [block for block in blocks if not inputs.is_outlier(block.inputs)]
     others = subject.steps if blocks is subject.passes else []
     excesses = {device: _excess(device, outliers, ordinary + others) for device in subject.devices}
@@ -101,11 +104,11 @@ def _spike(subject: Subject, blocks: list[Block], inputs: _Inputs, outliers: lis
     yield finding
 
 
-def _allocated_peak(device: str, blocks: list[Block]) -> int:
+def _allocated_peak(device: str, blocks: list[StepBlock]) -> int:
     return max((block.memory[device].peak or 0 for block in blocks if device in block.memory), default=0)
 
 
-def _excess(device: str, outliers: list[Block], ordinary: list[Block]) -> int:
+def _excess(device: str, outliers: list[StepBlock], ordinary: list[StepBlock]) -> int:
     """The host's heap stays large after a spike, so there only the steps before it compare."""
     in_use = _allocated_peak(device, outliers) - _allocated_peak(device, ordinary)
     earlier = [block for block in ordinary if block.time < outliers[0].time]
@@ -117,7 +120,7 @@ def _excess(device: str, outliers: list[Block], ordinary: list[Block]) -> int:
     return resident - leaked_since
 
 
-def _fatal(subject: Subject, must_be_outlier: bool) -> Finding | None:
+def _fatal(subject: ProcessView, must_be_outlier: bool) -> Finding | None:
     death, batch = subject.death, subject.process.last(Batch)
     if death is None or batch is None:
         return None
@@ -139,7 +142,7 @@ def _fatal(subject: Subject, must_be_outlier: bool) -> Finding | None:
 
 
 def _finding(
-    subject: Subject, device: str, batch: Batch, inputs: _Inputs, ordinary: list[Block], size_bytes: int | None
+    subject: ProcessView, device: str, batch: Batch, inputs: _Inputs, ordinary: list[StepBlock], size_bytes: int | None
 ) -> Finding:
     name, ratio = inputs.most_unusual(batch.inputs) or ("", 0)
     shape, usual = batch.inputs[name], inputs.usual[name].shape
@@ -167,7 +170,7 @@ def _as_the_caller_wrote_it(name: str, batch: Batch) -> str:
     return name
 
 
-def _caps(name: str, shape: list[int], usual: list[int], ordinary: list[Block]) -> dict[int, int]:
+def _caps(name: str, shape: list[int], usual: list[int], ordinary: list[StepBlock]) -> dict[int, int]:
     """For each dimension that is larger than in any ordinary batch, the largest ordinary size."""
     shapes = [block.inputs[name] for block in ordinary if len(block.inputs.get(name, ())) == len(shape)] or [usual]
     largest = [max(sizes) for sizes in zip(*shapes, strict=False)]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
+from oomwise._base.sizes import MIB, format_size
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.growth import Growth
+from oomwise.diagnose.recording.growth import Growth
 
 _SMALLEST_REMARK_BYTES = 16 * MIB
 

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Finding, Result
+from oomwise.diagnose.recording.process_view import Death, ProcessView, footprint, highest
 from oomwise.diagnose.rules.checkpoints import fresh_run_evidence, streaming_call
-from oomwise.diagnose.subject import Death, Subject, footprint, highest
 from oomwise.evidence.records import Checkpoint, Level
 
 _DEEPSPEED_FIX = """\
@@ -16,7 +16,7 @@ with config.patch("load.mmap", True):
     engine.load_checkpoint(...)"""
 
 
-def diagnose(subject: Subject) -> Iterator[Result]:
+def diagnose(subject: ProcessView) -> Iterator[Result]:
     loads, death = _loads(subject), subject.death
     if death and death.phase == "load" and loads and loads[-1].step == death.steps_done:
         yield from _fatal(subject, loads[-1], death)
@@ -39,7 +39,7 @@ def diagnose(subject: Subject) -> Iterator[Result]:
         yield _finding(subject, load, device, size_bytes, summary, evidence)
 
 
-def _loads(subject: Subject) -> list[Checkpoint]:
+def _loads(subject: ProcessView) -> list[Checkpoint]:
     """A framework reads several files for one call of the user's, and those count as one."""
     loads: list[Checkpoint] = []
     for record in subject.process.checkpoints:
@@ -54,7 +54,7 @@ def _loads(subject: Subject) -> list[Checkpoint]:
     return loads
 
 
-def _fatal(subject: Subject, load: Checkpoint, death: Death) -> Iterator[Finding]:
+def _fatal(subject: ProcessView, load: Checkpoint, death: Death) -> Iterator[Finding]:
     before = footprint(death.device, load.before.get(death.device))
     rise_bytes = death.needed_bytes - before
     size_bytes = min(rise_bytes, load.file_bytes or 0)
@@ -72,7 +72,7 @@ def _fatal(subject: Subject, load: Checkpoint, death: Death) -> Iterator[Finding
     yield _finding(subject, load, death.device, max(size_bytes, 0) or None, summary, evidence)
 
 
-def _above_training(subject: Subject, load: Checkpoint, device: str) -> int:
+def _above_training(subject: ProcessView, load: Checkpoint, device: str) -> int:
     """Both gauges must agree: the host's heap may stay large after the load, or may have been large before it."""
     if not (load.resumes_optimizer and subject.steps):
         return 0
@@ -88,7 +88,7 @@ def _above_training(subject: Subject, load: Checkpoint, device: str) -> int:
     return min(excesses)
 
 
-def _above_fresh_run(subject: Subject, load: Checkpoint, device: str) -> int:
+def _above_fresh_run(subject: ProcessView, load: Checkpoint, device: str) -> int:
     """The fresh run shows what training needs, also where this one ended first. Kept weights have their own rule."""
     fresh_bytes, peak_bytes = subject.fresh_peak(device), footprint(device, load.peak.get(device))
     if fresh_bytes is None or load.step or not load.resumes_optimizer:
@@ -103,7 +103,7 @@ def _above_fresh_run(subject: Subject, load: Checkpoint, device: str) -> int:
 
 
 def _finding(
-    subject: Subject, load: Checkpoint, device: str, size_bytes: int | None, summary: str, evidence: list[str]
+    subject: ProcessView, load: Checkpoint, device: str, size_bytes: int | None, summary: str, evidence: list[str]
 ) -> Finding:
     return Finding(
         cause="resume-peak",

@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import as_expression
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.growth import Growth
+from oomwise.diagnose.recording.growth import Growth
 from oomwise.diagnose.rewrites import container_of, place_of, with_stored_value
 from oomwise.diagnose.rules.leak import is_serious
 from oomwise.diagnose.rules.unheld_growth import unpinning
-from oomwise.diagnose.wording import as_expression
-from oomwise.evidence.records import HOST, Holder
+from oomwise.evidence.records import Holder
 
 # The heap also grows by itself in the first steps.
 _WARM_UP_STEPS = 3

@@ -1,9 +1,9 @@
 """`ranks-on-one-gpu`: ranks that were meant to have a device each all use the same one."""
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count
 from oomwise.diagnose.allocation import Reading
-from oomwise.diagnose.subject import Subject
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.recording.process_view import ProcessView
 
 _SMALLEST_SHARE = 0.1
 _FIX = """\
@@ -11,7 +11,7 @@ _FIX = """\
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))"""
 
 
-def read_sharing(subject: Subject, name: str) -> Reading | None:
+def read_sharing(subject: ProcessView, name: str) -> Reading | None:
     """Only a UUID shows that two ranks mean one card: each may see its own as `cuda:0`."""
     device, rank = subject.device(name), subject.process.header.rank
     if device is None or device.uuid is None or device.capacity is None or rank is None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.subject import Subject, highest
+from oomwise.diagnose.recording.process_view import ProcessView, highest
 from oomwise.evidence.records import Batch, Model, Phase
 
 _FLOAT_BYTES = 4
@@ -21,13 +21,13 @@ parts = zip(hidden.split(128), labels.split(128))
 loss = sum(checkpoint(part, h, y, use_reentrant=False) for h, y in parts) / (labels != -100).sum()"""
 
 
-def _peak_phase(subject: Subject, device: str) -> str | None:
+def _peak_phase(subject: ProcessView, device: str) -> str | None:
     if death := subject.died_on(device):
         return death.phase
     return max(subject.steps, key=lambda block: highest(device, [block])).peak_phase if subject.steps else None
 
 
-def diagnose_optimizer(subject: Subject, device: str) -> Iterator[Result]:
+def diagnose_optimizer(subject: ProcessView, device: str) -> Iterator[Result]:
     models = subject.process.all(Model)
     if _peak_phase(subject, device) != "optimizer" or not models:
         return
@@ -60,7 +60,7 @@ def diagnose_optimizer(subject: Subject, device: str) -> Iterator[Result]:
     )
 
 
-def diagnose_logits(subject: Subject, device: str) -> Iterator[Result]:
+def diagnose_logits(subject: ProcessView, device: str) -> Iterator[Result]:
     vocabulary = max((model.vocabulary or 0 for model in subject.process.all(Model)), default=0)
     batch = max(subject.process.all(Batch), key=lambda one: one.tokens or 0, default=None)
     death = subject.died_on(device)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
+from oomwise._base.sizes import MIB, format_size
+from oomwise._base.wording import as_expression
 from oomwise.diagnose.findings import Finding, Forecast, Result
-from oomwise.diagnose.growth import Growth
+from oomwise.diagnose.recording.growth import Growth
+from oomwise.diagnose.recording.process_view import SMALLEST_WASTE_BYTES
 from oomwise.diagnose.rewrites import container_of, dropping_fields, letting_go, place_of, with_stored_value
 from oomwise.diagnose.rules.retained_graph import detaching_fix
-from oomwise.diagnose.subject import SMALLEST_WASTE_BYTES
-from oomwise.diagnose.wording import as_expression
-from oomwise.evidence.records import Holder, Trial
+from oomwise.evidence.records import Holder, TrialStart
 
 _SMALLEST_REMARK_BYTES = 16 * MIB
 _ISOLATION = """
@@ -30,7 +30,7 @@ def diagnose(growth: Growth) -> Iterator[Result]:
     piles_up = len(growth.rises) >= (2 if growth.is_accumulating or holder.cycle else 4)
     if not (piles_up or was_fatal):
         return
-    trials = [trial for trial in subject.process.all(Trial) if trial.number > 1]
+    trials = [trial for trial in subject.process.all(TrialStart) if trial.number > 1]
     trials_seen = max((trial.number - 1 for trial in trials if trial.step <= growth.last_seen), default=1)
     per_trial = growth.measured_bytes / trials_seen
     summary = (
@@ -66,7 +66,7 @@ def diagnose(growth: Growth) -> Iterator[Result]:
 
 def _stayed_flat(growth: Growth) -> bool:
     """A search that keeps its best few stops growing once it has them."""
-    later = [trial for trial in growth.subject.process.all(Trial) if trial.step > growth.last_seen]
+    later = [trial for trial in growth.subject.process.all(TrialStart) if trial.step > growth.last_seen]
     per_rise = growth.measured_bytes / len(growth.rises)
     return len(later) >= 2 and growth.own_trend.rise(growth.last_seen + 1) < per_rise / 2
 

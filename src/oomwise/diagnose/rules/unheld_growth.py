@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import MIB, format_size
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.growth import Growth, Kind
-from oomwise.diagnose.subject import SMALLEST_WASTE_BYTES, Subject
-from oomwise.diagnose.trend import Trend
-from oomwise.evidence.records import HOST, Block, Model, Trial
+from oomwise.diagnose.recording.growth import Growth, GrowthKind
+from oomwise.diagnose.recording.process_view import SMALLEST_WASTE_BYTES, ProcessView
+from oomwise.diagnose.recording.trend import Trend
+from oomwise.evidence.records import Model, StepBlock, TrialStart
 
 _SMALLEST_BYTES = 128 * MIB
 _SMALLEST_SHARE_OF_PEAK = 0.2
@@ -29,19 +30,19 @@ def _keeps_rising(trend: Trend) -> bool:
     return trend.end >= _FEWEST_STEPS and trend.lasting_rise(trend.end // 2) >= 0.3 * trend.lasting_rise(3) > 0
 
 
-def _spare_bytes(blocks: list[Block]) -> int:
+def _spare_bytes(blocks: list[StepBlock]) -> int:
     """Resident memory beyond all that the steps had in use at their peak."""
     usages = [block.memory[HOST] for block in blocks if HOST in block.memory]
     in_use = max((usage.peak or 0 for usage in usages), default=0)
     return max(usage.peak_reserved or 0 for usage in usages) - in_use if in_use else 0
 
 
-def _trains_models_of_several_sizes(subject: Subject) -> bool:
+def _trains_models_of_several_sizes(subject: ProcessView) -> bool:
     sizes = {sum(model.parameter_bytes.values()) for model in subject.process.all(Model)}
-    return len(sizes) > 1 and bool(subject.process.all(Trial))
+    return len(sizes) > 1 and bool(subject.process.all(TrialStart))
 
 
-def _ordinary_spare_bytes(subject: Subject) -> int:
+def _ordinary_spare_bytes(subject: ProcessView) -> int:
     blocks = subject.steps
     shapes_vary = any(block.inputs != blocks[0].inputs for block in blocks) or _trains_models_of_several_sizes(subject)
     usages = [block.memory[HOST] for block in blocks if HOST in block.memory]
@@ -50,7 +51,7 @@ def _ordinary_spare_bytes(subject: Subject) -> int:
     return _WORKING_SETS_WHEN_SHAPES_VARY * working_bytes if shapes_vary else 0
 
 
-def diagnose_malloc(subject: Subject, growths: list[Growth]) -> Iterator[Result]:
+def diagnose_malloc(subject: ProcessView, growths: list[Growth]) -> Iterator[Result]:
     censuses = [census for census in subject.censuses if census.trigger == "step" and census.heap_free is not None]
     if subject.is_simulated or len(censuses) < 2 or not _keeps_rising(Trend(subject.steps, HOST, reserved=True)):
         return
@@ -71,7 +72,7 @@ def diagnose_malloc(subject: Subject, growths: list[Growth]) -> Iterator[Result]
         yield f"{summary} That is usual where shapes vary; MALLOC_MMAP_THRESHOLD_=65536 would give it back."
         return
     pinner = next(
-        (one for one in growths if one.kind is Kind.PLAIN and one.is_accumulating and len(one.rises) > 2), None
+        (one for one in growths if one.kind is GrowthKind.PLAIN and one.is_accumulating and len(one.rises) > 2), None
     )
     evidence = [
         f"At step {censuses[-1].step:,}, malloc had {format_size(free_bytes)} free that it had not given back.",
@@ -91,7 +92,7 @@ def diagnose_malloc(subject: Subject, growths: list[Growth]) -> Iterator[Result]
     )
 
 
-def diagnose_native(subject: Subject, growths: list[Growth]) -> Iterator[Result]:
+def diagnose_native(subject: ProcessView, growths: list[Growth]) -> Iterator[Result]:
     if _trains_models_of_several_sizes(subject):
         return
     blocks = subject.steps or subject.passes

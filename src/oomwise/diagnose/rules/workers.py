@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB, format_size
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import MIB, format_size
+from oomwise._base.wording import as_expression, count
 from oomwise.diagnose.findings import Finding, Result
+from oomwise.diagnose.recording.process_view import ProcessView
 from oomwise.diagnose.rewrites import container_of
-from oomwise.diagnose.subject import Subject
-from oomwise.diagnose.wording import as_expression, count
-from oomwise.evidence.records import HOST, Holder, ProcessMemory, Sample, Workers
+from oomwise.evidence.records import Holder, ProcessMemory, Sample, Workers
 
 # A forked interpreter copies about this much of itself, whatever the dataset, so that much proves nothing.
 _INTERPRETER_COPY_BYTES = 8 * MIB
@@ -16,7 +17,7 @@ _SMALLEST_WORKER_LEAK_BYTES = 128 * MIB
 _FEWEST_SAMPLES = 6
 
 
-def diagnose(subject: Subject) -> Iterator[Result]:
+def diagnose(subject: ProcessView) -> Iterator[Result]:
     by_loader: dict[int, list[Workers]] = {}
     for record in subject.process.all(Workers):
         by_loader.setdefault(record.loader, []).append(record)
@@ -40,7 +41,7 @@ def _copied_bytes(worker: ProcessMemory, start: Workers) -> int:
 
 
 def _copies(
-    subject: Subject, starts: list[Workers], start_of: dict[int, Workers], sweeps: list[list[ProcessMemory]]
+    subject: ProcessView, starts: list[Workers], start_of: dict[int, Workers], sweeps: list[list[ProcessMemory]]
 ) -> Iterator[Result]:
     first = starts[0]
     dataset_bytes = sum(holder.python_bytes for holder in first.holders)
@@ -77,7 +78,7 @@ def _fix(holder: Holder) -> str:
     return f"# Once it is built{no_edit}:\nimport oomwise; {name} = oomwise.share({name})"
 
 
-def _leak(subject: Subject, first: Workers, sweeps: list[list[ProcessMemory]]) -> Iterator[Result]:
+def _leak(subject: ProcessView, first: Workers, sweeps: list[list[ProcessMemory]]) -> Iterator[Result]:
     histories: dict[int, list[int]] = {}
     for sweep in sweeps:
         for worker in sweep:

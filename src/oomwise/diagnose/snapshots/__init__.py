@@ -1,5 +1,5 @@
 """Diagnoses snapshots of the CUDA allocator."""
 
-from oomwise.diagnose.snapshots.verdict import explain_snapshot
+from oomwise.diagnose.snapshots.explain import explain_snapshot
 
 __all__ = ["explain_snapshot"]

@@ -3,12 +3,12 @@
 import shlex
 from typing import NamedTuple
 
-from oomwise._sizes import format_mib
-from oomwise.allocator.ranking import cheapest_cure, rank
-from oomwise.allocator.replay import Outcome, Replayer
+from oomwise._base.sizes import format_mib
+from oomwise._base.wording import count
+from oomwise.allocator.ranking import cheapest_fitting, rank_settings
+from oomwise.allocator.replay import Replayer, ReplayOutcome
 from oomwise.allocator.settings import VARIABLE, Settings
 from oomwise.diagnose.allocation import SMALLER_STEP
-from oomwise.diagnose.wording import count
 
 
 class Cure(NamedTuple):
@@ -25,10 +25,10 @@ def command_for(settings: Settings) -> str:
     return f"export {VARIABLE}={shlex.quote(str(settings))}" if str(settings) else f"unset {VARIABLE}"
 
 
-def find_cure(replayer: Replayer, capacity: int, ranked: list[Outcome] | None = None) -> Cure:
+def find_cure(replayer: Replayer, capacity: int, ranked: list[ReplayOutcome] | None = None) -> Cure:
     recorded = replayer.workload.history.settings
-    ranked = ranked or rank(replayer, capacity)
-    cure = cheapest_cure(ranked, recorded)
+    ranked = ranked or rank_settings(replayer, capacity)
+    cure = cheapest_fitting(ranked, recorded)
     if cure is None:
         tried = f"None of the {len(ranked) - 1} other allocator settings that replay tried"
         return Cure(False, [f"{tried} fits this work into {format_mib(capacity)}."], SMALLER_STEP)

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import NamedTuple
 
-from oomwise._errors import OomwiseError
+from oomwise._base.devices import SIMULATED
+from oomwise._base.errors import OomwiseError
 from oomwise.allocator.history import History
 from oomwise.allocator.segments import BrokenTrace
 from oomwise.diagnose.findings import Report
-from oomwise.evidence.records import SIMULATED
 from oomwise.evidence.snapshots.schema import ALLOC, OOM, Snapshot
 
 HOW_TO_TRACE = "call torch.cuda.memory._record_memory_history() at the start of the run, or use `oomwise run --trace`"

@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 
-from oomwise._errors import OomwiseError
-from oomwise._gc import collector_paused
-from oomwise._sizes import GIB, MIB, format_size
+from oomwise._base.collector import collector_paused
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import GIB, MIB, format_size
+from oomwise._base.wording import count
 from oomwise.allocator.replay import Replayer
-from oomwise.allocator.workload import Refused, Workload
+from oomwise.allocator.workload import RefusedRequest, Workload
 from oomwise.diagnose.allocation import FRAGMENTED_SHARE, Reading, classify
 from oomwise.diagnose.findings import Finding, Result
 from oomwise.diagnose.snapshots.cures import Cure, find_cure
 from oomwise.diagnose.snapshots.devices import read_history
 from oomwise.diagnose.snapshots.origins import Origins, origin_of_stack
-from oomwise.diagnose.snapshots.pins import find_pins, private_free_bytes
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.snapshots.stranded import find_stranded, private_free_bytes
 from oomwise.evidence.figures import Figures
 from oomwise.evidence.snapshots.schema import Snapshot
 
@@ -25,7 +25,7 @@ _DRIVER_SLACK_BYTES = 64 * MIB
 _LINES_SHOWN = 3
 
 
-def figures_at(workload: Workload, refused: Refused) -> Figures:
+def figures_at(workload: Workload, refused: RefusedRequest) -> Figures:
     history = workload.history
     return Figures(
         requested=refused.requested,
@@ -44,7 +44,7 @@ def diagnose_refusal(replayer: Replayer, origins: Origins) -> Finding:
     layout = history.layout_before(refused.position)
     evidence: list[str] = []
     if cause == "fragmentation":
-        pins = find_pins(layout, origins)[:_LINES_SHOWN]
+        pins = find_stranded(layout, origins)[:_LINES_SHOWN]
         evidence += map(str, pins)
         location = pins[0].origin.location or location if pins else location
     elif cause != "oversized-request":
@@ -75,7 +75,7 @@ def replay_failure(snapshot: Snapshot, index: int) -> Cure | None:
     """What the snapshot that a recording saved at its OOM says about fragmentation."""
     with contextlib.suppress(OomwiseError, KeyError), collector_paused():
         device = read_history(snapshot, index)
-        pins = list(map(str, find_pins(device.history.last_layout, Origins())[:_LINES_SHOWN]))
+        pins = list(map(str, find_stranded(device.history.last_layout, Origins())[:_LINES_SHOWN]))
         workload = Workload(device.history)
         if device.has_trace and workload.refusals and workload.capacity:
             cure = find_cure(Replayer(workload), workload.capacity)
@@ -84,7 +84,7 @@ def replay_failure(snapshot: Snapshot, index: int) -> Cure | None:
     return None
 
 
-def _read_figures(workload: Workload, refused: Refused, location: str | None) -> Reading:
+def _read_figures(workload: Workload, refused: RefusedRequest, location: str | None) -> Reading:
     """A snapshot has no device size. What the process held and what was free is all that it could have had."""
     figures, settings = figures_at(workload, refused), workload.history.settings
     free, reserved = figures.free or 0, figures.reserved or 0
@@ -111,7 +111,7 @@ def diagnose_retries(replayer: Replayer, origins: Origins) -> Result | None:
     ends = (release.position + len(release.events) for release in forced)
     position = max(ends, key=lambda end: history.reserved[end] - history.allocated[end])
     stranded_bytes = history.reserved[position] - history.allocated[position]
-    pins = find_pins(history.layout_before(position), origins)[:_LINES_SHOWN]
+    pins = find_stranded(history.layout_before(position), origins)[:_LINES_SHOWN]
     if stranded_bytes < FRAGMENTED_SHARE * workload.capacity or not pins:
         return f"{summary}, so the run is close to its limit of about {format_size(workload.capacity)}."
     cure = find_cure(replayer, workload.capacity)

@@ -4,15 +4,12 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from oomwise._base.code_origin import CodeOrigin, origin_of
 from oomwise.allocator.history import BEFORE_TRACE, Allocation
-from oomwise.evidence.snapshots.schema import Frame, RawStack, read_stack
+from oomwise.evidence.snapshots.schema import RawStack, StackFrame, read_stack
 
 _PYTHON = re.compile(r"\.pyc?\Z|\A<.*>\Z")
-_PLUMBING = re.compile(
-    r"(?:\A|/)(?:torch|oomwise|torchinductor_\w*)/|/[Ll]ib/(?!.*-packages/)(?:python3\.\d+t?/|\w+\.py)"
-    r"|\A<(?:frozen|eval_with_key|invalid)"
-)
-_LIBRARY = re.compile(r"(?:site|dist)-packages/")
+_WORTH_NAMING = (CodeOrigin.USER, CodeOrigin.UNNAMED, CodeOrigin.LIBRARY)
 _OPTIMIZER = re.compile(r"(?:\A|/)torch/optim/optimizer\.py\Z")
 _BACKWARD = re.compile(r"autograd::(?:Engine|generated)|Backward\d*::apply")
 
@@ -36,18 +33,18 @@ class Share(NamedTuple):
     blocks: int
 
 
-def _path(frame: Frame) -> str:
+def _path(frame: StackFrame) -> str:
     return frame.filename.replace("\\", "/")
 
 
-def is_in_optimizer_step(stack: list[Frame]) -> bool:
+def is_in_optimizer_step(stack: list[StackFrame]) -> bool:
     return any(frame.name in ("wrapper", "_use_grad") and _OPTIMIZER.search(_path(frame)) for frame in stack)
 
 
 def origin_of_stack(raw: RawStack) -> Origin | None:
     stack = read_stack(raw)
-    python = [frame for frame in stack if _PYTHON.search(frame.filename) and not _PLUMBING.search(_path(frame))]
-    own = next((frame for frame in python if not _LIBRARY.search(_path(frame))), None)
+    python = [frame for frame in stack if _PYTHON.search(frame.filename) and origin_of(frame.filename) in _WORTH_NAMING]
+    own = next((frame for frame in python if origin_of(frame.filename) is not CodeOrigin.LIBRARY), None)
     detail = None
     if is_in_optimizer_step(stack):
         detail = "optimizer step"

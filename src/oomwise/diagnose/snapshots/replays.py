@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from oomwise import _progress
-from oomwise._errors import OomwiseError
-from oomwise._gc import collector_paused
-from oomwise._sizes import format_mib
+from oomwise._base import progress
+from oomwise._base.collector import collector_paused
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import format_mib
 from oomwise.allocator.history import BEFORE_TRACE
-from oomwise.allocator.ranking import rank
-from oomwise.allocator.replay import Outcome, Replayer
+from oomwise.allocator.ranking import rank_settings
+from oomwise.allocator.replay import Replayer, ReplayOutcome
 from oomwise.allocator.settings import Settings
 from oomwise.allocator.workload import Workload
 from oomwise.diagnose.findings import Report
@@ -21,12 +21,12 @@ from oomwise.evidence.snapshots.schema import Snapshot
 def replay_snapshot(snapshot: Snapshot, capacity: int | None, settings: Settings | None) -> Report:
     """With no `settings`, the recorded ones, and then the alternatives."""
     report, outcomes = Report(), {}
-    _progress.note("replaying the trace")
+    progress.note("replaying the trace")
     with collector_paused():
         for index, replayer in _replayers(snapshot).items():
             limit = capacity or replayer.workload.capacity
             outcome = outcomes[index] = _replay(replayer, capacity, settings)
-            ranked = rank(replayer, limit) if settings is None else []
+            ranked = rank_settings(replayer, limit) if settings is None else []
             report.devices[str(index)] = _describe(outcome) | {"alternatives": list(map(_describe, ranked))}
             prefix = f"GPU {index}: " if len(snapshot.devices) > 1 else ""
             report.notes += [prefix + note for note in _remarks(replayer, outcome, ranked, snapshot)]
@@ -45,7 +45,7 @@ def _replayers(snapshot: Snapshot) -> dict[int, Replayer]:
     return {index: Replayer(Workload(device.history)) for index, device in devices.items()}
 
 
-def _replay(replayer: Replayer, capacity: int | None, settings: Settings | None) -> Outcome:
+def _replay(replayer: Replayer, capacity: int | None, settings: Settings | None) -> ReplayOutcome:
     recorded, limit = replayer.workload.history.settings, capacity or replayer.workload.capacity
     if capacity is None and settings in (None, recorded):
         return replayer.as_recorded
@@ -54,7 +54,7 @@ def _replay(replayer: Replayer, capacity: int | None, settings: Settings | None)
     return replayer.replay(settings or recorded, limit)
 
 
-def _describe(outcome: Outcome) -> dict[str, Any]:
+def _describe(outcome: ReplayOutcome) -> dict[str, Any]:
     return {
         "settings": str(outcome.settings),
         "capacity": outcome.capacity,
@@ -68,7 +68,7 @@ def _describe(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _describe_outcome(index: int, outcome: Outcome) -> str:
+def _describe_outcome(index: int, outcome: ReplayOutcome) -> str:
     settings, capacity = f"With {name_settings(outcome.settings)}", outcome.capacity
     if outcome.failure is None:
         room = f" of {format_mib(capacity)}" if capacity else ""
@@ -82,7 +82,9 @@ def _describe_outcome(index: int, outcome: Outcome) -> str:
     return f"{settings}, {request} at event {outcome.failed_at + 1:,}, with {state} of {format_mib(capacity or 0)}."
 
 
-def _remarks(replayer: Replayer, outcome: Outcome, ranked: list[Outcome], snapshot: Snapshot) -> Iterator[str]:
+def _remarks(
+    replayer: Replayer, outcome: ReplayOutcome, ranked: list[ReplayOutcome], snapshot: Snapshot
+) -> Iterator[str]:
     workload, settings = replayer.workload, outcome.settings
     if ranked and not outcome.fits and outcome.capacity:
         cure = find_cure(replayer, outcome.capacity, ranked)

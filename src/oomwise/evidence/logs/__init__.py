@@ -5,12 +5,12 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from oomwise._errors import OomwiseError
+from oomwise._base.errors import OomwiseError
 from oomwise.evidence.logs import clues, notebooks
 from oomwise.evidence.logs.events import find_events
 from oomwise.evidence.logs.excerpts import BLOCK_BYTES, excerpts
 from oomwise.evidence.logs.lines import clean_lines
-from oomwise.evidence.logs.log import Log
+from oomwise.evidence.logs.log import ParsedLog
 from oomwise.evidence.logs.tracebacks import EXCEPTION
 from oomwise.evidence.logs.views import Views
 from oomwise.evidence.sources import Source
@@ -31,7 +31,7 @@ def _blocks(source: Source) -> tuple[Iterator[bytes], str]:
     return itertools.chain(start, blocks), source.encoding
 
 
-def read_log(source: Source) -> Log:
+def read_log(source: Source) -> ParsedLog:
     blocks, encoding = _blocks(source)
     parts = excerpts(blocks, encoding)
     views = Views([line for part in parts for line in clean_lines(part.decode(encoding, "replace"))])
@@ -41,7 +41,7 @@ def read_log(source: Source) -> Log:
     if not views.lines:
         raise OomwiseError(f"{source.name} holds no text: pass the run's log, with its standard error")
     exceptions = sorted((number, match[1]) for number, match in views.bodies.find(f"^{EXCEPTION}"))
-    return Log(
+    return ParsedLog(
         events=events,
         progress=clues.find_progress(views),
         trials=list(clues.find_trials(views)),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from oomwise.evidence.logs.log import Blame, Progress, Resume, Setup, Trial
+from oomwise.evidence.logs.log import BlamedRank, JobSetup, LoggedTrial, Progress, Resume
 from oomwise.evidence.logs.views import Views
 
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,10})(?![\d%a-z]|[.:-]\d)"
@@ -95,12 +95,12 @@ def find_progress(views: Views) -> list[Progress]:
     return marks
 
 
-def find_trials(views: Views) -> Iterator[Trial]:
+def find_trials(views: Views) -> Iterator[LoggedTrial]:
     for number, match in views.lowered.find(_TRIAL) if re.search("trial|fold", views.lowered.text) else ():
         if not views.lowered.text.endswith(("best is ", "best "), 0, match.start()):
             is_optunas = re.match(r" (?:finished with|failed with|failed because|pruned)", match[3]) is not None
             has_finished = re.match(r" (?:finished|pruned|completed|done)", match[3]) is not None
-            yield Trial(number, match[1], int(match[2]), has_finished, is_optunas)
+            yield LoggedTrial(number, match[1], int(match[2]), has_finished, is_optunas)
 
 
 def find_resumes(views: Views) -> Iterator[Resume]:
@@ -117,12 +117,12 @@ def find_loss_lines(views: Views) -> list[int]:
     return [number for number, _ in views.lowered.find(r"loss[\"']?[ :=]+[\"']?\d.*")]
 
 
-def find_blames(views: Views) -> list[Blame]:
+def find_blames(views: Views) -> list[BlamedRank]:
     found = views.squeezed.find(r"firstobservedfailure\).{0,300}?(?<!local_)rank:(\d{1,6})\((.{0,40}?exitcode:-9)?")
-    return sorted(Blame(number, int(match[1]), bool(match[2])) for number, match in found)
+    return sorted(BlamedRank(number, int(match[1]), bool(match[2])) for number, match in found)
 
 
-def read_setup(views: Views) -> Setup:
+def read_setup(views: Views) -> JobSetup:
     lowered, squeezed = views.lowered.text, views.squeezed.text
 
     def values(word: str, rest: str) -> set[int]:
@@ -133,7 +133,7 @@ def read_setup(views: Views) -> Setup:
     script = re.search(r"^(\S{1,300}\.py) FAILED$", views.bodies.text, re.MULTILINE) if "failed" in lowered else None
     launchers = {"accelerate launch": "accelerate/commands/launch", "deepspeed": "sigkill_handler"}
     launchers |= {"torchrun": "distributed.elastic"}
-    return Setup(
+    return JobSetup(
         vocabularies={size for size in vocabularies if size >= _SMALLEST_VOCABULARY},
         batch_sizes=values("batch", "[ _-]?size(?: per device)?") - {0},
         lengths=(values("len", "(?:gth)?") | values("block_size", "")) - {0},

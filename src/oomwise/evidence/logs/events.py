@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from oomwise._base.oom_messages import KNOWN_MESSAGES, KnownMessage, MessageKind
 from oomwise.evidence.logs.clues import time_at
-from oomwise.evidence.logs.log import Event
+from oomwise.evidence.logs.log import LoggedError
 from oomwise.evidence.logs.numbers import read_numbers
-from oomwise.evidence.logs.signs import SIGNS, Kind, Sign
 from oomwise.evidence.logs.tracebacks import EXCEPTION, read_frames
 from oomwise.evidence.logs.views import Views, unsqueezed_start
 
@@ -28,7 +28,7 @@ _RANK_BESIDE = r"(?i)local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated wi
 
 
 class _Hit(NamedTuple):
-    sign: Sign
+    sign: KnownMessage
     part: int
     offset: int | None
     text_before: str | None
@@ -40,7 +40,7 @@ def _ends(hits: list[_Hit], views: Views) -> list[_Hit]:
     return hits if len(hits) <= 2 * _MOST_HITS else hits[:_MOST_HITS] + hits[-_MOST_HITS:]
 
 
-def _hits(views: Views, sign: Sign) -> Iterator[_Hit]:
+def _hits(views: Views, sign: KnownMessage) -> Iterator[_Hit]:
     squeezed = views.squeezed
     if sign.anchor not in squeezed.text:
         return
@@ -65,7 +65,7 @@ def _is_mere_mention(views: Views, hit: _Hit) -> bool:
     return _MERE_MENTION.search((before or "")[-160:]) is not None
 
 
-def _rank(views: Views, hit: _Hit, event: Event, spawned: list[tuple[int, int]]) -> int | None:
+def _rank(views: Views, hit: _Hit, event: LoggedError, spawned: list[tuple[int, int]]) -> int | None:
     line = views.lines[event.line]
     if hit.sign.is_from_outside:
         # The launcher's line names the rank that died, and its prefix names the one that reports it.
@@ -77,23 +77,23 @@ def _rank(views: Views, hit: _Hit, event: Event, spawned: list[tuple[int, int]])
     return next((rank for number, rank in reversed(spawned) if number < event.line), None) if event.frames else None
 
 
-def _is_handled(views: Views, event: Event) -> bool:
+def _is_handled(views: Views, event: LoggedError) -> bool:
     if event.frames or event.sign.is_kill or re.match(EXCEPTION, views.lines[event.line].body):
         return False
     return any(_HANDLING.search(line.text.lower()) for line in views.lines[max(0, event.line - 1) : event.line + 2])
 
 
-def find_events(views: Views) -> tuple[list[Event], bool]:
+def find_events(views: Views) -> tuple[list[LoggedError], bool]:
     """With whether they are all there."""
     squeezed = views.squeezed
-    by_sign = [list(_hits(views, sign)) for sign in SIGNS]
+    by_sign = [list(_hits(views, sign)) for sign in KNOWN_MESSAGES]
     hits = [hit for some in by_sign for hit in some]
-    stops = sorted(hit.offset for hit in hits if hit.sign.kind is Kind.ALLOCATOR and hit.offset is not None)
+    stops = sorted(hit.offset for hit in hits if hit.sign.kind is MessageKind.ALLOCATOR and hit.offset is not None)
     spawned = sorted((number, int(match[1])) for number, match in squeezed.find(_RANK_BEFORE))
     error_lines = sorted(squeezed.numbers[hit.part] for hit in hits if hit.sign.where)
     events = []
     for hit in (hit for some in by_sign for hit in _ends(some, views)):
-        event = Event(sign=hit.sign, line=squeezed.numbers[hit.part])
+        event = LoggedError(sign=hit.sign, line=squeezed.numbers[hit.part])
         if hit.sign.where and hit.offset is not None:
             following = bisect.bisect_right(stops, hit.offset)
             length = min([_LONGEST_MESSAGE, *(stop - hit.offset for stop in stops[following : following + 1])])

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from oomwise._sizes import KIB
+from oomwise._base.sizes import KIB
 
 BLOCK_BYTES = 128 * KIB
 

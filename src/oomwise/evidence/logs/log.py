@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from oomwise._base.oom_messages import KnownMessage
 from oomwise.evidence.figures import Figures
-from oomwise.evidence.logs.signs import Sign
 
 
-class Frame(NamedTuple):
+class LoggedFrame(NamedTuple):
     file: str
     line: int | None
     function: str
@@ -16,7 +16,7 @@ class Frame(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Details:
+class MessageDetails:
     """What a message gives beyond its `Figures`. `style` tells the PyTorch versions apart."""
 
     style: str | None = None
@@ -35,19 +35,19 @@ class Details:
 
 
 @dataclass(kw_only=True)
-class Event:
+class LoggedError:
     """One match of a sign, `quiet_lines` after the error before it.
 
     It `is_handled` if the job printed it as something that it would get over.
     """
 
-    sign: Sign
+    sign: KnownMessage
     line: int
     rank: int | None = None
     time_s: float | None = None
     figures: Figures = field(default_factory=Figures)
-    details: Details = field(default_factory=Details)
-    frames: list[Frame] = field(default_factory=list)
+    details: MessageDetails = field(default_factory=MessageDetails)
+    frames: list[LoggedFrame] = field(default_factory=list)
     is_handled: bool = False
     quiet_lines: int = 0
 
@@ -60,7 +60,7 @@ class Progress(NamedTuple):
     epoch: int | None
 
 
-class Trial(NamedTuple):
+class LoggedTrial(NamedTuple):
     line: int
     noun: str
     number: int
@@ -74,7 +74,7 @@ class Resume(NamedTuple):
     time_s: float | None
 
 
-class Blame(NamedTuple):
+class BlamedRank(NamedTuple):
     """The rank that torchrun names as the root cause."""
 
     line: int
@@ -83,7 +83,7 @@ class Blame(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Setup:
+class JobSetup:
     """What the log shows of the job as a whole."""
 
     vocabularies: set[int] = field(default_factory=set)
@@ -98,16 +98,16 @@ class Setup:
 
 
 @dataclass(kw_only=True)
-class Log:
+class ParsedLog:
     """Each list is in the log's order."""
 
-    events: list[Event]
+    events: list[LoggedError]
     progress: list[Progress]
-    trials: list[Trial]
+    trials: list[LoggedTrial]
     resumes: list[Resume]
     loss_lines: list[int]
-    blames: list[Blame]
-    setup: Setup
+    blames: list[BlamedRank]
+    setup: JobSetup
     last_exception: str | None
     mentions_oom: bool
     is_whole: bool

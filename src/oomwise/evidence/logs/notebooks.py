@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from oomwise._sizes import MIB
+from oomwise._base.sizes import MIB
 
 LARGEST_BYTES = 24 * MIB
 

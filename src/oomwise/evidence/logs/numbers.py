@@ -3,11 +3,10 @@
 import functools
 import re
 
-from oomwise._sizes import GIB, KIB, MIB
+from oomwise._base.oom_messages import SIMULATED_MARK, KnownMessage, MessageKind
+from oomwise._base.sizes import GIB, KIB, MIB
 from oomwise.evidence.figures import Figures
-from oomwise.evidence.logs.log import Details
-from oomwise.evidence.logs.signs import Kind, Sign
-from oomwise.evidence.messages import SIMULATED_MARK
+from oomwise.evidence.logs.log import MessageDetails
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,6}(?:\.\d{1,6})?|\d{1,6},\d\d(?![\d.])|\d{1,24}\.?\d{0,6})"
 _SIZE = rf"({_NUMBER}(?:bytes?|[kmgtpe]i?b|[kmgt]i))"
@@ -48,14 +47,14 @@ def _size(text: str, *patterns: str) -> int | None:
     return _parse(size)[0] if size else None
 
 
-def _read_request(text: str, figures: Figures, details: Details) -> None:
+def _read_request(text: str, figures: Figures, details: MessageDetails) -> None:
     size = _find(text, "^.{0,160}?(?:allocate|mmap|calloc|callocasync|allocating|buffersize:)#")
     if size := size or _find(text, r"^allocofsize(\d{1,24})", "requested(?:size)?:#"):
         figures.requested, details.request_error_bytes = _parse(size)
         figures.requested = figures.requested or None  # old versions print "0GB" for anything below one
 
 
-def _read_device(text: str, figures: Figures, details: Details) -> None:
+def _read_device(text: str, figures: Figures, details: MessageDetails) -> None:
     advice, text = text, _MESSAGE_END.split(text, maxsplit=1)[0]
     figures.capacity = _size(text, "#totalcapacity", "totalcapaci?tyof#", "maxallowed:#", "devicelimit:#") or None
     figures.free = _size(text, r"accordingtocuda\):#", "#isfree", r"#free(?!\(acc)")
@@ -96,7 +95,7 @@ def _read_device(text: str, figures: Figures, details: Details) -> None:
     figures.other_processes = sum(listed) or None
 
 
-def _read_kill(name: str, before: str, text: str, figures: Figures, details: Details) -> None:
+def _read_kill(name: str, before: str, text: str, figures: Figures, details: MessageDetails) -> None:
     if name == "kernel":
         details.victim = _find(text, r"^.{0,30}?process\d+\(([\w:.-]{1,32})\)")
         details.used_bytes = _size(text, "^.{0,120}?anon-rss:#")
@@ -117,14 +116,14 @@ def _read_kill(name: str, before: str, text: str, figures: Figures, details: Det
         figures.capacity = None
 
 
-def read_numbers(sign: Sign, before: str, text: str) -> tuple[Figures, Details]:
+def read_numbers(sign: KnownMessage, before: str, text: str) -> tuple[Figures, MessageDetails]:
     """`text` starts at the sign and ends before the next allocator message."""
-    figures, details = Figures(), Details()
-    if sign.kind is Kind.KILLED:
+    figures, details = Figures(), MessageDetails()
+    if sign.kind is MessageKind.KILLED:
         _read_kill(sign.name, before, text, figures, details)
-    elif sign.kind is Kind.ALLOCATOR or sign.name in ("nccl", "mmap", "cupy", "opencv"):
+    elif sign.kind is MessageKind.ALLOCATOR or sign.name in ("nccl", "mmap", "cupy", "opencv"):
         _read_request(text, figures, details)
-        if sign.kind is Kind.ALLOCATOR and sign.where != "host":
+        if sign.kind is MessageKind.ALLOCATOR and sign.where != "host":
             _read_device(text, figures, details)
             details.is_simulated = "".join(SIMULATED_MARK.lower().split()) in text
     return figures, details

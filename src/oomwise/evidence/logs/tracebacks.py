@@ -4,8 +4,9 @@ import itertools
 import re
 from collections.abc import Iterable
 
+from oomwise._base.code_origin import CodeOrigin, origin_of
 from oomwise.evidence.logs.lines import Line
-from oomwise.evidence.logs.log import Frame
+from oomwise.evidence.logs.log import LoggedFrame
 
 EXCEPTION = r"(?:[a-z_][\w.]*\.)?(_?[A-Z]\w*(?:Error|Exception|Interrupt))(?::|$)"
 
@@ -32,13 +33,6 @@ _FORMS = (
 _HINT = re.compile(r'File ?["/~]|", ?line|\.py(?:"|:\d+,? in\b| in\b)|In ?\[\d|<ipython')
 _ARROW = re.compile(r"^(?:-+>|❱) *(\d{1,7})(.*)", re.MULTILINE)
 _EXCEPTION = re.compile(EXCEPTION)
-_LIBRARY = re.compile(
-    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<(?!ipython|stdin)|\.pyx$|\.egg/|/torchinductor_|/bin/[\w-]+$"
-    r"|/lib/(?:runpy|threading|contextlib|pickle|copy|subprocess|multiprocessing/|concurrent/|asyncio/|importlib/|json/)"
-    r"|(?:^|/)torch/(?:_\w+|nn|autograd|optim|utils|distributed|cuda|amp|multiprocessing|serialization)[/.]"
-    r"|/src/(?:transformers|accelerate|peft|trl|diffusers|lightning)/|/transformers_modules/|\.exe/|/pydev/|/debugpy/",
-    re.IGNORECASE,
-)
 
 
 def _region(lines_backwards: Iterable[Line]) -> str:
@@ -58,17 +52,17 @@ def _region(lines_backwards: Iterable[Line]) -> str:
     return "\n".join(reversed(bodies))
 
 
-def _frame(match: re.Match[str], below: str) -> Frame:
+def _frame(match: re.Match[str], below: str) -> LoggedFrame:
     parts = {name: (text or "").replace("\n", "") for name, text in match.groupdict().items()}
     line, code = parts.get("line"), below.replace("\n", "")
     if arrow := _ARROW.search(below):
         line, code = line or arrow[1], arrow[2]
-    is_users = not _LIBRARY.search(parts["file"].replace("\\", "/"))
+    is_users = origin_of(parts["file"]) is CodeOrigin.USER
     function = parts["function"].rpartition(".")[2]
-    return Frame(parts["file"], int(line) if line else None, function, code[:_LONGEST_CODE], is_users)
+    return LoggedFrame(parts["file"], int(line) if line else None, function, code[:_LONGEST_CODE], is_users)
 
 
-def read_frames(lines_backwards: Iterable[Line]) -> list[Frame]:
+def read_frames(lines_backwards: Iterable[Line]) -> list[LoggedFrame]:
     """Outermost first. `lines_backwards` starts at the error's own line."""
     text = _region(lines_backwards)
     if not _HINT.search(text):

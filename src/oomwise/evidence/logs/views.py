@@ -5,15 +5,10 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from oomwise._base.oom_messages import squeeze
 from oomwise.evidence.logs.lines import Line
 
-_SQUEEZED_OUT = " \t'\"`\\*\u2018\u2019│"
-_SQUEEZE = str.maketrans("", "", _SQUEEZED_OUT)
 _STREAM_END = "\0"
-
-
-def squeeze(text: str) -> str:
-    return text.translate(_SQUEEZE).lower()
 
 
 def unsqueezed_start(text: str, squeezed_length: int) -> str:

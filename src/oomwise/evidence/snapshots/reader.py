@@ -4,12 +4,12 @@ import os
 from collections import defaultdict
 from typing import Any
 
-from oomwise._errors import OomwiseError
-from oomwise._gc import collector_paused
-from oomwise._sizes import GIB, MIB, format_size
-from oomwise.evidence.records import SIMULATED
+from oomwise._base.collector import collector_paused
+from oomwise._base.devices import SIMULATED
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import GIB, MIB, format_size
 from oomwise.evidence.snapshots import schema
-from oomwise.evidence.snapshots.schema import DeviceSnapshot, Event, LiveBlock, RecordedSettings, Segment, Snapshot
+from oomwise.evidence.snapshots.schema import DeviceSnapshot, LiveBlock, RecordedSettings, Segment, Snapshot, TraceEvent
 from oomwise.evidence.snapshots.unpickle import HOW_TO_DUMP, NOT_A_SNAPSHOT, load_plain
 from oomwise.evidence.sources import Source
 
@@ -113,7 +113,7 @@ def _add_segment(device: DeviceSnapshot, raw: dict[Any, Any]) -> None:
         raise _Malformed("a segment is smaller than its blocks")
 
 
-def _events(trace: list[dict[Any, Any]]) -> list[Event]:
+def _events(trace: list[dict[Any, Any]]) -> list[TraceEvent]:
     events = []
     for raw in trace:
         action = raw.get("action")
@@ -125,7 +125,7 @@ def _events(trace: list[dict[Any, Any]]) -> list[Event]:
         if not (are_numbers and 0 <= address | size | stream < _NUMBER_LIMIT):
             raise _Malformed("an event has no valid address, size or stream")
         time_us, pool = time_us if type(time_us) is int else None, _pool(pool) if pool else None
-        events.append(_new_tuple(Event, (action, address, size, stream, raw.get("frames"), time_us, pool)))
+        events.append(_new_tuple(TraceEvent, (action, address, size, stream, raw.get("frames"), time_us, pool)))
     return events
 
 

@@ -11,7 +11,7 @@ SEGMENT_ALLOC, SEGMENT_FREE = "segment_alloc", "segment_free"
 SEGMENT_MAP, SEGMENT_UNMAP = "segment_map", "segment_unmap"
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     filename: str
     line: int
     name: str
@@ -21,12 +21,12 @@ class Frame(NamedTuple):
 RawStack = object
 
 
-def read_stack(raw: RawStack) -> list[Frame]:
+def read_stack(raw: RawStack) -> list[StackFrame]:
     """Innermost first."""
     entries = (entry for entry in raw if type(entry) is dict) if type(raw) is list else ()
     fields = ((entry.get("filename"), entry.get("line"), entry.get("name")) for entry in entries)
     return [
-        Frame(filename, line, name)
+        StackFrame(filename, line, name)
         for filename, line, name in fields
         if type(filename) is str and type(line) is int and type(name) is str
     ]
@@ -51,7 +51,7 @@ class Segment(NamedTuple):
     pool: PoolId
 
 
-class Event(NamedTuple):
+class TraceEvent(NamedTuple):
     """An `oom` has no address, and keeps the device's free bytes in that field."""
 
     action: str
@@ -69,7 +69,7 @@ class DeviceSnapshot:
 
     segments: list[Segment] = field(default_factory=list)
     blocks: list[LiveBlock] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    events: list[TraceEvent] = field(default_factory=list)
 
 
 class RecordedSettings(NamedTuple):

@@ -6,7 +6,7 @@ import pickle
 import re
 from typing import NoReturn
 
-from oomwise._errors import OomwiseError
+from oomwise._base.errors import OomwiseError
 
 NOT_A_SNAPSHOT = "is not a memory snapshot"
 HOW_TO_DUMP = "make one with torch.cuda.memory._dump_snapshot"

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from oomwise.probe import torch_private
+from oomwise._base.code_origin import is_own_file
+from oomwise._torch import private_api
 from oomwise.probe.attributes import (
     attributes,
     class_attribute,
@@ -25,7 +26,7 @@ from oomwise.probe.attributes import (
 )
 from oomwise.probe.holders.tree import ITEMS, Scope
 from oomwise.probe.notebook import is_shell_module
-from oomwise.probe.user_code import is_code_name, is_own_file, is_user_module, module_file
+from oomwise.probe.user_frames import is_code_name, is_user_module, module_file
 
 
 class Kind(enum.Enum):
@@ -132,7 +133,7 @@ def attribute_edges(value: Any) -> Iterator[Edge]:
     cls = type(value)
     members = attributes(value)
     if issubclass(cls, torch.nn.Module):
-        for registry in torch_private.MODULE_REGISTRIES:
+        for registry in private_api.MODULE_REGISTRIES:
             if issubclass(type(members.get(registry)), dict):
                 members.update(dict.items(members.pop(registry)))
     module = class_attribute(cls, "__module__")

@@ -13,7 +13,7 @@ from typing import Any
 from oomwise.probe.attributes import attributes, class_attribute, function_name, type_name
 from oomwise.probe.holders.roots import Root
 from oomwise.probe.holders.tree import Node, Scope
-from oomwise.probe.user_code import is_code_name, is_user_module, module_file
+from oomwise.probe.user_frames import is_code_name, is_user_module, module_file
 
 # The collector lists objects roughly by age, and garbage from training is young.
 _NEWEST_OBJECTS = 50_000

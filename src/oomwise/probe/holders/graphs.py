@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oomwise.probe import torch_private
+from oomwise._torch import private_api
 from oomwise.probe.attributes import attributes, type_name
 from oomwise.probe.tensors import is_tensor, storages
 
@@ -32,7 +32,7 @@ class GraphWalk:
             if node is None or id(node) in self._seen:
                 continue
             self._seen[id(node)] = node
-            held = [node.variable] if type_name(type(node)) == "AccumulateGrad" else torch_private.saved_values(node)
+            held = [node.variable] if type_name(type(node)) == "AccumulateGrad" else private_api.saved_values(node)
             for value in (*held, *attributes(node).values()):  # a custom function may keep tensors on its context
                 if is_tensor(value):
                     yield from storages(value)

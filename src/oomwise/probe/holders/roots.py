@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from oomwise._base.code_origin import is_own_file, is_user_file
 from oomwise.evidence.records import LAST_TRACEBACK
 from oomwise.probe import notebook
 from oomwise.probe.attributes import class_attribute, class_attributes, type_name
 from oomwise.probe.holders.edges import Kind, named_variables
 from oomwise.probe.holders.tree import Node, Scope
-from oomwise.probe.user_code import frames_outward, is_own_file, is_user_file, is_user_module, module_file
+from oomwise.probe.user_frames import frames_outward, is_user_module, module_file
 
 Root = tuple[Node, object]
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from oomwise._sizes import KIB
-from oomwise.evidence.records import Holder, Site
+from oomwise._base.code_origin import is_user_file
+from oomwise._base.sizes import KIB
+from oomwise.evidence.records import Holder, SourceSite
 from oomwise.probe.holders import roots
 from oomwise.probe.holders.garbage import garbage_roots
 from oomwise.probe.holders.source import find_site
 from oomwise.probe.holders.tree import ITEMS, Node
 from oomwise.probe.holders.walk import CheckpointMarks, Walk
-from oomwise.probe.user_code import is_user_file
 
 SMALLEST_HOLDER_BYTES = 16 * KIB
 # These bound the search's own memory and time.
@@ -85,7 +85,7 @@ class Search:
         site = self._site(node)
         return len(node.graphs) > 1 or bool(site and site.accumulates)
 
-    def _site(self, node: Node) -> Site | None:
+    def _site(self, node: Node) -> SourceSite | None:
         if node.scope is None:
             return None
         in_user_code = node.scope.filename is not None and is_user_file(node.scope.filename)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from oomwise.evidence.records import Site
+from oomwise.evidence.records import SourceSite
 from oomwise.probe.holders.tree import Scope
 from oomwise.probe.statements import parse_file, without_literals
-from oomwise.probe.user_code import format_location
+from oomwise.probe.user_frames import format_location
 
 _ADDING_METHODS = {"add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"}
 _REMOVING_METHODS = {"clear", "discard", "pop", "popitem", "popleft", "remove"}
@@ -129,7 +129,7 @@ def _uses(filename: str, name: str) -> list[_Use]:
     return index.uses
 
 
-def find_site(scope: Scope, user_files: Iterable[str]) -> Site | None:
+def find_site(scope: Scope, user_files: Iterable[str]) -> SourceSite | None:
     """A variable is looked for in its own file. An attribute, or a notebook's global, also in those on the stack."""
     name = f".{scope.name}" if scope.attribute else scope.name
     by_action: defaultdict[str, list[tuple[str, _Use]]] = defaultdict(list)
@@ -141,7 +141,7 @@ def find_site(scope: Scope, user_files: Iterable[str]) -> Site | None:
     if not candidates:
         return None
     filename, use = candidates[0]
-    return Site(
+    return SourceSite(
         format_location(filename, use.line),
         use.statement,
         accumulates=use.action == "accumulates",

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from oomwise.evidence.records import HOST
-from oomwise.probe import torch_private
+from oomwise._base.devices import HOST
+from oomwise._base.fault_barrier import reraise_if_from_job
+from oomwise._torch import private_api
 from oomwise.probe.accelerators import device_of
 from oomwise.probe.attributes import class_attribute, instance_bytes, type_name
 from oomwise.probe.holders import edges
@@ -18,7 +19,6 @@ from oomwise.probe.holders.edges import Edge, Kind
 from oomwise.probe.holders.graphs import NODE_BYTES, GraphWalk
 from oomwise.probe.holders.tree import ITEMS, Node
 from oomwise.probe.inputs import shape_of
-from oomwise.probe.shield import let_through_if_the_jobs
 from oomwise.probe.tensors import read, storages
 
 _DEEPEST_NAME = 10
@@ -49,11 +49,11 @@ class CheckpointMarks:
 
     def is_idle(self, tensor: Any, storage: torch.UntypedStorage, node: Node) -> bool:
         """A loaded tensor that a model owns, or that has been updated since, is in use."""
-        key = torch_private.storage_key(storage)
+        key = private_api.storage_key(storage)
         writes = self.writes_at_load.get(key)
         if writes is None and node.scope and node.scope.name == self.variable and key not in self.mapped:
             writes = 0 if tuple(read(tensor, "shape")) in self.shapes else None
-        return writes is not None and not node.in_model and writes == torch_private.write_count(tensor)
+        return writes is not None and not node.in_model and writes == private_api.write_count(tensor)
 
 
 class Walk:
@@ -96,7 +96,7 @@ class Walk:
                 for edge in self._inspect(value, node, weight, fanout):
                     self._follow(edge, node, weight, fanout)
             except (RuntimeError, IndexError) as error:  # another thread changed the object
-                let_through_if_the_jobs(error)
+                reraise_if_from_job(error)
         self._queue.clear()
 
     def _follow(self, edge: Edge, parent: Node, weight: float, fanout: int) -> None:
@@ -170,12 +170,12 @@ class Walk:
 
     def _is_new(self, storage: torch.UntypedStorage) -> bool:
         known = len(self._seen_storages)
-        self._seen_storages.add(torch_private.storage_key(storage))
+        self._seen_storages.add(private_api.storage_key(storage))
         return len(self._seen_storages) > known
 
     def _charge_storage(self, storage: torch.UntypedStorage, node: Node, weight: float, *also: str) -> None:
         if self._is_new(storage):
-            copies = max(1.0, weight / torch_private.storage_users(storage)) if weight > 1 else 1.0
+            copies = max(1.0, weight / private_api.storage_users(storage)) if weight > 1 else 1.0
             node.charge(device_of(storage), storage.nbytes() * copies, *also)
 
     def measure_graphs(self, node: Node) -> None:

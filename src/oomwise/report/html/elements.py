@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element, tostring
 
-from oomwise._errors import printable
+from oomwise._base.errors import printable
 
 Child = Element | str | None | Iterable["Child"]
 

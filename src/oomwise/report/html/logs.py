@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Report
-from oomwise.evidence.logs.log import Event, Log
-from oomwise.report.html.pictures import SPLIT, TIMELINE, Pictures, Place, Size, Table
+from oomwise.evidence.logs.log import LoggedError, ParsedLog
+from oomwise.report.html.pictures import SPLIT, TIMELINE, Pictures, Place, SizeCell, Table
 from oomwise.report.html.splits import split_failure
 
 _EVENTS = "events"
 _MOST_ROWS = 60
 
 
-def draw_log(log: Log, report: Report) -> Pictures:
+def draw_log(log: ParsedLog, report: Report) -> Pictures:
     pictures = Pictures(splits=split_failure(report))
     pictures.absent[TIMELINE] = "A log has no levels from before its error. For those, run the job with `oomwise run`."
     rows = [row for _, row in sorted(_happenings(log), key=lambda entry: entry[0])]
@@ -25,7 +25,7 @@ def draw_log(log: Log, report: Report) -> Pictures:
     return pictures
 
 
-def _happenings(log: Log) -> Iterator[tuple[int, list[str | Size]]]:
+def _happenings(log: ParsedLog) -> Iterator[tuple[int, list[str | SizeCell]]]:
     for resume in log.resumes:
         yield resume.line, ["resumed" + f" from step {resume.step or 0:,}" * bool(resume.step), "", "", ""]
     for trial in log.trials:
@@ -39,7 +39,7 @@ def _happenings(log: Log) -> Iterator[tuple[int, list[str | Size]]]:
         yield event.line, _describe(event)
 
 
-def _describe(event: Event) -> list[str | Size]:
+def _describe(event: LoggedError) -> list[str | SizeCell]:
     frame = next((frame for frame in reversed(event.frames) if frame.is_users), None)
     what = event.sign.name.replace("-", " ") + f" ({event.sign.where})" * bool(event.sign.where)
     return [

@@ -10,7 +10,7 @@ Point = tuple[float, int | None]
 
 
 @dataclass
-class Line:
+class ChartLine:
     """It `is_stepped` if each point is the highest since the one before."""
 
     label: str
@@ -22,23 +22,23 @@ class Line:
 @dataclass
 class Panel:
     title: str
-    lines: list[Line]
+    lines: list[ChartLine]
     limit: int | None = None
 
 
-class Mark(NamedTuple):
+class TimelineMark(NamedTuple):
     kind: str
     x: float
     label: str
 
 
 @dataclass
-class Timeline:
+class TimelineChart:
     """`steps` pairs places on the axis with the optimizer steps that were complete there."""
 
     axis: Literal["seconds", "events"]
     panels: list[Panel]
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[TimelineMark] = field(default_factory=list)
     steps: list[tuple[float, int]] = field(default_factory=list)
 
 
@@ -60,14 +60,14 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Split:
+class MemorySplit:
     title: str
     parts: list[Part]
     holders: list[Part] = field(default_factory=list)
     caption: str = ""
 
 
-class Size(NamedTuple):
+class SizeCell(NamedTuple):
     """A cell with a bar, which is full at `scale`."""
 
     bytes: int
@@ -79,19 +79,19 @@ class Table:
     id: str
     title: str
     headings: list[str]
-    rows: list[list[str | Size]]
+    rows: list[list[str | SizeCell]]
     caption: str = ""
 
 
-class Block(NamedTuple):
+class MapBlock(NamedTuple):
     offset: int
     bytes: int
     origin: int
 
 
-class Segment(NamedTuple):
+class MapSegment(NamedTuple):
     bytes: int
-    blocks: list[Block]
+    blocks: list[MapBlock]
 
 
 @dataclass
@@ -99,7 +99,7 @@ class SegmentMap:
     """A block's `origin` is an index into `origins`."""
 
     title: str
-    segments: list[Segment]
+    segments: list[MapSegment]
     origins: list[str]
     row_bytes: int
     caption: str = ""
@@ -117,8 +117,8 @@ class Place(NamedTuple):
 class Pictures:
     """`places` goes by the findings' numbers, from 1. `absent` says why a section has no picture."""
 
-    timeline: Timeline | None = None
-    splits: list[Split] = field(default_factory=list)
+    timeline: TimelineChart | None = None
+    splits: list[MemorySplit] = field(default_factory=list)
     scatter: Scatter | None = None
     segment_maps: list[SegmentMap] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)

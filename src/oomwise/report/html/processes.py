@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 
-from oomwise.diagnose.attempts import Attempt
-from oomwise.diagnose.falls import fell_first, find_falls
+from oomwise._base.devices import HOST
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.subject import Subject
-from oomwise.evidence.records import HOST, Exit, Inventory, Model, Sample, Workers
-from oomwise.report.html.pictures import PROCESSES, Size, Table
+from oomwise.diagnose.recording.attempts import Attempt
+from oomwise.diagnose.recording.process_view import ProcessView
+from oomwise.diagnose.recording.rank_failures import find_rank_failures, first_to_fail
+from oomwise.evidence.records import Model, NotebookInventory, ProcessExit, Sample, Workers
+from oomwise.report.html.pictures import PROCESSES, SizeCell, Table
 
 _MOST_ROWS = 2048
 
 # Each finding, with a process that has it.
-Owned = list[tuple[Finding, Subject | None]]
+Owned = list[tuple[Finding, ProcessView | None]]
 
 
 def tabulate_processes(attempts: list[Attempt], findings: Owned) -> Iterator[Table]:
@@ -24,27 +25,28 @@ def tabulate_processes(attempts: list[Attempt], findings: Owned) -> Iterator[Tab
     yield from _fullest_moment(next((one for one in subjects if one.death), subjects[0]))
 
 
-def _inventory(subject: Subject) -> Iterator[Table]:
-    inventory = subject.process.last(Inventory)
+def _inventory(subject: ProcessView) -> Iterator[Table]:
+    inventory = subject.process.last(NotebookInventory)
     holders = [*inventory.holders, *inventory.leftovers] if inventory else []
     sizes = [(holder.bytes.get(device, 0), holder, device) for holder in holders for device in subject.devices]
     sizes = sorted((entry for entry in sizes if entry[0] >= 2**20), key=lambda entry: -entry[0])
     if sizes:
-        rows: list[list[str | Size]] = [
-            [holder.path, holder.type, subject.where(device), Size(size, sizes[0][0])] for size, holder, device in sizes
+        rows: list[list[str | SizeCell]] = [
+            [holder.path, holder.type, subject.where(device), SizeCell(size, sizes[0][0])]
+            for size, holder, device in sizes
         ]
         caption = "Memory that several names lead to is counted under the first."
-        yield Table("inventory", "What holds memory now", ["Name", "Type", "Where", "Size"], rows, caption)
+        yield Table("inventory", "What holds memory now", ["Name", "Type", "Where", "SizeCell"], rows, caption)
 
 
-def _device_peak(subject: Subject) -> int:
+def _device_peak(subject: ProcessView) -> int:
     return max(map(subject.peak, subject.accelerators), default=0)
 
 
-def _trainers(attempts: list[Attempt], subjects: list[Subject], findings: Owned) -> Table:
+def _trainers(attempts: list[Attempt], subjects: list[ProcessView], findings: Owned) -> Table:
     """The suspects first."""
     host_scale, device_scale = max(one.peak(HOST) for one in subjects), max(map(_device_peak, subjects))
-    rows: list[dict[str, str | Size]] = []
+    rows: list[dict[str, str | SizeCell]] = []
     for number, attempt in reversed(list(enumerate(attempts, 1))):
         endings = _endings(attempt)
         named = [(at, set(one.ranks or ())) for at, (one, owner) in enumerate(findings, 1) if owner in attempt.subjects]
@@ -55,8 +57,8 @@ def _trainers(attempts: list[Attempt], subjects: list[Subject], findings: Owned)
                 "Node": one.node,
                 "PID": str(one.process.header.pid),
                 "Steps": f"{one.steps_done:,}",
-                "Device peak": Size(_device_peak(one), device_scale) if one.accelerators else "",
-                "Host peak": Size(one.peak(HOST), host_scale) if one.peak(HOST) else "",
+                "Device peak": SizeCell(_device_peak(one), device_scale) if one.accelerators else "",
+                "Host peak": SizeCell(one.peak(HOST), host_scale) if one.peak(HOST) else "",
                 "Findings": ", ".join(str(at) for at, ranks in named if one.rank in ranks),
                 "Ending": endings.get(id(one)) or _ending(one),
             }
@@ -69,13 +71,13 @@ def _trainers(attempts: list[Attempt], subjects: list[Subject], findings: Owned)
 
 
 def _endings(attempt: Attempt) -> dict[int, str]:
-    falls = find_falls(attempt)
-    first = len(fell_first(falls)) if falls else 0
+    falls = find_rank_failures(attempt)
+    first = len(first_to_fail(falls)) if falls else 0
     return {id(fall.subject): f"{fall.how}, {'first' if at < first else 'later'}" for at, fall in enumerate(falls)}
 
 
-def _ending(subject: Subject) -> str:
-    ended = subject.process.last(Exit)
+def _ending(subject: ProcessView) -> str:
+    ended = subject.process.last(ProcessExit)
     if subject.death:
         return "ran out of memory" if subject.death.failure else "killed"
     if ended is not None:
@@ -83,7 +85,7 @@ def _ending(subject: Subject) -> str:
     return "running" if subject.launch.running else "not recorded"
 
 
-def _fullest_moment(subject: Subject) -> Iterator[Table]:
+def _fullest_moment(subject: ProcessView) -> Iterator[Table]:
     sweep = max((one for one in subject.launch.all(Sample) if one.processes), key=lambda one: one.total, default=None)
     if sweep is None or len(sweep.processes) < 2:
         return
@@ -94,8 +96,12 @@ def _fullest_moment(subject: Subject) -> Iterator[Table]:
         if process.header.rank is not None or process.all(Model):
             roles[process.header.pid] = name
     scale = max(one.resident for one in sweep.processes)
-    rows: list[list[str | Size]] = [
-        [roles.get(one.pid, "other"), str(one.pid), *("" if size is None else Size(size, scale) for size in one[1:])]
+    rows: list[list[str | SizeCell]] = [
+        [
+            roles.get(one.pid, "other"),
+            str(one.pid),
+            *("" if size is None else SizeCell(size, scale) for size in one[1:]),
+        ]
         for one in sorted(sweep.processes, key=lambda one: -(one.proportional or one.resident))[:_MOST_ROWS]
     ]
     caption = "Resident counts a shared page in every process, proportional divides it up, and private leaves it out."

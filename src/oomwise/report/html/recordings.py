@@ -2,12 +2,13 @@
 
 import math
 
-from oomwise.diagnose.attempts import Attempt
+from oomwise._base.devices import HOST
+from oomwise._base.wording import describe_shape
 from oomwise.diagnose.findings import Report
 from oomwise.diagnose.profiles import name_device, profile_recording
-from oomwise.diagnose.subject import Subject
-from oomwise.diagnose.wording import describe_shape
-from oomwise.evidence.records import HOST, Batch
+from oomwise.diagnose.recording.attempts import Attempt
+from oomwise.diagnose.recording.process_view import ProcessView
+from oomwise.evidence.records import Batch
 from oomwise.report.html.pictures import SCATTER, SPLIT, TIMELINE, Pictures, Place, Scatter
 from oomwise.report.html.processes import tabulate_processes
 from oomwise.report.html.splits import split_failure, split_peak
@@ -38,7 +39,7 @@ def draw_recording(attempts: list[Attempt], report: Report) -> Pictures:
     return pictures
 
 
-def _scatter(subject: Subject) -> Scatter | str:
+def _scatter(subject: ProcessView) -> Scatter | str:
     """Or why there is none. The input is the first of those that took the most shapes."""
     blocks = subject.steps or subject.passes
     device = max(subject.accelerators, key=subject.peak, default=HOST)

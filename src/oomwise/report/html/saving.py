@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from oomwise._errors import OomwiseError
+from oomwise._base.errors import OomwiseError
 from oomwise.diagnose.findings import Report
 from oomwise.report.html.page import MAKER, render_page
 from oomwise.report.html.pictures import Pictures

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.report.html import pictures as p
 from oomwise.report.html.elements import Child, prose, tag
@@ -56,12 +56,12 @@ def _share(part: float, whole: float) -> str:
     return f"{100 * part / max(1, whole):.3f}%"
 
 
-def _size_cell(size: p.Size) -> Element:
+def _size_cell(size: p.SizeCell) -> Element:
     bar = tag("span.meter", tag("span", style=f"width:{_share(min(size), size.scale)}"))
     return tag("td.size", bar, tag("span.value", format_size(size.bytes)))
 
 
-def split(picture: p.Split) -> Element:
+def split(picture: p.MemorySplit) -> Element:
     total = sum(part.bytes for part in picture.parts)
     fills = ["unused" if part.is_unused else f"c{index % _COLOURS}" for index, part in enumerate(picture.parts)]
     filled = list(zip(fills, picture.parts, strict=True))
@@ -76,7 +76,7 @@ def split(picture: p.Split) -> Element:
         for fill, part in filled
     )
     holders = [
-        tag("tr", tag("td", tag("code", one.label), _badges(one.findings)), _size_cell(p.Size(one.bytes, total)))
+        tag("tr", tag("td", tag("code", one.label), _badges(one.findings)), _size_cell(p.SizeCell(one.bytes, total)))
         for one in picture.holders
     ]
     by_holder = tag("table", tag("tr", tag("th", "Holder"), tag("th.number", "At its largest")), holders)
@@ -85,12 +85,12 @@ def split(picture: p.Split) -> Element:
 
 
 def table(picture: p.Table) -> Element:
-    is_size = [any(isinstance(cell, p.Size) for cell in column) for column in zip(*picture.rows, strict=True)]
+    is_size = [any(isinstance(cell, p.SizeCell) for cell in column) for column in zip(*picture.rows, strict=True)]
     head = tag(
         "tr", (tag("th.number" if sized else "th", name) for name, sized in zip(picture.headings, is_size, strict=True))
     )
     rows = (
-        tag("tr", (_size_cell(cell) if isinstance(cell, p.Size) else tag("td", cell) for cell in row))
+        tag("tr", (_size_cell(cell) if isinstance(cell, p.SizeCell) else tag("td", cell) for cell in row))
         for row in picture.rows
     )
     scrolling = tag("div.scroll", tag("table", tag("thead", head), tag("tbody", rows)), tabindex="0")
@@ -100,7 +100,7 @@ def table(picture: p.Table) -> Element:
 def segment_map(picture: p.SegmentMap, findings: list[int]) -> Element:
     fills = [*(f"c{index}" for index in range(len(picture.origins) - 1)), "grey"]
 
-    def draw(segment: p.Segment) -> Element:
+    def draw(segment: p.MapSegment) -> Element:
         blocks = (
             tag(
                 f"span.{fills[block.origin]}",

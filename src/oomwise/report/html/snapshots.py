@@ -3,17 +3,17 @@
 import contextlib
 from collections.abc import Iterator
 
-from oomwise._errors import OomwiseError
-from oomwise._gc import collector_paused
-from oomwise._sizes import format_size
-from oomwise.allocator.history import History, Layout
+from oomwise._base.collector import collector_paused
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count
+from oomwise.allocator.history import History, SegmentLayout
 from oomwise.allocator.segments import BrokenTrace
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.snapshots.devices import HOW_TO_TRACE, read_history
-from oomwise.diagnose.snapshots.growth import step_ends
 from oomwise.diagnose.snapshots.origins import Origins
 from oomwise.diagnose.snapshots.replays import replay_snapshot
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.snapshots.steps import step_ends
 from oomwise.evidence.snapshots.schema import OOM, Snapshot
 from oomwise.report.html import pictures as p
 from oomwise.report.html.splits import split_failure
@@ -27,7 +27,7 @@ _THINNEST_SHARE = 1 / 1000
 
 def draw_snapshot(snapshot: Snapshot, report: Report) -> p.Pictures:
     pictures, origins = p.Pictures(splits=split_failure(report)), Origins()
-    timeline, moments = p.Timeline("events", []), dict[int, p.Place]()
+    timeline, moments = p.TimelineChart("events", []), dict[int, p.Place]()
     with collector_paused():
         for index in snapshot.devices:
             device = read_history(snapshot, index)
@@ -64,14 +64,17 @@ def _place(finding: Finding, moments: dict[int, p.Place], pictures: p.Pictures) 
     return place._replace(section=p.SEGMENTS) if finding.cause == "fragmentation" and pictures.segment_maps else place
 
 
-def _add_trace(timeline: p.Timeline, index: int, history: History, failures: list[int], ends: list[int]) -> None:
-    lines = [p.Line("allocated", _envelope(history.allocated)), p.Line("reserved", _envelope(history.reserved))]
+def _add_trace(timeline: p.TimelineChart, index: int, history: History, failures: list[int], ends: list[int]) -> None:
+    lines = [
+        p.ChartLine("allocated", _envelope(history.allocated)),
+        p.ChartLine("reserved", _envelope(history.reserved)),
+    ]
     # A failed request notes the device's free bytes, which is all that a snapshot knows of its limit.
     limit = history.reserved[failures[-1]] + history.events[failures[-1]].address if failures else None
     timeline.panels.append(p.Panel(f"GPU {index}", lines, limit))
     for position in failures:
         timeline.marks.append(
-            p.Mark("out of memory", position, f"{format_size(history.events[position].size)} refused")
+            p.TimelineMark("out of memory", position, f"{format_size(history.events[position].size)} refused")
         )
     timeline.steps = timeline.steps or [(end, number) for number, end in enumerate(ends, 1)]
 
@@ -85,7 +88,7 @@ def _envelope(levels: list[int]) -> list[p.Point]:
     return [(position, levels[position]) for position in sorted(kept)]
 
 
-def _split(index: int, report: Report) -> p.Split:
+def _split(index: int, report: Report) -> p.MemorySplit:
     device = report.devices[str(index)]
     total_bytes = device["peak_allocated"] or device["final_allocated"]
     parts = []
@@ -95,10 +98,10 @@ def _split(index: int, report: Report) -> p.Split:
     if rest_bytes := total_bytes - sum(part.bytes for part in parts):
         parts.append(p.Part("other lines", rest_bytes, is_unused=True))
     when = "at the dump" if device["peak_allocated"] is None else "at its peak"
-    return p.Split(f"GPU {index} {when}: {format_size(total_bytes)}, by the line that allocated it", parts)
+    return p.MemorySplit(f"GPU {index} {when}: {format_size(total_bytes)}, by the line that allocated it", parts)
 
 
-def _map(title: str, layout: Layout, origins: Origins) -> p.SegmentMap:
+def _map(title: str, layout: SegmentLayout, origins: Origins) -> p.SegmentMap:
     named = [share.origin for share in origins.shares(one for _, blocks in layout for one in blocks)][:_NAMED_ORIGINS]
     numbers = {origin: number for number, origin in enumerate(named)}
     sizes = [segment.size for segment, _ in layout]
@@ -107,10 +110,10 @@ def _map(title: str, layout: Layout, origins: Origins) -> p.SegmentMap:
     for segment, allocations in sorted(layout, key=lambda entry: -entry[0].size):
         if segment.size >= 4 * least_bytes:
             blocks = (
-                p.Block(one.address - segment.address, one.size, numbers.get(origins.of(one), len(named)))
+                p.MapBlock(one.address - segment.address, one.size, numbers.get(origins.of(one), len(named)))
                 for one in allocations
             )
-            segments.append(p.Segment(segment.size, list(_joined(blocks, least_bytes))))
+            segments.append(p.MapSegment(segment.size, list(_joined(blocks, least_bytes))))
     unused_bytes = sum(sizes) - sum(one.size for _, blocks in layout for one in blocks)
     caption = (
         f"{count(len(layout), 'segment')} with {format_size(sum(sizes))}, of which {format_size(unused_bytes)} is "
@@ -122,9 +125,9 @@ def _map(title: str, layout: Layout, origins: Origins) -> p.SegmentMap:
     return p.SegmentMap(title, segments, [*map(str, named), "other lines"], row_bytes, caption)
 
 
-def _joined(blocks: Iterator[p.Block], least_bytes: float) -> Iterator[p.Block]:
+def _joined(blocks: Iterator[p.MapBlock], least_bytes: float) -> Iterator[p.MapBlock]:
     """Blocks that are too thin to tell apart become one."""
-    run: p.Block | None = None
+    run: p.MapBlock | None = None
     for block in blocks:
         is_beside = run is not None and block.offset - run.offset - run.bytes < least_bytes
         if run is not None and is_beside and block.bytes < least_bytes and run.bytes < 2 * least_bytes:
@@ -143,11 +146,11 @@ def _replays(snapshot: Snapshot) -> Iterator[p.Table]:
     for index, device in replayed.devices.items():
         outcomes = [device, *device["alternatives"]]
         scale = max(outcome["peak_reserved"] for outcome in outcomes)
-        rows: list[list[str | p.Size]] = [
+        rows: list[list[str | p.SizeCell]] = [
             [
                 ("as recorded: " if outcome is device else "") + (outcome["settings"] or "defaults"),
                 "no" if outcome["out_of_memory"] else "yes" if outcome["capacity"] else "?",
-                p.Size(outcome["peak_reserved"], scale),
+                p.SizeCell(outcome["peak_reserved"], scale),
                 f"{outcome['driver_calls']:,}",
                 f"{outcome['retries']:,}",
             ]

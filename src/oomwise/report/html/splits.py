@@ -1,18 +1,18 @@
 """Memory split into parts: a peak by role and holder, and a device at a failed request."""
 
-from oomwise._sizes import format_size
+from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Report
-from oomwise.diagnose.growth import is_part_of
 from oomwise.diagnose.profiles import Profile
+from oomwise.diagnose.recording.growth import is_part_of
 from oomwise.report.bar import split_device
-from oomwise.report.html.pictures import Part, Split
+from oomwise.report.html.pictures import MemorySplit, Part
 
 _ON_A_DEVICE = "temporaries, and activations beyond the first step's"
 _MOST_HOLDERS = 10
 _SMALLEST_SHARE = 0.001
 
 
-def split_failure(report: Report) -> list[Split]:
+def split_failure(report: Report) -> list[MemorySplit]:
     figures = report.figures or {}
     capacity, requested = figures.get("capacity"), figures.get("requested")
     sizes = split_device(figures, capacity) if capacity else {}
@@ -20,10 +20,10 @@ def split_failure(report: Report) -> list[Split]:
         return []
     parts = [Part(part.name, size_bytes, is_unused=part.name == "free") for part, size_bytes in sizes.items()]
     caption = f"The request that failed was for {format_size(requested)}." if requested else ""
-    return [Split(f"The device's {format_size(capacity or 0)} when the request failed", parts, caption=caption)]
+    return [MemorySplit(f"The device's {format_size(capacity or 0)} when the request failed", parts, caption=caption)]
 
 
-def split_peak(profile: Profile, report: Report) -> Split:
+def split_peak(profile: Profile, report: Report) -> MemorySplit:
     peak_bytes, least_bytes = profile.peak or 0, _SMALLEST_SHARE * (profile.peak or 0)
     parts = [
         Part("held by other variables" if role == "other" else role, size_bytes)
@@ -40,7 +40,7 @@ def split_peak(profile: Profile, report: Report) -> Split:
     ]
     captions = ["Each part is at its largest, so together they pass the peak."] if rest_bytes < 0 else []
     captions += [f"{format_size(profile.pinned)} of all this is pinned."] if profile.pinned else []
-    return Split(f"{profile.label}: {format_size(peak_bytes)}", parts, holders, " ".join(captions))
+    return MemorySplit(f"{profile.label}: {format_size(peak_bytes)}", parts, holders, " ".join(captions))
 
 
 def _findings_naming(path: str, where: str, report: Report) -> tuple[int, ...]:

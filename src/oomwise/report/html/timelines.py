@@ -3,15 +3,27 @@
 import math
 from collections.abc import Iterator
 
-from oomwise._sizes import format_size
-from oomwise.diagnose.attempts import Attempt
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.profiles import name_device
-from oomwise.diagnose.subject import Subject, footprint, highest
-from oomwise.diagnose.wording import count
+from oomwise.diagnose.recording.attempts import Attempt
+from oomwise.diagnose.recording.process_view import ProcessView, footprint, highest
 from oomwise.evidence.recording import LaunchLog
-from oomwise.evidence.records import HOST, Block, Exit, Failure, Inventory, Level, Phase, Rescue, Sample, Trial, Workers
-from oomwise.report.html.pictures import TIMELINE, Line, Mark, Panel, Place, Point, Timeline
+from oomwise.evidence.records import (
+    Failure,
+    Level,
+    NotebookInventory,
+    Phase,
+    ProcessExit,
+    Rescue,
+    Sample,
+    StepBlock,
+    TrialStart,
+    Workers,
+)
+from oomwise.report.html.pictures import TIMELINE, ChartLine, Panel, Place, Point, TimelineChart, TimelineMark
 
 _MOST_RANKS, _MOST_NODES = 4, 4
 _CHECKPOINT_CAUSES = ("retained-checkpoint", "resume-peak")
@@ -32,7 +44,7 @@ class RecordedTimeline:
             (one for one in self._subjects if one.rank in ranks), key=lambda one: one.process.header.time
         )
         self._wheres: list[str] = []
-        self.timeline = Timeline("seconds", [])
+        self.timeline = TimelineChart("seconds", [])
         self._add_devices(ranks)
         self._add_host(ranks)
         narrators = [one for one in self._shown if one.rank == ranks[0]]
@@ -41,7 +53,7 @@ class RecordedTimeline:
         for attempt in attempts:  # often one rank saves for all
             marks += next(filter(None, (self._phase_marks(one, "save") for one in attempt.subjects)), [])
         starts = (min(one.process.header.time for one in each.subjects) for each in attempts[1:] if each.subjects)
-        marks += [Mark("restart", self._x(time), f"attempt {number}") for number, time in enumerate(starts, 2)]
+        marks += [TimelineMark("restart", self._x(time), f"attempt {number}") for number, time in enumerate(starts, 2)]
         self.timeline.marks = sorted(marks, key=lambda mark: mark.x)
 
     def _x(self, time: float) -> float:
@@ -56,8 +68,10 @@ class RecordedTimeline:
                 name = (f"rank {rank} " if len(ranks) > 1 else "") + (f"{device} " if len(devices) > 1 else "")
                 lines.append(self._peak_line(name, subjects, device))
                 if rank == ranks[0]:
-                    lines.append(Line(f"{name}between steps", self._levels(subjects, device, "floor"), is_faint=True))
-                    lines.append(Line(f"{name}reserved", self._levels(subjects, device, "reserved"), True, True))
+                    lines.append(
+                        ChartLine(f"{name}between steps", self._levels(subjects, device, "floor"), is_faint=True)
+                    )
+                    lines.append(ChartLine(f"{name}reserved", self._levels(subjects, device, "reserved"), True, True))
                 limits += [known.capacity for one in subjects if (known := one.device(device)) and known.capacity]
         if any(size for line in lines for _, size in line.points):
             subject = next(one for one in self._shown if one.accelerators)
@@ -76,7 +90,7 @@ class RecordedTimeline:
         for node, launches in list(by_node.items())[:_MOST_NODES]:
             for index, track in enumerate(_side_by_side(launches)[:_MOST_NODES]):
                 label = f"all on {node}" if len(by_node) > 1 and node else "all processes"
-                lines.append(Line(label + f", launch {index + 1}" * bool(index), self._totals(track)))
+                lines.append(ChartLine(label + f", launch {index + 1}" * bool(index), self._totals(track)))
         for rank in ranks:
             subjects, name = (
                 [one for one in self._shown if one.rank == rank],
@@ -85,15 +99,15 @@ class RecordedTimeline:
             if HOST in subjects[0].devices:
                 lines.append(self._peak_line(f"{name} ", subjects, HOST, is_faint=rank != ranks[0]))
             if HOST in subjects[0].devices and rank == ranks[0]:
-                lines.append(Line(f"{name} between steps", self._levels(subjects, HOST, "floor"), is_faint=True))
+                lines.append(ChartLine(f"{name} between steps", self._levels(subjects, HOST, "floor"), is_faint=True))
         sample = (self.lead.launch if self.lead else self._launches[-1]).last(Sample) if self._launches else None
         if any(size for line in lines for _, size in line.points):
             self._add("host", Panel("Host", lines, sample.limit.bytes if sample and sample.limit else None))
 
-    def _peak_line(self, prefix: str, subjects: list[Subject], device: str, is_faint: bool = False) -> Line:
+    def _peak_line(self, prefix: str, subjects: list[ProcessView], device: str, is_faint: bool = False) -> ChartLine:
         was_refused = any((death := one.died_on(device)) and death.failure for one in subjects)
         label = f"{prefix}peak{', with the refused request' * was_refused}"
-        return Line(label, self._levels(subjects, device, "peak"), is_faint, is_stepped=True)
+        return ChartLine(label, self._levels(subjects, device, "peak"), is_faint, is_stepped=True)
 
     def _add(self, where: str, panel: Panel) -> None:
         panel.lines = [line for line in panel.lines if any(size is not None for _, size in line.points)]
@@ -103,40 +117,44 @@ class RecordedTimeline:
     def _totals(self, launches: list[LaunchLog]) -> list[Point]:
         return _joined([[(self._x(one.time), one.total) for one in launch.all(Sample)] for launch in launches])
 
-    def _levels(self, subjects: list[Subject], device: str, gauge: str) -> list[Point]:
+    def _levels(self, subjects: list[ProcessView], device: str, gauge: str) -> list[Point]:
         runs = [[(self._x(time), size) for time, size in _readings(one, device, gauge) if size] for one in subjects]
         return _joined(runs)
 
-    def _marks(self, subject: Subject, is_narrator: bool) -> Iterator[Mark]:
+    def _marks(self, subject: ProcessView, is_narrator: bool) -> Iterator[TimelineMark]:
         process, whose = subject.process, "" if subject.rank is None else f"rank {subject.rank}: "
         for failure in process.all(Failure):
             request = f"{format_size(failure.requested)} refused" if failure.requested else "an allocation failed"
-            yield Mark("out of memory", self._x(failure.time or _time_of_step(subject, failure.step)), whose + request)
+            yield TimelineMark(
+                "out of memory", self._x(failure.time or _time_of_step(subject, failure.step)), whose + request
+            )
         if subject.death and subject.death.failure is None and is_narrator:
-            yield Mark("out of memory", self._x(_time_of_death(subject)), "killed")
+            yield TimelineMark("out of memory", self._x(_time_of_death(subject)), "killed")
         for rescue in process.all(Rescue):
             time = rescue.time or _time_of_step(subject, rescue.step)
-            yield Mark("rescue", self._x(time), f"{whose}rescued in {count(rescue.parts, 'part')}")
+            yield TimelineMark("rescue", self._x(time), f"{whose}rescued in {count(rescue.parts, 'part')}")
         if not is_narrator:
             return
         yield from self._phase_marks(subject, "load")
         for block in {block.step: block for block in reversed(subject.passes)}.values() if subject.steps else ():
             began = [one.time for one in process.all(Phase) if one.name == "evaluation" and one.step == block.step]
-            yield Mark(
+            yield TimelineMark(
                 "evaluation", self._x(next(iter(began), None) or block.time), f"evaluation after step {block.step:,}"
             )
-        for trial in process.all(Trial):
-            yield Mark("trial", self._x(trial.time or _time_of_step(subject, trial.step)), f"trial {trial.number}")
+        for trial in process.all(TrialStart):
+            yield TimelineMark(
+                "trial", self._x(trial.time or _time_of_step(subject, trial.step)), f"trial {trial.number}"
+            )
         for workers in process.all(Workers):
-            yield Mark("workers start", self._x(workers.time), f"{count(len(workers.pids), 'worker')} started")
+            yield TimelineMark("workers start", self._x(workers.time), f"{count(len(workers.pids), 'worker')} started")
 
-    def _phase_marks(self, subject: Subject, name: str) -> list[Mark]:
+    def _phase_marks(self, subject: ProcessView, name: str) -> list[TimelineMark]:
         phases = [phase for phase in subject.process.all(Phase) if phase.name == name]
         times = (phase.time or _time_of_step(subject, phase.step) for phase in phases)
         labels = (f"{name} at {phase.location or 'an unknown line'}" for phase in phases)
-        return [Mark(name, self._x(time), label) for time, label in zip(times, labels, strict=True)]
+        return [TimelineMark(name, self._x(time), label) for time, label in zip(times, labels, strict=True)]
 
-    def subject_of(self, finding: Finding) -> Subject | None:
+    def subject_of(self, finding: Finding) -> ProcessView | None:
         """The latest process that can have had it; one that died, if there is one."""
         candidates = [one for one in self._subjects if finding.ranks is None or one.rank in finding.ranks]
         if finding.cause in _CHECKPOINT_CAUSES:
@@ -176,12 +194,12 @@ def _joined(runs: list[list[tuple[float, int]]]) -> list[Point]:
     return sorted(points.items(), key=lambda point: point[0])
 
 
-def _readings(subject: Subject, device: str, gauge: str) -> Iterator[tuple[float, int | None]]:
+def _readings(subject: ProcessView, device: str, gauge: str) -> Iterator[tuple[float, int | None]]:
     def pick(level: Level | None) -> int | None:
         return level.reserved if level and gauge == "reserved" else footprint(device, level)
 
     previous = subject.process.header.time
-    for block in subject.process.all(Block):
+    for block in subject.process.all(StepBlock):
         usage = block.memory.get(device)
         if usage and gauge == "floor" and not (block.evaluation and subject.steps):
             yield block.time, pick(Level(usage.floor, usage.floor_reserved))
@@ -190,9 +208,9 @@ def _readings(subject: Subject, device: str, gauge: str) -> Iterator[tuple[float
         previous = block.time
     if gauge == "floor":
         return
-    moments: list[Phase | Inventory] = [
+    moments: list[Phase | NotebookInventory] = [
         *(phase for phase in subject.process.all(Phase) if phase.name == "load"),
-        *subject.process.all(Inventory),
+        *subject.process.all(NotebookInventory),
     ]
     yield from ((one.time, pick(one.memory.get(device))) for one in moments if one.time)
     for record in subject.process.checkpoints:
@@ -204,24 +222,24 @@ def _readings(subject: Subject, device: str, gauge: str) -> Iterator[tuple[float
         yield max(previous, _time_of_death(subject)), reserved if gauge == "reserved" else death.needed_bytes
 
 
-def _time_of_step(subject: Subject, step: int) -> float:
+def _time_of_step(subject: ProcessView, step: int) -> float:
     """Of the end of the block that has it."""
     times = (block.time for block in subject.steps if block.last >= step)
     return next(times, subject.process.last_time) if step else subject.process.header.time
 
 
-def _time_of_load(subject: Subject, step: int) -> float | None:
+def _time_of_load(subject: ProcessView, step: int) -> float | None:
     return next((one.time for one in subject.process.all(Phase) if one.name == "load" and one.step == step), None)
 
 
-def _time_of_death(subject: Subject) -> float:
+def _time_of_death(subject: ProcessView) -> float:
     if subject.death and subject.death.failure:
-        ended = subject.process.last(Exit)
+        ended = subject.process.last(ProcessExit)
         return subject.death.failure.time or (ended and ended.time) or subject.process.last_time
     return subject.casualty.time if subject.casualty else subject.launch.span[1]
 
 
-def _time_of(finding: Finding, subject: Subject) -> float | None:
+def _time_of(finding: Finding, subject: ProcessView) -> float | None:
     """None stands for the panel's highest point."""
     if finding.cause in _CHECKPOINT_CAUSES:
         return _time_of_load(subject, finding.step or 0) or _time_of_step(subject, finding.step or 0)
@@ -229,7 +247,7 @@ def _time_of(finding: Finding, subject: Subject) -> float | None:
         return _time_of_step(subject, finding.step)
     if subject.death and finding.where == subject.where(subject.death.device):
         return _time_of_death(subject)
-    if finding.cause == "worker-copy-on-write" or not (blocks := subject.process.all(Block)):
+    if finding.cause == "worker-copy-on-write" or not (blocks := subject.process.all(StepBlock)):
         return None
     device = next((one for one in subject.devices if subject.where(one) == finding.where), HOST)
     return max(blocks, key=lambda block: highest(device, [block]) or -math.inf).time

@@ -1,0 +1,1 @@
+"""What every part of oomwise may use. Standard library only."""

@@ -1,0 +1,28 @@
+"""The environment variables through which a command tells the processes of its job what to do."""
+
+import os
+
+FOLDER_VARIABLE = "OOMWISE_RECORDING"
+LAUNCH_VARIABLE = "OOMWISE_LAUNCH"
+TRACE_VARIABLE = "OOMWISE_TRACE"
+SIMULATE_VARIABLE = "OOMWISE_SIMULATED_BYTES"
+FIT_VARIABLE = "OOMWISE_FIT"
+PROTECT_VARIABLE = "OOMWISE_PROTECT"
+LOGGERS_VARIABLE = "OOMWISE_TO_LOGGERS"
+
+_SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "site")
+
+
+def python_path() -> str:
+    inherited = os.environ.get("PYTHONPATH")
+    return _SITE_FOLDER + os.pathsep + inherited if inherited else _SITE_FOLDER
+
+
+def job_variables(folder: str, launch_id: str, trace: bool) -> dict[str, str]:
+    """The environment variables that make a Python process, and all that it starts, record into `folder`."""
+    return {
+        "PYTHONPATH": python_path(),
+        FOLDER_VARIABLE: folder,
+        LAUNCH_VARIABLE: launch_id,
+        TRACE_VARIABLE: "1" if trace else "",
+    }

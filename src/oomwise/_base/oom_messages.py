@@ -1,0 +1,319 @@
+"""Tells whether an error or a message means out of memory. The probe, the cures and the log reader all ask here.
+
+A pattern is matched against squeezed text (lower case, with no spaces, quotes or line breaks), so that it holds
+wherever a terminal wrapped it. One that starts with `^` is matched against whole lines as they are.
+"""
+
+import enum
+import errno
+import re
+from typing import NamedTuple
+
+from oomwise._base.devices import HOST, SHARED_MEMORY, SIMULATED
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import parse_size
+
+SIMULATED_MARK = "This GPU is simulated by oomwise."
+
+
+class MessageKind(enum.Enum):
+    ALLOCATOR = enum.auto()  # PyTorch's own message, which has figures
+    REFUSED = enum.auto()  # an allocation failed, and little more is said
+    KILLED = enum.auto()  # the killer says that it was for memory
+    SUSPECT = enum.auto()  # a library's error that usually hides a failed allocation
+    SIGKILL = enum.auto()  # a kill that gives no reason
+    STOPPED = enum.auto()  # another reason for a SIGKILL
+    FAULT = enum.auto()  # another reason for a library's error
+    UNCLEAR = enum.auto()  # sometimes memory, but too seldom for a finding
+    LOOKALIKE = enum.auto()
+
+
+class KnownMessage(NamedTuple):
+    """Every match contains `anchor`. With no `where`, a sign is no OOM, and `says` is its note."""
+
+    name: str
+    kind: MessageKind
+    where: str | None
+    anchor: str
+    pattern: str
+    says: str
+
+    @property
+    def is_kill(self) -> bool:
+        return self.kind in (MessageKind.KILLED, MessageKind.SIGKILL)
+
+    @property
+    def is_failed_allocation(self) -> bool:
+        """Whether the message itself says that an allocation failed."""
+        is_named = self.kind is MessageKind.SUSPECT and "alloc" in self.anchor
+        return is_named or self.kind in (MessageKind.ALLOCATOR, MessageKind.REFUSED)
+
+    @property
+    def is_from_outside(self) -> bool:
+        """Whether the words are a launcher's or a killer's, and not those of the rank that failed."""
+        return self.is_kill and self.name != "worker"
+
+
+def _row(
+    name: str, kind: MessageKind, where: str | None, anchor: str, says: str, pattern: str | None = None
+) -> KnownMessage:
+    return KnownMessage(name, kind, where, anchor, pattern or anchor, says)
+
+
+_OOM = "outofmemory"
+_DRIVER = (
+    r"(?:_|runtime|driver|failedwith|malloc(?:failed)?)?(?:error|failure|warning)?[^a-z]{0,12}"
+    r"outofmemory(?![.:,!]?(?:tried|allocationwas))"
+)
+_NO_SPACE = "nospaceleftondevice"
+_SIGKILL = "A process was ended by SIGKILL"
+
+_Kind = MessageKind
+# fmt: off
+_DEVICES = (
+    _row("cuda", _Kind.ALLOCATOR, "cuda", _OOM, "PyTorch's CUDA allocator refused a request",
+         r"cuda(?:error:)?outofmemory[.:,!]?(?=tried|allocationwas)"),
+    _row("hip", _Kind.ALLOCATOR, "hip", _OOM, "PyTorch's ROCm allocator refused a request",
+         r"hipoutofmemory[.:,!]?(?=tried|allocationwas)"),
+    _row("cuda", _Kind.ALLOCATOR, "cuda", "triedtoallocate", "PyTorch's CUDA allocator refused a request",
+         r"triedtoallocate(?<!outofmemory.triedtoallocate)(?<!outofmemorytriedtoallocate)(?=[\d.]+[kmg]ib[.(]gpu\d)"),
+    _row("xpu", _Kind.ALLOCATOR, "xpu", "xpuoutofmemory", "PyTorch's XPU allocator refused a request"),
+    _row("mps", _Kind.ALLOCATOR, "mps", "mpsbackendoutofmemory", "PyTorch's MPS allocator refused a request"),
+    _row("cuda-async", _Kind.ALLOCATOR, "cuda", "allocationondevice", "The cudaMallocAsync backend refused a request",
+         r"allocationondevice\d+wouldexceed|(?<=outofmemoryerror:)allocationondevice"),
+    _row("mps-buffer", _Kind.ALLOCATOR, "mps", "invalidbuffersize", "Metal refused a buffer above its largest size",
+         r"invalidbuffersize:(?=[\d.]+[gt]i?b)"),
+    _row("cuda-driver", _Kind.REFUSED, "cuda", _OOM, "CUDA reported that it was out of memory",
+         rf"cuda{_DRIVER}|thcudacheckfail.{{0,200}}?outofmemory|erroroutofmemoryatline"
+         r"|cudagetdevicecount.{0,160}?error2:outofmemory"),
+    _row("cuda-code", _Kind.REFUSED, "cuda", "cuda_error_out_of_memory", "CUDA reported that it was out of memory"),
+    _row("cuda-runtime", _Kind.REFUSED, "cuda", "cudaerrormemoryallocation", "CUDA reported that it was out of memory"),
+    _row("hip-driver", _Kind.REFUSED, "hip", _OOM, "HIP reported that it was out of memory", rf"hip{_DRIVER}"),
+    _row("nccl", _Kind.REFUSED, "cuda", "failedtocudacalloc", "NCCL could not allocate its buffers on the GPU"),
+    _row("cupy", _Kind.REFUSED, "cuda", "outofmemoryallocating", "CuPy could not allocate on the GPU",
+         r"outofmemoryallocating(?=[\d,]+bytes\(allocatedsofar)"),
+    _row("tensorflow", _Kind.REFUSED, "cuda", "oomwhenallocatingtensor", "TensorFlow could not allocate on the GPU",
+         r"oomwhenallocatingtensor.{0,200}?gpu"),
+    _row("xpu-driver", _Kind.REFUSED, "xpu", "error_out_of_device_memory", "The XPU driver ran out of memory",
+         r"(?:result|pi)_error_out_of_device_memory"),
+    _row("metal", _Kind.REFUSED, "mps", "callbackerroroutofmemory", "Metal ran out of memory for a command buffer"),
+    _row("cuda-library", _Kind.SUSPECT, "cuda", "alloc_failed", "cuBLAS, cuDNN or their like failed to allocate",
+         r"cu(?:blas|dnn|solver|sparse|fft)_(?:status_)?alloc_failed"),
+    _row("cudnn", _Kind.SUSPECT, "cuda", "device_allocation_failed", "cuDNN failed to allocate"),
+    _row("hip-library", _Kind.SUSPECT, "hip", "allocfailed", "MIOpen failed to allocate", "miopenstatusallocfailed"),
+    _row("miopen", _Kind.REFUSED, "hip", "memorynotavailabletoallocate", "MIOpen could not allocate on the GPU"),
+    _row("hipblas", _Kind.SUSPECT, "hip", "hipblas_status_alloc_failed", "hipBLAS failed to allocate"),
+    _row("cudnn-algorithm", _Kind.SUSPECT, "cuda", "unabletofindavalidcudnnalgorithm",
+         "cuDNN found no algorithm, as happens when no workspace fits"),
+)
+
+_HOST = (
+    _row("cpu", _Kind.ALLOCATOR, "host", "defaultcpuallocator:", "PyTorch's CPU allocator was refused memory",
+         r"defaultcpuallocator:(?:cantallocate|notenough)memory"),
+    _row("cpu-old", _Kind.ALLOCATOR, "host", "torch:notenoughmemory", "PyTorch's CPU allocator was refused memory"),
+    _row("numpy", _Kind.ALLOCATOR, "host", "unabletoallocate", "NumPy was refused memory for an array",
+         r"unabletoallocate(?=[\d.]+[a-z]{2,5}foranarray|arraywithshape)"),
+    _row("arrow", _Kind.ALLOCATOR, "host", "allocofsize", "Arrow was refused memory", r"allocofsize(?=\d+failed)"),
+    _row("python", _Kind.REFUSED, "host", "memoryerror", "Python raised MemoryError",
+         r"^(?:.{0,300}?[:\]-] +|.{0,300}?[(=])?MemoryError(?::|\(|\W*$)"),
+    _row("mmap", _Kind.REFUSED, "host", "cannotallocatememory", "The system refused to map a file or shared tensor",
+         r"unabletommap(?=\d+bytes.{0,400}?cannotallocatememory)"),
+    _row("errno", _Kind.REFUSED, "host", "cannotallocatememory", "The system refused memory (ENOMEM)",
+         r"(?:errno12\]|fork:|error:)cannotallocatememory|cannotallocatememory(?:\((?:oserror)?12\)|forthread)"),
+    _row("c++", _Kind.REFUSED, "host", "bad_alloc", "A C++ library was refused memory (std::bad_alloc)",
+         r"std::bad_alloc(?!.{0,200}(?:cuda|rmm))"),
+    _row("msvc", _Kind.REFUSED, "host", "error:badallocation", "A C++ library was refused memory"),
+    _row("opencv", _Kind.REFUSED, "host", "insufficientmemory)failedtoallocate", "OpenCV was refused memory"),
+    _row("paging-file", _Kind.REFUSED, "host", "pagingfileistoosmall", "Windows had no RAM or paging file left"),
+    _row("paging-file", _Kind.REFUSED, "host", "1455", "Windows had no RAM or paging file left",
+         r"winerror1455\]|errorcode:<1455>|\(oserror1455\)"),
+)
+
+_KILLS = (
+    _row("kernel", _Kind.KILLED, "host", "outofmemory:kill", "The kernel's OOM killer ended a process",
+         r"outofmemory:kill(?:ed)?process"),
+    _row("kernel", _Kind.KILLED, "host", "kill", "The kernel's OOM killer ended a process",
+         r"killedprocess(?=\d+.{0,60}?total-vm:)"),
+    _row("kernel", _Kind.KILLED, "host", "oom-kill", "The kernel's OOM killer ended a process",
+         r"invokedoom-killer|oom-kill:constraint|withresultoom-kill"),
+    _row("kernel", _Kind.KILLED, "host", "beenkilledbytheoomkiller", "The kernel's OOM killer ended a process"),
+    _row("oomd", _Kind.KILLED, "host", "duetomemory", "systemd-oomd ended the job",
+         r"duetomemory(?:pressurefor/|used\()"),
+    _row("slurm", _Kind.KILLED, "host", "killevent", "Slurm saw the job pass its memory limit",
+         r"detected[1-9]\d*oom[-_]killevent"),
+    _row("slurm", _Kind.KILLED, "host", _OOM, "Slurm saw the job pass its memory limit", r"tasks?[\d,-]+:outofmemory"),
+    _row("slurm", _Kind.KILLED, "host", "memorylimit", "Slurm saw the job pass its memory limit",
+         r"exceeded(?:job|step)memorylimit(?!atsomepoint)|exceeded(?:virtual)?memorylimit(?=\(\d+>)"),
+    _row("slurm", _Kind.KILLED, "host", "out_of_me", "Slurm saw the job pass its memory limit",
+         r"^.{0,300}?(?<![\w.])OUT_OF_ME(?:MORY\b|\+)"),
+    _row("scheduler", _Kind.KILLED, "host", "term_memlimit", "LSF ended the job at its memory limit"),
+    _row("scheduler", _Kind.KILLED, "host", "jobkilled:", "PBS ended the job at its memory limit",
+         r"jobkilled:v?mem.{0,40}?exceededlimit"),
+    _row("container", _Kind.KILLED, "host", "oomkilled", "The container was killed for memory (OOMKilled)",
+         r"(?<!havebeen)oomkilled(?![:=]?false)"),
+    _row("eviction", _Kind.KILLED, "host", "lowonresource:memory", "Kubernetes evicted the pod from a full node"),
+    _row("ray", _Kind.KILLED, "host", "noderunninglowonmemory", "Ray's memory monitor killed a worker"),
+    _row("ray", _Kind.KILLED, "host", "exceedsthememoryusagethreshold", "Ray's memory monitor killed a worker"),
+    _row("ray", _Kind.KILLED, "host", "killedduetomemorypressure", "Ray's memory monitor killed a worker",
+         r"[1-9]\d{0,6}workers\(tasks/actors\)killedduetomemorypressure"),
+    _row("ray", _Kind.KILLED, "host", "ofthememoryonnode", "Ray's memory monitor killed a worker",
+         r"%ofthememoryonnode"),
+    _row("notebook", _Kind.KILLED, "host", "crashedafterusingallavailableram", "The notebook used all of its RAM"),
+    _row("notebook", _Kind.KILLED, "host", "triedtoallocatemorememorythan", "The notebook used all of its RAM"),
+    _row("worker", _Kind.SIGKILL, "host", "killedbysignal:killed", "A DataLoader worker was ended by SIGKILL"),
+    _row("exit-code", _Kind.SIGKILL, "host", "code", _SIGKILL,
+         r"(?:exit(?:ed)?|return|with)(?:with)?(?:an?)?(?:error)?codes?(?:of)?[:=(\[]{0,2}(?:-9|137)"),
+    _row("exit-code", _Kind.SIGKILL, "host", "status", _SIGKILL, r"exitstatus:?(?:-9|137)|code=killed,status=9"),
+    _row("signal", _Kind.SIGKILL, "host", "sigkill", _SIGKILL,
+         r"signal9[(:]sigkill|(?:with|by)signalsigkill|diedwith<signals\.sigkill|sigkill\(-9\)"),
+    _row("signal", _Kind.SIGKILL, "host", "signal9(killed)", _SIGKILL),
+    _row("shell", _Kind.SIGKILL, "host", "killed", _SIGKILL,
+         r"^(?:.{0,300}?(?:\d+ |\]\+? *|tasks? [\d,-]+: ))?Killed(?:: 9)?(?:\W{0,3}$|  +\S| +\S*(?:python|torchrun))"
+         r"|^(?:zsh: |\d+ )killed +\S"),
+)
+
+_SHARED_MEMORY = (
+    _row("bus-error", _Kind.REFUSED, "shm", "killedbysignal:buserror", "A DataLoader worker died of a bus error"),
+    _row("bus-error", _Kind.REFUSED, "shm", "unexpectedbuserrorencountered", "A DataLoader worker died of a bus error"),
+    _row("shm-file", _Kind.REFUSED, "shm", "unabletoallocatesharedmemory", "A tensor found no room in /dev/shm"),
+    _row("shm-file", _Kind.REFUSED, "shm", "unabletowritetofile</torch_", "A tensor found no room in /dev/shm"),
+    _row("shm-file", _Kind.REFUSED, "shm", _NO_SPACE, "A write to /dev/shm found no room",
+         rf"(?:</torch_|/dev/shm/|semlock\().{{0,200}}?{_NO_SPACE}|{_NO_SPACE}:/dev/shm"),
+    _row("nccl-shm", _Kind.REFUSED, "shm", "failedtoextend/dev/shm", "NCCL found no room in /dev/shm"),
+    _row("nccl-shm", _Kind.REFUSED, "shm", _NO_SPACE, "NCCL found no room in /dev/shm",
+         rf"ncclwarncalltoposix_fallocatefailed:{_NO_SPACE}"),
+)
+
+_OTHERS = (
+    _row("time-limit", _Kind.STOPPED, None, "dueto",
+         "The scheduler ended the job for its time limit, a preemption or a failed node, not for memory.",
+         r"dueto(?:timelimit|preemption|nodefailure|jobrequeue)"),
+    _row("cancelled", _Kind.STOPPED, None, "cancelledat",
+         "Slurm cancelled the job, and names no memory limit. `sacct -j JOB -o State,MaxRSS` shows why."),
+    _row("teardown", _Kind.STOPPED, None, "forcefullyexitingvia",
+         "torchrun itself sent SIGKILL to ranks that ignored SIGTERM. The cause is whatever stopped the job first."),
+    _row("liveness", _Kind.STOPPED, None, "failedlivenessprobe",
+         "Kubernetes killed the container for a failed liveness probe, not for memory."),
+    _row("assert", _Kind.FAULT, None, "assert",
+         "A device-side assert is a bad index or label, not lack of memory, and it makes later CUDA calls fail too. "
+         "CUDA_LAUNCH_BLOCKING=1 shows its line.",
+         r"device-sideasserttriggered|thread:\[[\d,]+\]assertion"),
+    _row("illegal-access", _Kind.FAULT, None, "illegalmemoryaccess",
+         "An illegal memory access is a kernel that read or wrote outside its tensor, not lack of memory. "
+         "CUDA_LAUNCH_BLOCKING=1 shows its line."),
+    _row("library", _Kind.UNCLEAR, None, "_status_",
+         "This cuBLAS or cuDNN status comes from a bad index, a mismatched install or a nearly full GPU, "
+         "and the log does not say which.",
+         r"cu(?:blas|dnn|solver)_status_(?:not_initialized|internal_error|execution_failed|not_supported)"),
+    _row("engine", _Kind.UNCLEAR, None, "unabletofindanengine",
+         "cuDNN finds no engine with a mismatched install or on a nearly full GPU, and the log does not say which."),
+    _row("resources", _Kind.UNCLEAR, None, "error_out_of_resources",
+         "The GPU driver ran out of some resource, and does not say whether it was memory."),
+    _row("worker-exit", _Kind.UNCLEAR, None, "exitedunexpectedly",
+         "A DataLoader worker exited, and the log does not say why. With num_workers=0 its own error shows.",
+         r"dataloaderworker\(pid\(s\)[\d,]+\)exitedunexpectedly"),
+    _row("sigbus", _Kind.UNCLEAR, None, "bus",
+         "A bus error comes from a full /dev/shm or a mapped file that went away. `df -h /dev/shm` tells which.",
+         r"sigbus|buserror"),
+    _row("ray-exit", _Kind.UNCLEAR, None, "workerexittype:system_error",
+         "A Ray worker died. Ray lists memory among its guesses whatever the cause; `dmesg` on that node would know."),
+    _row("dead-kernel", _Kind.UNCLEAR, None, "kernel",
+         "The notebook's kernel died, and the log does not say why. `dmesg` would show an OOM kill.",
+         r"kernel(?:appearstohave|has)?died|kernelcrashed"),
+    _row("segfault", _Kind.LOOKALIKE, None, "seg",
+         "A segmentation fault is a crash in native code, not lack of memory. `python -X faulthandler` shows where.",
+         r"segmentationfault|sigsegv"),
+    _row("nccl-timeout", _Kind.LOOKALIKE, None, "collectiveoperationtimeout",
+         "An NCCL timeout means that another rank hung or died. If it ran out of memory, its own log says so."),
+    _row("nccl-error", _Kind.LOOKALIKE, None, "nccl",
+         "NCCL failed without naming memory. NCCL_DEBUG=WARN prints its reason.",
+         r"ncclerror|nccl(?:unhandledcuda|system|internal|remote)error"),
+    _row("open-files", _Kind.LOOKALIKE, None, "",
+         "The job ran out of file descriptors, not memory. Raise `ulimit -n`, or clone the batches that you keep.",
+         r"toomanyopenfiles|received0itemsofancdata"),
+    _row("disk", _Kind.LOOKALIKE, None, "", "A disk or quota is full, not memory. `df -h` shows which.",
+         rf"{_NO_SPACE}|diskquotaexceeded|lowonresource:ephemeral"),
+    _row("triton", _Kind.LOOKALIKE, None, "outofresource:",
+         "A Triton kernel needs more on-chip memory than this GPU has, however empty it is. Lower its block sizes."),
+    _row("launch", _Kind.LOOKALIKE, None, "toomanyresourcesrequestedforlaunch",
+         "A kernel asked for too many threads or registers, not too much memory."),
+    _row("overflow", _Kind.LOOKALIKE, None, "",
+         "A size overflowed before anything was allocated. Check the shapes.",
+         r"storagesizecalculationoverflowed|arrayistoobig"),
+    _row("tls", _Kind.LOOKALIKE, None, "instatictlsblock",
+         "The static TLS block is a small table in the library loader, not RAM. Import that library first."),
+    _row("exit", _Kind.LOOKALIKE, None, "",
+         "The launcher reports a rank that failed without SIGKILL. That rank's own error is further up its log.",
+         r"failed\(exitcode:(?!-9\))-?\d|exitswithreturncode=(?!-9)-?\d"),
+)
+# fmt: on
+
+KNOWN_MESSAGES = _DEVICES + _HOST + _KILLS + _SHARED_MEMORY + _OTHERS
+
+_SQUEEZE = str.maketrans("", "", " \t\n'\"`\\*\u2018\u2019│")
+_DEVICE_OF_PLACE = {"hip": "cuda", "host": HOST, "shm": SHARED_MEMORY}
+_REQUEST = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d[\d.]*) ?(?:bytes|([KMGT])i?B)")
+_DEVICE_INDEX = re.compile(r"\b(?:GPU|on device) (\d{1,4})\b")
+_LONGEST_CHAIN = 8
+
+
+class Oom(NamedTuple):
+    """A failed allocation. `device` is None if the error does not say which accelerator it was on."""
+
+    device: str | None
+    requested_bytes: int | None = None
+
+
+def squeeze(text: str) -> str:
+    """Returns the text in the form that the patterns are matched against."""
+    return text.translate(_SQUEEZE).lower()
+
+
+def oom_in_message(message: str) -> Oom | None:
+    """Returns the failed allocation that an exception's message reports."""
+    squeezed = squeeze(message)
+    known = next((one for one in KNOWN_MESSAGES if one.is_failed_allocation and _is_in(one, message, squeezed)), None)
+    if known is None or known.where is None:
+        return None
+    device = SIMULATED if SIMULATED_MARK in message else _DEVICE_OF_PLACE.get(known.where, known.where)
+    if device not in (HOST, SHARED_MEMORY, SIMULATED) and (index := _DEVICE_INDEX.search(message)):
+        device = f"{device}:{index[1]}"
+    return Oom(device, _requested_bytes(message))
+
+
+def _is_in(known: KnownMessage, message: str, squeezed: str) -> bool:
+    text = message if known.pattern.startswith("^") else squeezed
+    return known.anchor in squeezed and re.search(known.pattern, text, re.MULTILINE) is not None
+
+
+def _requested_bytes(message: str) -> int | None:
+    request = _REQUEST.search(message)
+    try:
+        return parse_size(request[1] + (request[2] or "")) if request else None
+    except OomwiseError:
+        return None
+
+
+def oom_of(error: BaseException) -> Oom | None:
+    """Returns the failed allocation that this exception is, by its type or by its message."""
+    # By name, since torch may not be imported, and CuPy, Ray and others have a class of their own.
+    is_by_type = any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
+    if isinstance(error, MemoryError):
+        return oom_in_message(str(error)) or Oom(HOST, _requested_bytes(str(error)))
+    if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+        return Oom(HOST)
+    message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    if is_by_type:
+        return oom_in_message(message) or Oom(None, _requested_bytes(message))
+    return oom_in_message(message) if isinstance(error, RuntimeError) else None
+
+
+def oom_behind(error: BaseException | None) -> Oom | None:
+    """Like `oom_of`, but also looks at the errors that led to this one: DataParallel and DataLoader wrap theirs."""
+    for _ in range(_LONGEST_CHAIN):
+        if error is None:
+            break
+        if oom := oom_of(error):
+            return oom
+        error = error.__cause__ or error.__context__
+    return None

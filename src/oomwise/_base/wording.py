@@ -1,0 +1,66 @@
+"""Phrases that several rules share."""
+
+import itertools
+from collections.abc import Iterable
+
+from oomwise._base.sizes import format_size
+
+_LIMIT_NAMES = {
+    "host-limit": "--host-limit",
+    "cgroup": "container's limit",
+    "ram": "of RAM",
+    "address-space": "address-space limit (ulimit -v)",
+    "data-segment": "data limit (ulimit -d)",
+}
+_MOST_RUNS_OF_RANKS = 6
+PHASE_NAMES = {
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer step",
+    "evaluation": "evaluation",
+    "load": "loading",
+    "save": "saving",
+    "trial": "the set-up of a trial",
+    "data": "data loading",
+}
+
+
+def describe_limit(source: str, size_bytes: int) -> str:
+    name, size = _LIMIT_NAMES.get(source, "limit"), format_size(size_bytes)
+    return f"the {size} {name}" if source == "ram" else f"the {name} of {size}"
+
+
+def describe_moment(phase: str | None, steps_done: int) -> str:
+    if phase in ("forward", "backward", "optimizer"):
+        return f"in {PHASE_NAMES[phase]} of step {steps_done + 1:,}"
+    when = f"after step {steps_done:,}" if steps_done else "before the first step"
+    return f"during {PHASE_NAMES[phase]} {when}" if phase in PHASE_NAMES else when
+
+
+def describe_shape(shape: list[int]) -> str:
+    return " × ".join(map(str, shape))
+
+
+def describe_roles(roles: dict[str, int]) -> str:
+    largest_first = sorted(roles.items(), key=lambda entry: -entry[1])
+    return ", ".join(f"{role} {format_size(size_bytes)}" for role, size_bytes in largest_first if size_bytes)
+
+
+def describe_ranks(ranks: Iterable[int | None]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted({rank for rank in ranks if rank is not None})
+    groups = itertools.groupby(enumerate(ordered), key=lambda entry: entry[1] - entry[0])
+    runs = [[rank for _, rank in group] for _, group in groups]
+    shown, unseen = runs[:_MOST_RUNS_OF_RANKS], sum(map(len, runs[_MOST_RUNS_OF_RANKS:]))
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in shown)
+    return f"rank{'s' * (len(ordered) > 1)} {text}" + f" and {unseen:,} more" * bool(unseen)
+
+
+def count(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def as_expression(path: str) -> str:
+    """`saved['model']` for `main(): saved['model']`: the holder as the code beside it would write it."""
+    return path.rpartition("(): ")[2]

@@ -1,0 +1,1 @@
+"""PyTorch's private API, and helpers that need nothing but torch."""

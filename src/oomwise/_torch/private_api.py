@@ -1,0 +1,208 @@
+"""Every use of PyTorch's private API. tests/test_torch_private.py pins each one."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from oomwise._base.fault_barrier import reraise_if_from_job
+
+_C: Any = torch._C
+MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
+BatchNorm = _BatchNorm
+# Unlike `__iter__`, a DataLoader calls this only when its workers start.
+STARTS_WORKERS = "_get_iterator"
+
+no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+# Given None, Dynamo stops looking at new frames in this thread. Returns the callback that was set.
+swap_dynamo_callback: Callable[[object], object] = _C._dynamo.eval_frame.set_eval_frame
+
+
+def is_jit_tracing() -> bool:
+    return _C._get_tracing_state() is not None
+
+
+def hide_from_dynamo(code: CodeType) -> None:
+    """Dynamo will not compile a frame of this code on its own. It still compiles what the frame calls."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):  # before 2.7
+        frames.skip_code(code)
+    else:
+        actions = frames._FrameAction
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+
+
+def storage_key(storage: torch.UntypedStorage) -> int:
+    """The same for every view of one allocation, and equal to `StorageWeakRef.cdata`."""
+    return int(storage._cdata)
+
+
+# The same key from a tensor, without making the storage's Python object.
+storage_key_of: Callable[[torch.Tensor], int] = _C._storage_address
+is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors share the storage; the Python object that we hold is one more."""
+    return max(1, int(_C._storage_Use_Count(storage._cdata)) - 1)
+
+
+def sparse_parts(tensor: Any) -> list[torch.Tensor]:
+    """The dense tensors inside a sparse one. The public `values()` refuses a gradient, which is uncoalesced."""
+    with torch.no_grad():
+        if tensor.layout is torch.sparse_coo:
+            return [tensor._indices(), tensor._values()]
+        return [tensor.col_indices(), tensor.values()] if tensor.layout is torch.sparse_csr else []
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def submodules(*modules: torch.nn.Module) -> list[torch.nn.Module]:
+    return [child for module in modules for child in module._modules.values() if child is not None]
+
+
+def own_parameters(*modules: torch.nn.Module) -> list[torch.Tensor]:
+    return [one for module in modules for one in module._parameters.values() if one is not None]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+# Differs for each nested backward call, and is -1 outside of one.
+current_backward_id: Callable[[], int] = _C._current_graph_task_id
+
+
+class CompilerFriendlyMode(TorchDispatchMode):
+    """A plain dispatch mode turns `torch.compile` off for the frames that it meets, for good."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard against the compiler would import it, at a moment when memory is short
+
+    def __init_subclass__(cls) -> None:
+        hide_from_dynamo(cls.__torch_dispatch__.__code__)
+
+
+def signature_of(op: Any) -> tuple[str, list[str]]:
+    """An operator's name and those of its arguments."""
+    schema = getattr(op, "_schema", None)
+    return (schema.name, [argument.name for argument in schema.arguments]) if schema else ("", [])
+
+
+def forward_without_reducer(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What DDP's `forward` does, less everything that involves the other ranks."""
+    if ddp.device_ids:
+        device = torch.device(ddp.device_type, ddp.device_ids[0])
+        [args], [kwargs] = importlib.import_module("torch.distributed.utils")._to_kwargs(args, kwargs, device, False)
+    return ddp.module(*args, **kwargs)
+
+
+def ddp_extension(ddp: Any) -> str | None:
+    """A feature that only DDP's own reducer carries out."""
+    features = {
+        "a communication hook": getattr(ddp, "_comm_hooks", None),
+        "join()": ddp._join_config.enable,
+        "its own mixed precision": ddp.mixed_precision,
+        "a delayed all-reduce": ddp._delay_all_reduce_params,
+    }
+    return next((name for name, is_on in features.items() if is_on), None)
+
+
+@functools.cache
+def _saved_names(node_type: Any) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def saved_values(node: Any) -> Iterator[object]:
+    """What an autograd node keeps for backward, as packed: unpacking would run hooks and recompute checkpoints."""
+    for name in _saved_names(node.__class__):
+        try:
+            saved = getattr(node, name)
+        except RuntimeError as error:  # freed by backward
+            reraise_if_from_job(error)
+            continue
+        for entry in saved if type(saved) is tuple else (saved,):
+            yield getattr(entry, "data", None)
+
+
+def any_optimizer_was_made() -> bool:
+    """An optimizer's class has its `step` hooked when the first instance is made."""
+    classes: list[Any] = [torch.optim.Optimizer]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return any(getattr(cls.step, "hooked", False) for cls in classes)
+
+
+def worker_pids(loader_iterator: object) -> list[int]:
+    return [worker.pid for worker in vars(loader_iterator).get("_workers", ())]
+
+
+def when_started(backend: Any, callback: Callable[[], object]) -> None:
+    """Run `callback` once the job itself has initialised `torch.cuda` or `torch.xpu`."""
+    backend._lazy_call(callback)
+
+
+def attach_cuda_oom_observer(observer: Callable[[int, int, int, int], object]) -> None:
+    """Initialises CUDA. The observer gets the device, the request, the allowed bytes and the free bytes."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
+def record_allocation_history(backend: Any, max_entries: int) -> None:
+    backend.memory._record_memory_history(stacks="python", max_entries=max_entries)
+
+
+def allocator_snapshot(backend: Any) -> object | None:
+    snapshot = getattr(getattr(backend, "memory", None), "_snapshot", None)
+    return snapshot() if snapshot else None
+
+
+def weights_only_unpickler() -> type:
+    unpickler: type = importlib.import_module("torch._weights_only_unpickler").Unpickler
+    return unpickler
+
+
+def dtype_of_storage_type(kind: Any) -> torch.dtype:
+    """The public `dtype` of a class such as `torch.FloatStorage` warns that it is deprecated."""
+    dtype: torch.dtype = getattr(kind, "_dtype", torch.uint8)
+    return dtype
+
+
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    """torch's norms have their own too, but only to fill in what old files lack."""
+    method = type(module)._load_from_state_dict
+    return bool(module._load_state_dict_pre_hooks) or not method.__module__.startswith("torch.nn.modules.")
+
+
+def copy_versions(source: object, state_dict: Any) -> None:
+    """Each module's version travels on the state dict, and tells its loading hooks what to convert."""
+    state_dict._metadata = getattr(source, "_metadata", None)
+
+
+def set_allocator_settings(settings: str) -> bool:
+    """Returns False, and leaves them, if the job has set some itself."""
+    if getattr(_C, "_accelerator_getAllocatorSettings", str)():
+        return False
+    (getattr(_C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(settings)
+    return True

@@ -1,0 +1,44 @@
+"""The public functions."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import parse_size
+from oomwise.api.diagnosis import diagnose_path
+from oomwise.diagnose.findings import Report
+
+if TYPE_CHECKING:
+    from oomwise.api.watching import Watch
+
+
+def explain(source: str | os.PathLike[str] | None = None) -> Report:
+    """Diagnose a recording's folder, a log, a CUDA snapshot or `-`; by default, the latest under `.oomwise/`."""
+    return diagnose_path(None if source is None else os.fspath(source)).report
+
+
+def watch(out: str | os.PathLike[str] | None = None, *, trace: bool = False, to_loggers: bool = False) -> "Watch":
+    """Record the code in a `with` block, as `oomwise run` records a script."""
+    from oomwise.api.watching import Watch
+
+    return Watch(None if out is None else Path(out), trace, to_loggers)
+
+
+@contextlib.contextmanager
+def simulated_gpu(capacity: str | int) -> Iterator[None]:
+    """Inside the block, this thread computes on the CPU and runs out of memory as a GPU of that size would.
+
+    The counters are those of `torch.cuda`: `memory_allocated()`, `max_memory_reserved()` and the others.
+    """
+    capacity_bytes = parse_size(str(capacity))
+    try:
+        import torch  # noqa: F401  first, for the same reason as in `oomwise.__getattr__`
+
+        from oomwise.simulate.simulation import simulating
+    except ModuleNotFoundError as error:
+        raise OomwiseError(f"simulated_gpu() needs {error.name}: install it in this environment") from error
+    with simulating(capacity_bytes):
+        yield

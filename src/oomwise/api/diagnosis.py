@@ -1,0 +1,102 @@
+"""Reads evidence of any kind, and keeps what its pictures and comparisons need beside the verdict."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from oomwise._base import progress
+from oomwise.diagnose.findings import Report
+
+# Each kind of evidence imports its own readers, so that a paste does not wait for the supervisor's.
+if TYPE_CHECKING:
+    from oomwise.diagnose.comparison import Run
+    from oomwise.evidence.logs.log import ParsedLog
+    from oomwise.evidence.recording import Recording
+    from oomwise.evidence.snapshots.schema import Snapshot
+    from oomwise.report.html.pictures import Pictures
+
+
+class Diagnosis(NamedTuple):
+    """A log has no `run` to compare, since it says nothing of the time before its error."""
+
+    report: Report
+    draw: Callable[[], "Pictures"]
+    run: Callable[[], "Run"] | None = None
+
+
+def diagnose_path(path: str | None) -> Diagnosis:
+    if path is None or (path != "-" and os.path.isdir(path)):
+        return diagnose_recording(_read_recording(path))
+    from oomwise.evidence.sources import open_source
+
+    with open_source(path) as source:
+        if source.kind == "snapshot":
+            from oomwise.evidence.snapshots import read_snapshot
+
+            return _diagnose_snapshot(read_snapshot(source))
+        from oomwise.evidence.logs import read_log
+
+        return _diagnose_log(read_log(source))
+
+
+def _read_recording(folder: str | None) -> "Recording":
+    from oomwise.evidence.lineage import link_resumes
+    from oomwise.evidence.reader import latest_recording, read_recording
+    from oomwise.supervise.liveness import mark_running
+
+    recording = read_recording(latest_recording() if folder is None else Path(folder))
+    mark_running(recording)
+    link_resumes(recording)
+    return recording
+
+
+def diagnose_recording(recording: "Recording") -> Diagnosis:
+    from oomwise._base.collector import collector_paused
+    from oomwise.diagnose.recording.attempts import find_attempts
+    from oomwise.diagnose.recording.explain import explain_attempts
+
+    with collector_paused():
+        attempts = find_attempts(recording)
+        report = explain_attempts(recording, attempts)
+
+    def draw() -> "Pictures":
+        from oomwise.report.html.recordings import draw_recording
+
+        return draw_recording(attempts, report)
+
+    def run() -> "Run":
+        from oomwise.diagnose.comparison import latest_run
+
+        return latest_run(recording, attempts, report)
+
+    return Diagnosis(report, draw, run)
+
+
+def _diagnose_snapshot(snapshot: "Snapshot") -> Diagnosis:
+    from oomwise.diagnose.comparison import Run
+    from oomwise.diagnose.profiles import profile_snapshot
+    from oomwise.diagnose.snapshots import explain_snapshot
+
+    progress.note("diagnosing the snapshot")
+    report = explain_snapshot(snapshot)
+
+    def draw() -> "Pictures":
+        from oomwise.report.html.snapshots import draw_snapshot
+
+        return draw_snapshot(snapshot, report)
+
+    return Diagnosis(report, draw, lambda: Run(report, profile_snapshot(report)))
+
+
+def _diagnose_log(log: "ParsedLog") -> Diagnosis:
+    from oomwise.diagnose.logs import explain_log
+
+    report = explain_log(log)
+
+    def draw() -> "Pictures":
+        from oomwise.report.html.logs import draw_log
+
+        return draw_log(log, report)
+
+    return Diagnosis(report, draw)

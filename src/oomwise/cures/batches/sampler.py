@@ -1,0 +1,113 @@
+"""The sampler behind `oomwise.BudgetSampler`."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from oomwise._base.errors import OomwiseError
+from oomwise._base.sizes import format_size, parse_size
+from oomwise.cures.batches import costs, plan
+from oomwise.cures.batches.lengths import check_each_fits, read_lengths
+from oomwise.cures.guard.modes import has_process_group
+
+# The optimizer's state is there only from the second step.
+_TRYING_STEPS = 2
+
+
+class Sampler(torch.utils.data.Sampler[list[int]]):
+    """Shuffled batches that each stay under a budget. Give it to a DataLoader as `batch_sampler=`.
+
+    lengths: one for each sample; for several text columns, a dict of those, or a row of lengths for each sample.
+    max_tokens: the budget, in padded tokens over all columns.
+    max_bytes: or the budget for a step's activations, as measured on `model`.
+    loss_at: `loss_at(rows, length)` returns the loss of such a batch, for a model that does not take token ids.
+    max_rows: a further limit on each batch.
+    costliest_first: start each epoch with its largest batches, so that a run fails at once or never.
+    rank, world_size: by default those of torch.distributed.
+    """
+
+    def __init__(
+        self,
+        lengths: Any,
+        max_tokens: int | None = None,
+        *,
+        max_bytes: int | str | None = None,
+        model: torch.nn.Module | None = None,
+        loss_at: costs.LossAt | None = None,
+        max_rows: int | None = None,
+        seed: int = 0,
+        costliest_first: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        if (max_tokens is None) == (max_bytes is None) or (max_bytes is None) != (model is None):
+            raise OomwiseError("BudgetSampler needs one budget: pass max_tokens=, or max_bytes= with model=")
+        budget = parse_size(str(max_bytes)) if max_tokens is None else max_tokens
+        if not budget > 0 or not (max_rows is None or max_rows > 0):
+            raise OomwiseError("a budget must be above 0: raise it")
+        if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
+            raise OomwiseError(f"rank={rank} and world_size={world_size} do not go together: pass both, or neither")
+        known = read_lengths(lengths)
+        self._table = known.table
+        self._cost = costs.TOKENS if model is None else costs.measure(model, loss_at, int(self._table.max()))
+        check_each_fits(
+            known, self._cost, budget, (lambda cost: f"{cost:.0f} tokens") if model is None else format_size
+        )
+        self._cells = plan.find_cells(self._table, self._cost, budget, max_rows)
+        self._seed, self._costliest_first = seed, costliest_first
+        self._ranks = None if rank is None or world_size is None else (rank, world_size)
+        self._epoch = self._batches_given = self._resume_at = 0
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        """Asked anew each time, since a framework may start its process group after the sampler is made."""
+        if self._ranks is None and has_process_group():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return self._ranks or (0, 1)
+
+    def __len__(self) -> int:
+        return -(-int(self._cells.batch_counts().sum()) // self._rank_and_size()[1])
+
+    def __iter__(self) -> Iterator[list[int]]:
+        rank, ranks = self._rank_and_size()
+        generator = np.random.default_rng([self._seed % 2**64, self._epoch])
+        shuffled = generator.permutation(len(self._table))
+        samples = shuffled[np.argsort(self._cells.of_sample[shuffled], kind="stable")]
+        bounds = plan.batch_bounds(self._cells, ranks)
+        order = generator.permutation(len(bounds) - 1)
+        if self._costliest_first:
+            longest = np.maximum.reduceat(self._table[samples], bounds[:-1]).astype(float)
+            batch_costs = np.diff(bounds) * self._cost.at(longest).sum(axis=1)
+            first = np.argsort(-batch_costs, kind="stable")[: _TRYING_STEPS * ranks]
+            order = np.concatenate([first, order[~np.isin(order, first)]])
+        self._batches_given, self._resume_at = self._resume_at, 0
+        for batch in order[rank::ranks][self._batches_given :]:
+            self._batches_given += 1
+            yield samples[bounds[batch] : bounds[batch + 1]].tolist()
+        self._batches_given = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._batches_given, self._resume_at = int(epoch), 0, 0
+
+    def _fingerprint(self) -> int:
+        return zlib.crc32(plan.batch_bounds(self._cells, self._rank_and_size()[1]), zlib.crc32(self._cells.of_sample))
+
+    def state_dict(self) -> dict[str, int]:
+        """Workers fetch ahead, so with them `batches` is past what was trained on: set it, or save between epochs."""
+        return {
+            "seed": int(self._seed),
+            "epoch": self._epoch,
+            "batches": self._batches_given,
+            "plan": self._fingerprint(),
+        }
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state.get("plan") != self._fingerprint():
+            raise OomwiseError(
+                "this state is from other lengths, another budget or other ranks: use set_epoch() instead"
+            )
+        self._seed, self._epoch = state["seed"], state["epoch"]
+        self._batches_given = self._resume_at = state["batches"]

@@ -1,0 +1,128 @@
+"""Runs a loss with only a window of its activations in memory, whatever the model looks like.
+
+The forward pass keeps none. When the backward pass asks for one, the forward pass is run again as far as that tensor,
+keeping the window that ends there. With W windows, activations take 1/W of the memory, for about (W + 1) / 2 more
+forward passes.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from oomwise._torch import private_api
+from oomwise.cures.guard.work import Unrepeatable
+
+# One node of the graph saves several tensors, and asks for them in rising order.
+_MOST_SAVED_BY_A_NODE = 16
+_SAMPLES_PER_DIMENSION = 3
+_DIFFERS = "a second forward pass gave other values than the first, so it cannot stand in for it"
+
+
+class _Slot:
+    """Stands in the graph for one saved tensor, and ends with the node that saved it."""
+
+    __slots__ = ("__weakref__", "index", "is_used", "sample", "tensor")
+
+    def __init__(self, index: int, sample: torch.Tensor | None, tensor: torch.Tensor | None) -> None:
+        self.index, self.sample, self.tensor = index, sample, tensor
+        self.is_used = False
+
+
+class _WindowIsFull(Exception):
+    pass
+
+
+class Recomputation:
+    """`rerun` runs the forward pass again from the same state. `lasting` tensors stay in memory anyway."""
+
+    def __init__(self, windows: int, rerun: Callable[[], object], lasting: list[torch.Tensor]) -> None:
+        self._windows, self._rerun = windows, rerun
+        self._lasting = set(map(_storage_key, lasting))
+        self._slots: list[weakref.ref[_Slot]] = []
+        self._sizes_bytes: list[int] = []
+
+    def recording(self) -> contextlib.AbstractContextManager[None]:
+        return saved_tensors_hooks(self._pack, self._unpack)
+
+    def _pack(self, tensor: torch.Tensor) -> _Slot:
+        key = _storage_key(tensor)
+        is_kept = key is None or key in self._lasting or tensor.dim() == 0
+        index, plain = len(self._slots), tensor.detach()
+        slot = _Slot(index, None, plain) if is_kept else _Slot(index, _sample(plain), None)
+        self._slots.append(weakref.ref(slot))
+        self._sizes_bytes.append(0 if is_kept else min(tensor.nbytes, tensor.untyped_storage().nbytes()))
+        return slot
+
+    def _unpack(self, slot: _Slot) -> torch.Tensor:
+        if slot.tensor is None:
+            self._fill(self._window_for(slot))
+        slot.is_used = True
+        assert slot.tensor is not None
+        return slot.tensor
+
+    def _window_for(self, wanted: _Slot) -> dict[int, _Slot]:
+        dropped = [slot for reference in self._slots if (slot := reference()) and slot.sample is not None]
+        end = wanted.index + _MOST_SAVED_BY_A_NODE
+        for slot in dropped:
+            if slot.index > end:  # on a branch that the loss does not depend on
+                slot.tensor = None
+        missing = [slot for slot in dropped if slot.tensor is None and slot.index <= end]
+        window, room_bytes = {}, sum(self._sizes_bytes) / self._windows
+        for slot in reversed(missing):
+            if slot.index < wanted.index and room_bytes <= self._sizes_bytes[slot.index] / 2:
+                break
+            if slot is wanted or not slot.is_used:
+                window[slot.index] = slot
+                room_bytes -= self._sizes_bytes[slot.index]
+        return window
+
+    def _fill(self, window: dict[int, _Slot]) -> None:
+        last, count = max(window), 0
+        samples: dict[int, torch.Tensor] = {}
+
+        def keep(tensor: torch.Tensor) -> None:
+            nonlocal count
+            if count in window:
+                window[count].tensor, samples[count] = tensor.detach(), _sample(tensor.detach())
+            count += 1
+            if count > last:
+                raise _WindowIsFull
+
+        try:
+            with contextlib.suppress(_WindowIsFull), torch.enable_grad(), saved_tensors_hooks(keep, _refuse):
+                self._rerun()
+            if not all(_agree(slot.sample, samples.get(index)) for index, slot in window.items()):
+                raise Unrepeatable(_DIFFERS)
+        finally:
+            window.clear()  # whatever the step has kept of this pass keeps `keep` alive
+
+
+def _refuse(_: Any) -> torch.Tensor:
+    raise Unrepeatable("the loss takes gradients itself, so its activations cannot be recomputed")
+
+
+def _storage_key(tensor: torch.Tensor) -> int | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return private_api.storage_key_of(tensor) if is_plain and not tensor.is_nested else None
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    """A few elements from all over."""
+    steps = tuple(slice(None, None, max(1, -(-size // _SAMPLES_PER_DIMENSION))) for size in tensor.shape)
+    return tensor[steps].clone()
+
+
+def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """A generator of the user's own, or a counter, is beyond restoring. Atomic additions vary in their rounding."""
+    if first is None or second is None or first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if not first.is_floating_point():
+        # An RNN kernel's workspace is bytes, of which some are never written.
+        return first.is_complex() or first.dtype is torch.uint8 or torch.equal(first, second)
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
+    first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
+    return not first.numel() or bool((first - second).abs().max() <= tolerance * first.abs().max())

@@ -1,0 +1,86 @@
+"""Replays a rehearsal on the allocator model, at its own batch size or at another."""
+
+import dataclasses
+from typing import NamedTuple
+
+from oomwise.allocator.blocks import Block
+from oomwise.allocator.driver import Driver
+from oomwise.allocator.model import Allocator
+from oomwise.allocator.settings import Settings, parse_settings
+from oomwise.evidence.figures import Figures
+from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal, Request
+
+_LARGEST_BATCH = 1 << 24
+
+
+class CardReplay(NamedTuple):
+    """`peak_at` is the position of the event that made the peak."""
+
+    peak_allocated: int
+    peak_reserved: int
+    peak_at: int
+    retries: int
+    failure: Figures | None
+    failed_request: Request | None
+
+
+def settings_of(rehearsal: Rehearsal) -> Settings:
+    settings = parse_settings(rehearsal.settings)
+    return dataclasses.replace(settings, fraction=rehearsal.fraction or settings.fraction)
+
+
+def replay_on_card(
+    rehearsal: Rehearsal, capacity: int | None, settings: Settings, batch_size: int | None = None
+) -> CardReplay:
+    allocator, requests, peak_at = Allocator(settings, Driver(capacity)), rehearsal.requests, 0
+    scaled, recorded = (batch_size, rehearsal.batch_size) if batch_size and rehearsal.batch_size else (1, 1)
+    blocks: dict[int, Block] = {}
+    failure = failed = None
+    for position, number in enumerate(rehearsal.events):
+        if number < 0:
+            allocator.free(blocks.pop(-number))
+        elif number == EMPTY_CACHE:
+            allocator.empty_cache()
+        else:
+            request, peak_before = requests[number - 1], allocator.peak_allocated
+            size_bytes = request.bytes * scaled // recorded if request.is_per_sample else request.bytes
+            if (block := allocator.allocate(size_bytes)) is None:
+                failure, failed = allocator.figures_of_refusal(size_bytes), request
+                break
+            blocks[number] = block
+            peak_at = position if allocator.peak_allocated > peak_before else peak_at
+    return CardReplay(
+        allocator.peak_allocated, allocator.driver.peak_reserved, peak_at, allocator.retries, failure, failed
+    )
+
+
+def live_at(rehearsal: Rehearsal, position: int) -> list[Request]:
+    numbers = set(rehearsal.events[: position + 1])
+    return [rehearsal.requests[number - 1] for number in sorted(numbers) if number > 0 and -number not in numbers]
+
+
+def largest_batch(rehearsal: Rehearsal, capacity: int, settings: Settings) -> int | None:
+    """0 if not even one sample fits. The live bytes give a ceiling, and the allocator then has its say."""
+    if not rehearsal.batch_size or not any(request.is_per_sample for request in rehearsal.requests):
+        return None
+    fixed = per_batch = 0
+    ceiling = _LARGEST_BATCH
+    for number in filter(None, rehearsal.events):
+        request = rehearsal.requests[abs(number) - 1]
+        change = request.bytes if number > 0 else -request.bytes
+        fixed, per_batch = (fixed, per_batch + change) if request.is_per_sample else (fixed + change, per_batch)
+        if fixed > capacity:
+            return 0
+        if per_batch:
+            ceiling = min(ceiling, (capacity - fixed) * rehearsal.batch_size // per_batch)
+
+    def fits(batch_size: int) -> bool:
+        return not batch_size or replay_on_card(rehearsal, capacity, settings, batch_size).failure is None
+
+    fitting, failing, stride = ceiling, ceiling + 1, max(1, ceiling // 32)
+    while not fits(fitting):
+        fitting, failing, stride = max(0, fitting - stride), fitting, 2 * stride
+    while failing - fitting > max(1, fitting // 200):
+        middle = (fitting + failing) // 2
+        fitting, failing = (middle, failing) if fits(middle) else (fitting, middle)
+    return fitting

@@ -1,0 +1,73 @@
+"""Trainer resumes as it always does, but the files that it opens are streamed into place."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from oomwise._base.patching import Function, patch, shadowed
+from oomwise._torch import private_api
+from oomwise.cures.checkpoints import models, optimizers
+from oomwise.cures.checkpoints.contents import Contents
+from oomwise.cures.checkpoints.stored import Store
+from oomwise.frameworks.protect import marks
+
+# The modules through which Trainer reads weights, and their names for the reader.
+_READERS = (("torch", "load"), ("safetensors.torch", "load_file"), ("transformers.trainer_utils", "safe_load_file"))
+
+
+def install(trainer_class: type, is_refused: Callable[[Any], object]) -> None:
+    def wrap(prefixes: tuple[str, ...], what: str, place: Function, original: Function) -> Function:
+        def load(trainer: Any, checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+            mark = marks.mark_of(trainer)
+            if mark is None or checkpoint is None or is_refused(trainer):
+                return original(trainer, checkpoint, *args, **kwargs)
+            with _streaming(checkpoint, prefixes, functools.partial(place, trainer, *args, **kwargs)) as streamed:
+                result = original(trainer, checkpoint, *args, **kwargs)
+            if streamed:
+                mark.say_once(f"streamed {what} from {checkpoint}, with no second copy in memory")
+            return result
+
+        return load
+
+    weights = functools.partial(wrap, ("model", "pytorch_model"), "the weights", _place_weights)
+    patch(trainer_class, "_load_from_checkpoint", weights)
+    state = functools.partial(wrap, ("optimizer",), "the optimizer's state", _place_state)
+    patch(trainer_class, "_load_optimizer_and_scheduler", state)
+
+
+def _place_weights(trainer: Any, model: Any = None, *, store: Store, saved: Mapping[str, Any]) -> Any:
+    model = trainer.model if model is None else model
+    state = models.fill(store, model, model.state_dict(), saved)
+    private_api.copy_versions(saved, state)
+    return state
+
+
+def _place_state(trainer: Any, *, store: Store, saved: Any) -> Any:
+    return optimizers.place(store, trainer.optimizer, saved)
+
+
+@contextlib.contextmanager
+def _streaming(folder: str, prefixes: tuple[str, ...], place: Function) -> Iterator[list[Path]]:
+    streamed: list[Path] = []
+
+    def read(original: Function, source: Any, *args: Any, **kwargs: Any) -> Any:
+        path = Path(source) if isinstance(source, (str, os.PathLike)) else None
+        if path is None or path.parent != Path(folder) or not path.name.startswith(prefixes):
+            return original(source, *args, **kwargs)
+        with Store() as store:
+            try:
+                saved = Contents(store, path, weights_only=True).entries
+            except Exception:  # Trainer's own reader says what is wrong, or can read it after all
+                return original(source, *args, **kwargs)
+            streamed.append(path)
+            return place(store=store, saved=saved)
+
+    with contextlib.ExitStack() as stack:
+        for module, name in ((sys.modules.get(module), name) for module, name in _READERS):
+            if hasattr(module, name):
+                stack.enter_context(shadowed(module, name, functools.partial(read, getattr(module, name))))
+        yield streamed

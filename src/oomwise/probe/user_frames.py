@@ -1,0 +1,81 @@
+"""Finds the user's frame and line on a stack."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from oomwise._base.code_origin import is_own_file, is_user_file
+from oomwise.probe import notebook
+
+
+def module_file(name: object) -> str | None:
+    module = sys.modules.get(name) if type(name) is str else None
+    if module is None or not issubclass(type(module), type(sys)):
+        return None
+    filename = object.__getattribute__(module, "__dict__").get("__file__")  # a lazy module would load on getattr
+    return filename if type(filename) is str else None
+
+
+def is_user_module(name: object) -> bool:
+    filename = module_file(name)
+    return name == "__main__" or (filename is not None and is_user_file(filename))
+
+
+def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frame(frames: Iterable[FrameType] | None = None) -> FrameType | None:
+    """The innermost frame of the user's own, on this thread's stack unless `frames` are given."""
+    for frame in frames_outward(sys._getframe(1)) if frames is None else frames:
+        if is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__":
+            return frame
+    return None
+
+
+def calling_user_frame() -> FrameType | None:
+    """The frame that called into our hooks, if it is the user's: a framework's call has other arguments."""
+    for frame in frames_outward(sys._getframe(1)):
+        if not is_own_file(frame.f_code.co_filename):
+            return user_frame([frame])
+    return None
+
+
+def format_location(filename: str, line: int) -> str:
+    if cell := notebook.cell_name(filename):
+        return f"{cell}:{line}"
+    try:
+        relative = os.path.relpath(filename)
+    except (ValueError, OSError):  # another drive, or the working folder is gone
+        relative = filename
+    return f"{filename if relative.startswith('..') else relative}:{line}"
+
+
+def user_location(frames: Iterable[FrameType] | None = None) -> str | None:
+    frame = user_frame(frames)
+    return format_location(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+_data_key_hashes: set[int] = set()
+
+
+def is_code_name(key: object) -> bool:
+    """Whether some source file spells this dict key. Other keys may be samples or secrets, and are never recorded.
+
+    Python interns the names and name-like literals in code, so a fresh copy of one interns to the older object.
+    """
+    if type(key) is not str or not (len(key) <= 40 and key.isascii() and key.isidentifier()):
+        return False
+    if len(key) == 1:
+        return True
+    if hash(key) in _data_key_hashes:
+        return False
+    copy = key.encode().decode()
+    if sys.intern(copy) is not copy:
+        return True
+    if sys.version_info[:2] == (3, 12):  # there the copy stays interned for good
+        _data_key_hashes.add(hash(key))
+    return False

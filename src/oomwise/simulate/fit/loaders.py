@@ -1,0 +1,157 @@
+"""Makes each DataLoader yield its costliest batch, and in this process."""
+
+import contextlib
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from oomwise._base.patching import Function, Patches
+from oomwise._torch import simulation_api
+from oomwise.evidence.rehearsal import LoaderScan
+from oomwise.simulate.fit.ledger import RehearsalLedger
+
+Lengths = dict[Any, list[int]]
+
+_SCAN_S = 4.0
+_BATCHES_WITHOUT_TRAINING = 4
+_MOST_COLUMNS = 16
+_ARROW_ROWS = 50_000
+_DEEPEST_NEST = 3
+
+
+def _lengths(sample: Any, depth: int = 0) -> list[int]:
+    """One for each column. A text's length stands for its count of tokens."""
+    if isinstance(sample, (str, bytes)):
+        return [len(sample)]
+    if hasattr(sample, "shape"):
+        return [torch.Size(sample.shape).numel()]
+    if (
+        isinstance(sample, (list, tuple))
+        and sample
+        and (depth or len(sample) > 16)
+        and isinstance(sample[0], (int, float))
+    ):
+        return [len(sample)]
+    if isinstance(sample, list) and depth:
+        return [sum(length for part in sample for length in _lengths(part, depth + 1))]
+    parts = sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, (list, tuple)) else None
+    parts = getattr(sample, "__dict__", {}).values() if parts is None else parts
+    return [length for part in parts for length in _lengths(part, depth + 1)] if depth < _DEEPEST_NEST else []
+
+
+def _arrow_lengths(dataset: Any) -> Iterator[tuple[int, ...]] | None:
+    """A `datasets` table with flat columns gives its lengths by the million."""
+    if not type(dataset).__module__.startswith("datasets.") or dataset.format["type"] == "custom":
+        return None
+    import pyarrow
+    from pyarrow import compute, types
+
+    def measure(kind: Any) -> Any:
+        is_list = types.is_list(kind) or types.is_large_list(kind)
+        if is_list and types.is_primitive(kind.value_type):
+            return compute.list_value_length
+        return compute.utf8_length if kind in (pyarrow.string(), pyarrow.large_string()) else None
+
+    schema = dataset.data.schema
+    measures = {column.name: measure(column.type) for column in schema if not types.is_primitive(column.type)}
+    if not measures or None in measures.values():
+        return None
+    tables = dataset.with_format("arrow").iter(_ARROW_ROWS)
+    columns = ([count(table[name]).fill_null(0).to_pylist() for name, count in measures.items()] for table in tables)
+    return (row for chunk in columns for row in zip(*chunk, strict=True))
+
+
+def _scan(dataset: Any, indices: list[Any]) -> Lengths:
+    deadline, lengths = time.monotonic() + _SCAN_S, {}
+    rows = _arrow_lengths(dataset)
+    measured = ((index, _lengths(dataset[index])) for index in indices) if rows is None else enumerate(rows)
+    for index, row in measured:
+        lengths[index] = [sum(row), *row[:_MOST_COLUMNS]] if row else []
+        if time.monotonic() > deadline:
+            break
+    return {index: lengths[index] for index in indices if index in lengths}
+
+
+def _costliest(batches: list[list[Any]], lengths: Lengths, is_shuffled: bool) -> list[Any]:
+    def padded(batch: list[Any]) -> int:
+        columns = itertools.zip_longest(*(lengths.get(index, []) for index in batch), fillvalue=0)
+        return len(batch) * sum(map(max, itertools.islice(columns, 1, None)))
+
+    if not is_shuffled:
+        return max(batches, key=padded)
+    # Any samples may meet in some epoch, so take the longest in all, and in each column, in turn.
+    width = max(map(len, lengths.values()))
+    by_column = (sorted(lengths, key=lambda index, at=at: -sum(lengths[index][at : at + 1])) for at in range(width))  # type: ignore[misc]
+    longest = dict.fromkeys(
+        index for row in itertools.islice(zip(*by_column, strict=True), len(batches[0])) for index in row
+    )
+    return list(itertools.islice(itertools.cycle(longest), len(batches[0])))
+
+
+class Loaders:
+    def __init__(self, ledger: RehearsalLedger, backward_passes: Callable[[], int]) -> None:
+        self._ledger, self._rehearsal, self._backward_passes = ledger, ledger.rehearsal, backward_passes
+        self._costliest: dict[tuple[int, int], list[Any] | None] = {}
+        self.batch_size: int | None = None
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
+
+    def _iterate(self, _: Function, loader: Any) -> Any:
+        local = copy.copy(loader)
+        vars(local).update(num_workers=0, pin_memory=False, timeout=0, persistent_workers=False)
+        if isinstance(loader.dataset, torch.utils.data.IterableDataset) or loader.batch_sampler is None:
+            self._note(LoaderScan(None, 0, False))
+            self.batch_size = loader.batch_size
+        else:
+            vars(local)["batch_sampler"] = self._batches(loader)
+        return simulation_api.iterate_in_process(local)
+
+    def _note(self, scan: LoaderScan) -> None:
+        if scan not in self._rehearsal.scans:
+            self._rehearsal.scans.append(scan)
+
+    def _batches(self, loader: Any) -> Iterator[list[Any]]:
+        """The first as it comes, and then the costliest. A pass that neither trains nor keeps memory is cut short."""
+        deadline, sampler = time.monotonic() + _SCAN_S, iter(loader.batch_sampler)
+        batches = [list(batch) for batch in itertools.takewhile(lambda _: time.monotonic() < deadline, sampler)]
+        if not batches:
+            return
+        key = (id(loader.dataset), len(batches[0]))
+        if is_first_pass := key not in self._costliest:
+            self._costliest[key] = self._search(loader, batches)
+        costliest, passes_before = self._costliest[key], self._backward_passes()
+        levels = []
+        for position, batch in enumerate(batches):
+            levels.append(self._ledger.allocated_bytes())
+            is_idle = position >= _BATCHES_WITHOUT_TRAINING and self._backward_passes() == passes_before
+            if is_idle and levels[-1] <= max(levels[-3:-1]):
+                return
+            if is_idle and position > 2 * _BATCHES_WITHOUT_TRAINING:
+                self._ledger.note_feature("kept outputs")
+            batch = costliest if costliest and (position or not is_first_pass or len(batches) == 1) else batch
+            self.batch_size = len(batches[0])
+            yield batch
+
+    def _search(self, loader: Any, batches: list[list[Any]]) -> list[Any] | None:
+        dataset, indices = loader.dataset, list(dict.fromkeys(index for batch in batches for index in batch))
+        samples = len(indices)
+        with contextlib.suppress(TypeError):
+            samples = samples if len(batches) >= len(loader.batch_sampler) else len(dataset)
+        source = dataset
+        while isinstance(source, torch.utils.data.Subset):
+            source = source.dataset
+        if type(source) is torch.utils.data.TensorDataset:
+            self._note(LoaderScan(samples, samples, False))
+            return None
+        lengths = _scan(dataset, indices)
+        is_varied = len(set(map(tuple, lengths.values()))) > 1
+        is_measured = any(lengths.values()) or loader.collate_fn is torch.utils.data.default_collate
+        self._note(LoaderScan(samples if is_measured else None, len(lengths), is_varied))
+        is_even = all(len(batch) == len(batches[0]) for batch in batches[:-1])
+        is_shuffled = is_even and isinstance(indices[0], int) and indices != sorted(indices)
+        return _costliest(batches, lengths, is_shuffled) if is_varied else None

@@ -1,0 +1,182 @@
+"""Lets a job move tensors to and from `cuda` while all of them stay CPU tensors."""
+
+import linecache
+import re
+import sys
+from typing import Any
+
+import torch
+
+from oomwise._base.code_origin import is_torch_or_own_file
+from oomwise._base.patching import Function, Patches
+from oomwise._torch import simulation_api
+from oomwise.probe.user_frames import frames_outward
+from oomwise.simulate.charging import Charging
+
+_CPU = torch.device("cpu")
+_SPELLS_OUT_CPU = re.compile(r"""\.(?:cpu\(|to\((?:device=)?(?:torch\.device\()?["']cpu)""")
+_FACTORIES: tuple[str, ...] = ("arange", "eye", "linspace", "randperm")
+_FACTORIES += tuple(
+    f"{name}{like}" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint") for like in ("", "_like")
+)
+_LEGACY_KINDS = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool")
+_real_to: Function = torch.Tensor.to
+_real_device: Any = torch.Tensor.device
+
+
+def as_device(value: object) -> torch.device | None:
+    if type(value) is int:
+        return torch.device("cuda", value)
+    return torch.device(value) if isinstance(value, (str, torch.device)) else None
+
+
+class Placement:
+    """With `always_claims_cuda` off, tensors say `cpu` until the job has named `cuda`, so that it runs unchanged."""
+
+    def __init__(self, mode: Charging, always_claims_cuda: bool) -> None:
+        self._mode, self.ledger = mode, mode.ledger
+        self._always_claims_cuda = always_claims_cuda
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", self.ledger.index)
+
+    @property
+    def claims_cuda(self) -> bool:
+        return self._always_claims_cuda or self._mode.has_named_cuda
+
+    def is_cuda(self, tensor: torch.Tensor) -> bool:
+        return self.claims_cuda and self.ledger.holds(tensor)
+
+    def install(self, patches: Patches) -> None:
+        tensor = torch.Tensor
+        patches.set(tensor, "device", property(self._device_of))
+        patches.set(tensor, "is_cuda", property(self.is_cuda))
+        patches.set(tensor, "is_cpu", property(lambda one: self._device_of(one).type == "cpu"))
+        patches.wrap(tensor, "get_device", lambda _, one: self.device.index if self.is_cuda(one) else -1)
+        patches.wrap(tensor, "to", self._to)
+        patches.wrap(tensor, "cuda", lambda _, one, *__, **___: self.move(one, self.device))
+        patches.wrap(tensor, "cpu", lambda _, one, *__, **___: self.move(one, _CPU, is_meant=True))
+        patches.wrap(tensor, "type_as", self._type_as)
+        patches.wrap(tensor, "type", self._type)
+        patches.wrap(tensor, "pin_memory", lambda _, one, *__, **___: one)
+        patches.wrap(tensor, "record_stream", lambda *_: None)
+        patches.wrap(tensor, "new_tensor", self._new_tensor)
+        for name in ("tensor", "as_tensor", "asarray"):
+            simulation_api.wrap_factory(patches, name, self._from_data)
+        patches.wrap(torch.UntypedStorage, "clone", self._clone_storage)
+        patches.wrap(torch.UntypedStorage, "resize_", self._resize_storage)
+        for name in _FACTORIES:
+            simulation_api.wrap_factory(patches, name, _with_named_device)
+        for kind in _LEGACY_KINDS:
+            patches.set(torch.cuda, f"{kind}Tensor", self._legacy_type(f"{kind}Tensor"))
+        patches.wrap(torch, "set_default_tensor_type", _set_default_type)
+        simulation_api.accept_device_numbers(patches)
+        patches.set(torch, "Generator", _Generator)
+
+    def _legacy_type(self, name: str) -> type:
+        def make(_: type, *args: Any, **__: Any) -> Any:
+            return self.move(getattr(torch, name)(*args), self.device)
+
+        return type(name, (), {"__new__": make, "__module__": "torch.cuda"})
+
+    def _device_of(self, tensor: torch.Tensor) -> torch.device:
+        device: torch.device = self.device if self.is_cuda(tensor) else _real_device.__get__(tensor)
+        return device
+
+    def _to(self, original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor):
+            args = (args[0].device, args[0].dtype, *args[1:])
+        if args and (target := as_device(args[0])) is not None:
+            args = args[1:]
+        elif (target := as_device(kwargs.get("device"))) is not None:
+            del kwargs["device"]
+        if target is None or target.type not in ("cuda", "cpu"):
+            return original(tensor, *([target] if target else []), *args, **kwargs)
+        return self.move(tensor, target, *args, **kwargs)
+
+    def move(
+        self, tensor: torch.Tensor, target: torch.device, *args: Any, is_meant: bool = False, **kwargs: Any
+    ) -> Any:
+        is_held, where = self.ledger.holds(tensor), self._mode.where
+        if target.type == "cuda":
+            self._mode.has_named_cuda = True
+            self.ledger.indices_named.add(self.ledger.index if target.index is None else target.index)
+            moved = _real_to(tensor, _CPU, *args, **kwargs | ({} if is_held else {"copy": True}))
+            self.ledger.charge(moved)
+            return moved
+        if not is_held or not (is_meant or self.claims_cuda or _caller_spells_out_cpu()):
+            return _real_to(tensor, _CPU, *args, **kwargs)
+        where.is_copying_to_host = True
+        try:
+            return _real_to(tensor, _CPU, *args, **kwargs | {"copy": True})
+        finally:
+            where.is_copying_to_host = False
+
+    def _type_as(self, original: Function, tensor: torch.Tensor, other: torch.Tensor) -> Any:
+        return self.move(tensor, self.device, other.dtype) if self.is_cuda(other) else original(tensor, other)
+
+    def _type(self, original: Function, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        name = _type_name(dtype)
+        if name.startswith("torch.cuda."):
+            return self.move(original(tensor, name.replace(".cuda", "")), self.device)
+        return original(tensor, dtype, *args, **kwargs)
+
+    def _new_tensor(self, original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._from_data(original, tensor, *args, **{"device": tensor.device} | kwargs)
+
+    def _from_data(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """These make a tensor outside the dispatcher, where `cuda` would need a driver."""
+        target = as_device(kwargs.get("device")) or simulation_api.default_device()
+        if target is None or target.type != "cuda":
+            return original(*args, **kwargs)
+        made = original(*args, **kwargs | {"device": _CPU})
+        self._mode.has_named_cuda = True
+        if args and made is args[0]:
+            return self.move(made, target)
+        self.ledger.charge(made)
+        return made
+
+    def _clone_storage(self, original: Function, storage: torch.UntypedStorage) -> Any:
+        """This is how `deepcopy` copies a tensor."""
+        if not self.ledger.holds_storage(storage):
+            return original(storage)
+        return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage).clone().untyped_storage()
+
+    def _resize_storage(self, original: Function, storage: torch.UntypedStorage, size_bytes: int) -> Any:
+        original(storage, size_bytes)
+        if self.ledger.holds_storage(storage):
+            self.ledger.charge_storage(storage)
+        return storage
+
+
+def _type_name(kind: Any) -> str:
+    return kind if isinstance(kind, str) else f"{getattr(kind, '__module__', '')}.{getattr(kind, '__name__', '')}"
+
+
+def _set_default_type(original: Function, kind: Any) -> None:
+    original(_type_name(kind).replace(".cuda", ""))
+    torch.set_default_device("cuda" if ".cuda" in _type_name(kind) else None)
+
+
+def _with_named_device(original: Function, *args: Any, **kwargs: Any) -> Any:
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = as_device(kwargs["device"])
+    return original(*args, **kwargs)
+
+
+def _caller_spells_out_cpu() -> bool:
+    """In a job that has fallen back to the CPU, `.to(device)` means the GPU and only `.to("cpu")` the host."""
+    frames = frames_outward(sys._getframe(1))
+    caller = next((frame for frame in frames if not is_torch_or_own_file(frame.f_code.co_filename)), None)
+    return bool(caller and _SPELLS_OUT_CPU.search(linecache.getline(caller.f_code.co_filename, caller.f_lineno)))
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, cls.__base__)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    def __new__(cls, device: object = "cpu") -> Any:
+        return cls.__base__()

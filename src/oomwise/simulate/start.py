@@ -1,0 +1,37 @@
+"""Prepares a process for `oomwise fit`, before its script has begun. Standard library only."""
+
+import importlib
+import json
+import os
+import sys
+import traceback
+from types import ModuleType
+
+from oomwise._base.errors import OomwiseError
+from oomwise._base.import_hooks import when_imported
+from oomwise._base.patching import Function
+from oomwise._base.versions import FIT, require_version
+from oomwise.evidence.cards import Card
+from oomwise.evidence.rehearsal import Rehearsal, RehearsalPlan
+from oomwise.simulate.fit.files import FileGuard
+
+
+def arm(plan_text: str, adapt_libraries: Function) -> None:
+    folder, steps, card = json.loads(plan_text)
+    plan = RehearsalPlan(folder, steps, Card(*card))
+    files = FileGuard(plan.folder)
+    files.install()
+
+    def begin(_: ModuleType) -> None:
+        try:
+            require_version(FIT)
+            importlib.import_module("oomwise.simulate.fit.session").Session(plan, files).begin(adapt_libraries)
+        except OomwiseError as error:
+            Rehearsal(ending="refused", problem=str(error)).save(plan.result_path())
+            os._exit(1)
+        except Exception:  # going on would train for real
+            traceback.print_exc()
+            sys.stderr.flush()
+            os._exit(1)
+
+    when_imported("torch", begin)

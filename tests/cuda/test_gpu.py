@@ -1,0 +1,151 @@
+"""The five failures, their cures, the allocator model and `fit`, against a real CUDA device: `make test-gpu`.
+
+Caps come from uncapped runs, since cards differ. The simulated cases check these tests where there is no card.
+"""
+
+import json
+import sys
+
+import pytest
+import torch
+from harness import MIB, ROOT
+
+EXAMPLES = ROOT / "examples"
+SIMULATED_BYTES = 8192 * MIB
+# cuBLAS's workspaces would be a large and card-dependent part of these small jobs.
+NO_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
+
+pytestmark = pytest.mark.needs(torch="2.13")
+
+
+class Card:
+    def __init__(self, project, kind):
+        self.project, self.kind, self.is_real = project, kind, kind == "cuda"
+        self.flags = () if self.is_real else (f"--simulate-gpu={SIMULATED_BYTES}",)
+
+    def run(self, source, *flags, cap_bytes=None, conf="", expect=0):
+        if cap_bytes is not None:
+            total_bytes = torch.cuda.get_device_properties(0).total_memory if self.is_real else SIMULATED_BYTES
+            conf = f"per_process_memory_fraction:{cap_bytes / total_bytes:.9f},{conf}".rstrip(",")
+        variables = NO_WORKSPACES | {"PYTORCH_CUDA_ALLOC_CONF": conf}
+        return self.project.run(source, *self.flags, *flags, env=variables, expect=expect)
+
+
+@pytest.fixture(
+    params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("simulated", marks=pytest.mark.variant)]
+)
+def card(request, project):
+    return Card(project, request.param)
+
+
+def example(name):
+    return [(EXAMPLES / f"{name}{ending}.py").read_text() for ending in ("", "_cured")]
+
+
+def peak(result, gauge):
+    return result.report["devices"]["0"][f"peak_{gauge}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("dies_on_resume", "retained-checkpoint"), ("leaking_trials", "trial-leak"), ("long_batch", "long-batch")],
+)
+def test_a_failure_is_named_and_its_cure_fits_the_same_cap(card, name, cause):
+    faulty, cured = example(name)
+    if name == "dies_on_resume":
+        assert card.run(faulty).causes == []
+    faulty_bytes, cured_bytes = peak(card.run(faulty), "allocated"), peak(card.run(cured), "reserved")
+    assert cured_bytes < faulty_bytes
+    cap_bytes = (faulty_bytes + cured_bytes) // 2
+
+    died, lived = card.run(faulty, cap_bytes=cap_bytes, expect=1), card.run(cured, cap_bytes=cap_bytes)
+
+    assert (died.report["out_of_memory"], died.causes[0], died.finding["where"]) == (True, cause, card.kind)
+    assert not lived.report["out_of_memory"]
+
+
+def test_fragmentation_yields_to_the_setting_that_replay_names_and_to_guard(card):
+    faulty, cured = example("late_fragmentation")
+    cap_bytes = int(1.1 * peak(card.run(faulty), "allocated"))
+    died = card.run(faulty, "--trace", cap_bytes=cap_bytes, expect=1)
+    snapshot = died.folder / died.records("failure")[0]["snapshot"]
+
+    replayed = json.loads(card.project.oomwise("replay", "--json", f"--capacity={cap_bytes}", snapshot).stdout)
+    best = replayed["devices"]["0"]["alternatives"][0]
+
+    figures = died.report["figures"]
+    assert figures["allocated"] + figures["requested"] <= cap_bytes
+    assert replayed["out_of_memory"] and not best["out_of_memory"]
+    assert not card.run(faulty, cap_bytes=cap_bytes, conf=best["settings"]).records("failure")
+    assert card.run(cured, cap_bytes=cap_bytes).records("rescue")
+
+
+@pytest.mark.gpu
+def test_workers_copy_the_records_beside_a_model_on_the_card(project):
+    on_the_card = {"(1, 2)": "(1, 2).cuda()", "(lengths), labels": "(lengths.cuda()), labels.cuda()"}
+    faulty, cured = example("copying_workers")
+    for old, new in on_the_card.items():
+        faulty, cured = faulty.replace(old, new), cured.replace(old, new)
+    limit = f"--host-limit={(project.run(faulty).peak_bytes + project.run(cured).peak_bytes) // 2}"
+
+    died, lived = project.run(faulty, limit, expect=137), project.run(cured, limit)
+
+    assert (died.causes[0], died.finding["holder"]) == ("worker-copy-on-write", "records") and lived.causes == []
+
+
+RANDOM_WORK = """
+import json, random, torch
+torch.cuda.memory._record_memory_history(max_entries=100_000)
+rolls, live = random.Random(0), []
+for _ in range(2000):
+    if len(live) > rolls.randrange(60):
+        live.pop(rolls.randrange(len(live)))
+    else:
+        live.append(torch.empty(int(2 ** rolls.uniform(8, 26.5)), dtype=torch.uint8, device="cuda"))
+torch.cuda.memory._dump_snapshot("snapshot.pickle")
+print(json.dumps([torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]))
+"""
+
+
+@pytest.mark.parametrize("conf", ["", "expandable_segments:True", "max_split_size_mb:32", "roundup_power2_divisions:4"])
+def test_replay_foretells_both_peaks_under_each_setting(card, conf):
+    card.run(RANDOM_WORK)
+    done = card.project.oomwise("replay", "--json", *(["--conf", conf] if conf else []), "snapshot.pickle")
+    foretold = json.loads(done.stdout)["devices"]["0"]
+
+    real = json.loads(card.run(RANDOM_WORK, conf=conf).stdout)
+
+    # Under another setting the driver's addresses, which break ties between free blocks, are a guess.
+    assert [foretold["peak_allocated"], foretold["peak_reserved"]] == pytest.approx(real, rel=0.03 if conf else 0)
+
+
+TRAINING = """
+import torch
+from torch import nn
+model, shape = MODEL
+optimizer = torch.optim.AdamW(model.cuda().parameters())
+for _ in range(3):
+    with torch.autocast("cuda", torch.float16, enabled=AUTOCAST):
+        loss = model(torch.randn(shape, device="cuda")).float().square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(torch.cuda.max_memory_reserved())
+"""
+MODELS = {
+    "plain": "nn.Sequential(*(nn.Sequential(nn.Linear(4096, 4096), nn.GELU()) for _ in range(8))), (4096, 4096)",
+    "attention": "nn.TransformerEncoder(nn.TransformerEncoderLayer(1024, 16, batch_first=True), 8), (16, 512, 1024)",
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 0.01), (True, 0.05)])
+@pytest.mark.parametrize("model", MODELS)
+def test_fit_foretells_the_peak(project, model, autocast, tolerance):
+    project.write(TRAINING.replace("MODEL", MODELS[model]).replace("AUTOCAST", str(autocast)))
+    gpu = f"--gpu={torch.cuda.get_device_properties(0).total_memory}"
+
+    foretold = json.loads(project.oomwise("fit", "--json", gpu, "train.py", env=NO_WORKSPACES).stdout)["devices"]["0"]
+    real_bytes = int(project.call([sys.executable, "train.py"], NO_WORKSPACES).stdout)
+
+    assert foretold["peak_reserved"] == pytest.approx(real_bytes, rel=tolerance)

@@ -1,0 +1,186 @@
+"""The device readers. Stand-in counters test the logic anywhere; the `gpu` tests need real hardware."""
+
+import pickle
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import MIB, with_prelude
+from traces import dump, fragmented
+
+from oomwise.evidence import records
+from oomwise.evidence.records import Device, Level
+from oomwise.evidence.writer import RecordWriter
+from oomwise.probe.accelerators import CachingAllocator, Mps
+
+# Gives torch.cuda two devices whose counters the script sets, before the probe first looks.
+STAND_IN = """
+import types
+from oomwise.probe import events, hooks
+GIB = 2**30
+levels = {0: [GIB, GIB], 1: [GIB // 2, GIB]}
+def stats(index):
+    gauges = ({"all": {"current": level, "peak": level}} for level in levels[index])
+    return dict(zip(("allocated_bytes", "reserved_bytes"), gauges))
+backend = types.SimpleNamespace(
+    is_initialized=lambda: True,
+    device_count=lambda: 2,
+    memory_stats_as_nested_dict=stats,
+    get_device_properties=lambda index: types.SimpleNamespace(total_memory=16 * GIB),
+    memory=types.SimpleNamespace(_snapshot=lambda: {"segments": [], "device_traces": [[], []]}),
+)
+hooks.accelerators.built_backends = lambda: {"cuda": backend}
+events.state.probes[0].tracker = None
+def fail(allocated, reserved, requested, allowed, free):
+    levels[1] = [int(allocated * GIB), int(reserved * GIB)]
+    hooks._device_exhausted(1, int(requested * GIB), int(allowed * GIB), int(free * GIB))
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a total capacity")
+for step in range(3):
+    train_step()
+"""
+
+
+class Counters:
+    def __init__(self):
+        self.started = False
+        self.devices = [[0, 0], [0, 0]]
+
+    def is_initialized(self):
+        return self.started
+
+    def device_count(self):
+        assert self.started
+        return len(self.devices)
+
+    def memory_stats_as_nested_dict(self, index):
+        current, peak = self.devices[index]
+        return {
+            "allocated_bytes": {"all": {"current": current, "peak": peak}},
+            "reserved_bytes": {"all": {"current": 2 * peak, "peak": 2 * peak}},
+        }
+
+    def get_device_properties(self, index):
+        return SimpleNamespace(total_memory=1000, uuid=f"id{index}")
+
+
+def test_a_caching_allocator_is_read_only_once_started_and_only_where_used():
+    counters, announced = Counters(), []
+    reader = CachingAllocator("xpu", counters, announced.append)
+    assert list(reader.read(rescan=True)) == []
+
+    counters.started, counters.devices[1] = True, [10, 50]
+
+    assert list(reader.read(rescan=False)) == [("xpu:1", Level(10, 100), Level(50, 100))]
+    assert announced == [Device("xpu:1", "xpu", 1000, "id1")]
+
+
+def test_an_old_record_is_not_this_steps_peak_and_a_reset_by_the_job_is_followed():
+    counters = Counters()
+    counters.started = True
+    reader = CachingAllocator("cuda", counters, lambda _: None)
+    peaks = []
+    for counters.devices[0] in ([10, 50], [20, 50], [10, 30], [10, 70]):
+        peaks += [peak.allocated for _, _, peak in reader.read(rescan=False)]
+
+    assert peaks == [50, 20, 30, 70]
+
+
+def test_rocm_and_mps_go_by_their_own_names(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    counters, announced = Counters(), []
+    counters.started, counters.devices[0] = True, [1, 1]
+    apple = SimpleNamespace(current_allocated_memory=lambda: 3, driver_allocated_memory=lambda: 5)
+
+    list(CachingAllocator("cuda", counters, announced.append).read(rescan=True))
+    (reading,) = Mps(apple, announced.append).read(rescan=False)
+
+    assert [device.backend for device in announced] == ["hip", "mps"]
+    assert reading == ("mps:0", Level(3, 5), Level(3, 5))
+
+
+@pytest.mark.parametrize(
+    ("figures_gib", "cause"),
+    [
+        ("14.5, 15, 2, 16, 0.5", "device-full"),
+        ("9, 15, 2, 16, 0.5", "fragmentation"),
+        ("4, 4, 2, 16, 0.5", "other-process"),
+        ("7, 7, 2, 8, 8.5", "memory-cap"),
+        ("1, 1, 40, 16, 14.5", "oversized-request"),
+    ],
+)
+@pytest.mark.variant(after=3)
+def test_a_device_oom_keeps_its_figures_and_snapshot(project, figures_gib, cause):
+    result = project.run(with_prelude(f"{STAND_IN}fail({figures_gib})"), expect=1)
+
+    assert (result.causes, result.finding["where"], result.report["out_of_memory"]) == ([cause], "cuda", True)
+    assert result.report["figures"]["capacity"] == 16 * 1024 * MIB
+    assert set(result.report["devices"]) == {"cpu", "0", "1"}
+    (failure,) = result.records("failure")
+    assert "segments" in pickle.loads((result.folder / failure["snapshot"]).read_bytes())
+    assert result.records("census")[-1]["trigger"] == "failure"
+
+
+def test_fragmentation_in_a_recording_quotes_the_replay_of_its_snapshot(project):
+    snapshot = fragmented().snapshot()
+    segments = [segment | {"device": 1} for segment in snapshot["segments"]]
+    dump(project.folder, {"segments": segments, "device_traces": [[], *snapshot["device_traces"]]})
+    serve = "import pickle; backend.memory._snapshot = lambda: pickle.loads(open('snapshot.pickle', 'rb').read())"
+
+    finding = project.run(with_prelude(f"{STAND_IN}{serve}\nfail(9, 15, 2, 16, 0.5)"), expect=1).finding
+
+    assert "train.py:22: 36 MiB in 3 blocks" in " ".join(finding["evidence"])
+    assert finding["evidence"][-1].startswith(f"Replayed with {finding['fix'].partition('=')[2]}, ")
+
+
+@pytest.mark.parametrize(("other_card", "cause"), [("a", "ranks-on-one-gpu"), ("b", "other-process")])
+def test_ranks_that_share_a_card_are_told_from_strangers(project, other_card, cause):
+    gib, levels = 2**30, {"cuda:0": Level(7 * 2**30, 7 * 2**30)}
+    for rank, card in enumerate(("a", other_card)):
+        writer = RecordWriter(str(project.folder), "launch", "process")
+        writer.write(records.Process(records.FORMAT, "launch", 0.0, "node", rank + 1, "2.13.0", rank))
+        writer.write(Device("cuda:0", "cuda", 16 * gib, card))
+        if rank == 0:
+            writer.write(records.Failure(0, "cuda:0", requested=gib, free=1, allocated=7 * gib, reserved=7 * gib))
+        writer.write(records.ProcessExit(0, levels, levels, None if rank else "OutOfMemoryError", rank == 0))
+        writer.close()
+
+    finding = project.explain(".")["findings"][0]
+
+    assert (finding["cause"], finding["rank"]) == (cause, 0)
+
+
+GPU_LOOP = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(1024, 1024)
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones(1024)).sum().backward()
+print(torch.cuda.is_initialized())
+model.cuda()
+torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+kept = []
+for step in range(STEPS):
+    loss = model(torch.randn(64, 1024, device="cuda")).square().mean()
+    loss.backward()
+    optimizer.step()
+    kept.append(torch.ones(2**22, device="cuda"))
+    print(loss.item().hex(), torch.cuda.max_memory_allocated())
+"""
+
+
+@pytest.mark.gpu
+def test_cuda_is_not_started_early_and_the_jobs_counters_are_its_own(project):
+    result = project.run(GPU_LOOP.replace("STEPS", "10"))
+
+    assert result.stdout == project.call([sys.executable, "train.py"]).stdout
+    assert result.report["devices"]["0"]["peak_allocated"] == int(result.stdout.split()[-1])
+
+
+@pytest.mark.gpu
+def test_a_cuda_oom_names_its_holder_and_keeps_a_trace(project):
+    result = project.run(GPU_LOOP.replace("STEPS", "100"), "--trace", expect=1)
+
+    assert (result.causes[0], result.finding["holder"], result.finding["where"]) == ("leak", "kept", "cuda")
+    snapshot = pickle.loads((result.folder / result.records("failure")[0]["snapshot"]).read_bytes())
+    assert "oom" in {event["action"] for event in snapshot["device_traces"][0]}

@@ -1,0 +1,159 @@
+"""A protected framework trains under a cap as it would have without one."""
+
+import copy
+import pickle
+import weakref
+
+import optuna
+import protected_runs
+import pytest
+import torch
+import transformers
+from guard_harness import Language, error_of, gradients, language_batch, plain_gradients, refusing, tokens_in
+from harness import with_prelude
+from script_parts import LLAMA
+
+import oomwise
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+PACKING = [pytest.mark.variant, pytest.mark.needs(trl="1.0")]
+SPLIT, RECOMPUTED, EVALUATED = "rows into", "recomputed activations", "an evaluation batch ran out of memory"
+
+
+@pytest.mark.parametrize(
+    ("training", "share", "lines"),
+    [
+        (protected_runs.tagger, 0.2, [SPLIT, EVALUATED]),
+        (protected_runs.sft, 0.45, [SPLIT, EVALUATED]),
+        pytest.param(protected_runs.packed_sft, 0.7, [SPLIT], marks=PACKING),
+        pytest.param(protected_runs.flattened_sft, 0.7, [RECOMPUTED, "only one row"], marks=PACKING),
+        (protected_runs.dpo, 0.85, [RECOMPUTED, "DPOTrainer pairs"]),
+        (protected_runs.sentence_objectives, 0.6, [SPLIT, RECOMPUTED]),
+        (protected_runs.sentence_fit, 0.6, [SPLIT, RECOMPUTED]),
+        (protected_runs.lightning, 0.6, [SPLIT, EVALUATED]),
+        (protected_runs.lightning_with_batch_norm, 0.7, [RECOMPUTED, EVALUATED]),
+    ],
+)
+def test_the_weights_and_the_logs_stay_as_they_were(training, share, lines, capfd):
+    found = protected_runs.compare(training, share)
+
+    assert found.error < 1e-4
+    assert found.logs == pytest.approx(found.expected_logs, rel=1e-4, abs=1e-6)
+    said = capfd.readouterr().err
+    assert [line for line in lines if line not in said] == [], said
+
+
+@pytest.mark.parametrize("training", [protected_runs.sft, protected_runs.lightning, protected_runs.two_backward_passes])
+def test_with_memory_to_spare_nothing_changes_at_all(training, capfd):
+    found = protected_runs.compare(training, 9)
+
+    assert found.logs == found.expected_logs
+    assert found.error == 0 and "oomwise: step" not in capfd.readouterr().err
+
+
+def test_accelerate_scales_and_accumulates():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(True)
+    accelerator, batches = (
+        Accelerator(cpu=True, gradient_accumulation_steps=2),
+        [language_batch(seed=n) for n in (0, 1)],
+    )
+    model = accelerator.prepare(Language())
+    expected, _ = plain_gradients(model, Language.loss, *batches)
+    guard = oomwise.Guard(model, weight=tokens_in, backward=accelerator.backward)
+
+    for batch in batches:
+        with accelerator.accumulate(model):
+            guard.backward(refusing(model.loss, 3), batch)
+
+    AcceleratorState._reset_state(True)
+    assert error_of(gradients(model), expected / 2) < 1e-5
+
+
+def test_a_training_step_of_the_users_own_is_named(tmp_path, capfd):
+    class Adversarial(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            return model(**inputs).loss.detach()
+
+    arguments = transformers.TrainingArguments(**protected_runs.ARGUMENTS | {"output_dir": tmp_path})
+    model = transformers.BertForSequenceClassification(protected_runs.bert_config())
+    rows = [{"input_ids": torch.ones(4, dtype=torch.long), "labels": 0}] * 8
+
+    oomwise.protect(Adversarial(model, arguments, train_dataset=rows)).train()
+
+    assert "Adversarial.training_step does not call Trainer's" in capfd.readouterr().err
+
+
+def test_a_protected_lightning_trainer_can_be_sent_to_a_spawned_rank():
+    import lightning
+
+    trainer = oomwise.protect(lightning.Trainer(logger=False))
+
+    for twin in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):
+        assert twin._oomwise_protection.training is not trainer._oomwise_protection.training
+
+
+def test_the_flag_rescues_a_long_batch_and_the_verdict_still_names_it(project):
+    source = f"""{LLAMA}
+lengths = [1500 if row == 37 else 16 for row in range(64)]
+data = [dict(input_ids=(ids := torch.randint(3, 100, (length,)).tolist()), labels=ids) for length in lengths]
+from transformers import DataCollatorForSeq2Seq
+arguments = TrainingArguments(num_train_epochs=1, per_device_train_batch_size=4, save_strategy="no", **QUIET)
+Trainer._get_train_sampler = lambda *_: range(64)
+Trainer(llama(2000), arguments, DataCollatorForSeq2Seq(word_tokenizer()), data).train()
+"""
+    result = project.run(source, "--protect", "--simulate-gpu", "120MiB")
+
+    assert "finished after 16 steps" in result.report["outcome"]
+    assert (result.causes, result.finding["step"]) == (["long-batch"], 10)
+    assert "oomwise rescued the batch by splitting it" in result.finding["evidence"][-1]
+    said = [line for line in result.stderr.splitlines() if line.startswith("oomwise: step") or "a step, held" in line]
+    assert len(said) == 1 and said[0].startswith("oomwise: step 10 ran out of memory")
+    assert "plain loop" not in result.stderr
+
+
+def test_on_a_plain_loop_the_flag_shows_the_two_lines(project):
+    result = project.run(with_prelude("for _ in range(3): train_step()"), "--protect")
+
+    assert result.stderr.count(f"cannot retry the backward pass at {project.line_of('loss.backward()')}") == 1
+    assert "guard = oomwise.Guard(model)" in result.stderr and "guard.backward(loss_fn, batch)" in result.stderr
+
+
+def test_a_search_holds_one_model_at_a_time(tmp_path):
+    models, alive = [], []
+
+    def model_init(trial):
+        alive.append(sum(weight() is not None for weight in models))
+        model = transformers.BertForSequenceClassification(protected_runs.bert_config())
+        models.append(weakref.ref(model.classifier.weight))
+        return model
+
+    def search(prepare):
+        models.clear(), alive.clear()
+        arguments = transformers.TrainingArguments(**protected_runs.ARGUMENTS | {"output_dir": tmp_path})
+        rows = [{"input_ids": torch.full((4,), row), "labels": row % 2} for row in range(8)]
+        trainer = prepare(transformers.Trainer(None, arguments, None, rows, rows, model_init=model_init))
+        space = lambda trial: {"learning_rate": trial.suggest_float("rate", 0.1, 1)}  # noqa: E731
+        best = trainer.hyperparameter_search(space, n_trials=3, sampler=optuna.samplers.RandomSampler(0))
+        return best.objective, max(alive)
+
+    (expected, plain_most), (found, most) = search(lambda trainer: trainer), search(oomwise.protect)
+
+    assert found == expected and most == 0 < plain_most
+
+
+@pytest.mark.variant(after=1)
+@pytest.mark.parametrize("own_setting", ["", "max_split_size_mb:64"])
+def test_the_flag_turns_expandable_segments_on_unless_the_script_has_settings(project, own_setting):
+    source = f"""
+        import os, torch
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "{own_setting}")
+        kept = torch.ones(8, device="cuda")
+        print(torch.cuda.memory._snapshot()["segments"][0]["is_expandable"])
+    """
+
+    result = project.run(source, "--protect", "--simulate-gpu", "1GiB")
+
+    assert result.stdout == f"{not own_setting}\n" and ("turned on expandable" in result.stderr) != bool(own_setting)
