@@ -1,8 +1,8 @@
-"""Replaces attributes for a while."""
+"""Replaces attributes of modules, classes and objects, and puts them back."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from oomwise._base.code_origin import is_own_file
@@ -13,70 +13,78 @@ Wrap = Callable[[Function], Function]
 _ABSENT = object()
 
 
+class Patches(contextlib.ExitStack):
+    """A set of replaced attributes. Closing it, or leaving its `with` block, undoes them in reverse order."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.are_on = True
+        self.callback(setattr, self, "are_on", False)
+
+    def set(self, owner: object, name: str, value: object) -> "Patches":
+        """Sets the attribute, bypassing any `__setattr__` of the owner's. Returns self, for use in a `with`."""
+        self.callback(_store, owner, name, vars(owner).get(name, _ABSENT))
+        _store(owner, name, value)
+        return self
+
+    def decorate(self, owner: object, name: str, decorator: Wrap, *aliases: object) -> Function:
+        """Replaces a function with `decorator(function)`, and returns the replacement.
+
+        `aliases` are other modules that export the function: pickle needs all of them to agree. If someone has
+        wrapped the replacement in turn, undoing leaves it in place, so that their wrapper is not lost.
+        """
+        original = getattr(owner, name)
+        wrapper = functools.wraps(original)(decorator(original))
+        for namespace in (owner, *aliases):
+            self.callback(_unwrap, namespace, name, wrapper, vars(namespace).get(name, _ABSENT))
+            _store(namespace, name, wrapper)
+        return wrapper
+
+    def wrap(self, owner: object, name: str, replacement: Function, *aliases: object) -> Function:
+        """Like `decorate`, for a `replacement(original, *args, **kwargs)`. It stays out of the job's tracebacks."""
+
+        def decorator(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    return replacement(original, *args, **kwargs) if self.are_on else original(*args, **kwargs)
+                except BaseException as error:
+                    hide_own_frames(error)
+                    raise
+
+            return wrapper
+
+        return self.decorate(owner, name, decorator, *aliases)
+
+
+# For the patches that last as long as the process.
+patch = Patches().decorate
+
+
+def patched(owner: object, name: str, value: object) -> Patches:
+    """Sets one attribute at once, until the end of the `with` block that is given the result."""
+    return Patches().set(owner, name, value)
+
+
+shadowed = patched  # MOVED
+
+
 def hide_own_frames(error: BaseException) -> None:
-    """For an `except` that raises again. The user's traceback reads as on a GPU, and keeps no tensor of ours."""
+    """Drops oomwise's frames from the top of the traceback. Call it in an `except` that raises again."""
     frames = error.__traceback__
     while frames is not None and is_own_file(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
-    BaseException.with_traceback(error, frames)
+    BaseException.with_traceback(error, frames)  # an error that is a frozen dataclass refuses assignment
 
 
-def patch(owner: object, name: str, wrap: Wrap, *aliases: object) -> None:
-    """`aliases` are other modules that export the function; pickle wants all of them to agree."""
-    original = getattr(owner, name)
-    wrapper = functools.wraps(original)(wrap(original))
-    for namespace in (owner, *aliases):
-        setattr(namespace, name, wrapper)
+def _store(owner: object, name: str, value: object) -> None:
+    if isinstance(owner, type):  # a class's `__dict__` is read-only
+        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+    elif value is _ABSENT:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = value
 
 
-@contextlib.contextmanager
-def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(owner)
-    earlier = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if earlier is _ABSENT:
-            attributes.pop(name, None)
-        else:
-            attributes[name] = earlier
-
-
-class Patches:
-    def __init__(self) -> None:
-        self.are_on = True
-        self._replaced: list[tuple[object, str, object, object]] = []
-        self._contexts = contextlib.ExitStack()
-
-    def enter(self, context: contextlib.AbstractContextManager[object]) -> None:
-        self._contexts.enter_context(context)
-
-    def set(self, owner: object, name: str, value: object) -> None:
-        self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), value))
-        setattr(owner, name, value)
-
-    def wrap(self, owner: object, name: str, replacement: Function, *aliases: object) -> Function:
-        """`replacement` gets the original before the call's own arguments. `aliases` export the same function."""
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return replacement(original, *args, **kwargs) if self.are_on else original(*args, **kwargs)
-            except BaseException as error:
-                hide_own_frames(error)
-                raise
-
-        for namespace in (owner, *aliases):
-            self.set(namespace, name, wrapper)
-        return wrapper
-
-    def undo(self) -> None:
-        """A wrapper that someone has wrapped in turn stays, and from now on only passes calls on."""
-        self.are_on = False
-        self._contexts.close()
-        while self._replaced:
-            owner, name, original, value = self._replaced.pop()
-            if vars(owner).get(name) is value:
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+def _unwrap(owner: object, name: str, wrapper: Function, original: object) -> None:
+    if vars(owner).get(name) is wrapper:
+        _store(owner, name, original)

@@ -87,7 +87,7 @@ def turn_compiler_off(patches: Patches) -> None:
     if hasattr(torch.compiler, "set_stance"):
         when_imported("torch._dynamo.eval_frame", run_eagerly)
     else:  # before 2.6, when its import also refused our stand-ins for streams
-        patches.enter(importlib.import_module("torch._dynamo.config").patch(disable=True))
+        patches.enter_context(importlib.import_module("torch._dynamo.config").patch(disable=True))
 
 
 def autocast_ops(device_type: str) -> set[str]:

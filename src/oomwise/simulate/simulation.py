@@ -27,7 +27,7 @@ def simulating(capacity_bytes: int) -> ExitStack:
     mode = Computing(device)
     placement, adoption = Placement(mode, always_claims_cuda=False), Adoption(mode)
     with ExitStack() as stack:
-        stack.callback(patches.undo)
+        stack.callback(patches.close)
         stack.callback(setattr, accelerators.simulated, "device", None)
         simulation_api.turn_compiler_off(patches)
         placement.install(patches)
