@@ -8,12 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from harness import OOMWISE, RECORDINGS, ROOT, can_unshare, records_in, with_prelude, with_small_disk
 
 import oomwise
+from oomwise.supervise.folders import vanishes_with_container
 
 README = ROOT / "README.md"
+IN_A_CONTAINER = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
 LEAK = with_prelude("""
     kept = []
     for step in range(50):
@@ -23,10 +26,10 @@ LEAK = with_prelude("""
 
 
 def test_the_demo_shows_the_verdict_in_the_readme(project):
-    done = project.oomwise("demo")
+    done = project.oomwise("demo", env=IN_A_CONTAINER)
 
     verdict = done.stderr[done.stderr.index("oomwise: 1 memory problem") :]
-    assert done.returncode == 0
+    assert done.returncode == 0 and "vanish" not in done.stderr
     assert len(verdict.splitlines()) <= 24
     for line in ("retained-graph (host): `confidences` keeps the autograd graph", verdict.splitlines()[-1]):
         assert line in verdict and line in README.read_text()
@@ -75,6 +78,27 @@ def test_explain_takes_the_latest_recording(project):
 
     assert json.loads(done.stdout)["outcome"].startswith("aardvark.py finished")
     assert re.match(r"oomwise: recording to \.oomwise/\S+aardvark", started.stderr)
+
+
+def test_only_the_first_default_folder_in_a_container_gets_a_warning(project):
+    mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    if not vanishes_with_container(project.folder.resolve(), mounts, in_container=True):
+        pytest.skip("the tests' folder is on a mounted volume")
+    script = project.write("")
+
+    chosen, first, second = (
+        project.oomwise("run", *options, script, env=IN_A_CONTAINER).stderr for options in (["--out", "out"], [], [])
+    )
+
+    assert "vanish" not in chosen and "recording to" not in chosen
+    assert "will vanish with this container" in first and "--out" in first
+    assert "vanish" not in second and "recording to .oomwise/" in second
+
+
+def test_an_out_of_memory_error_in_any_wording_is_recorded_as_one(project):
+    result = project.run(with_prelude("train_step()\nraise torch.OutOfMemoryError('the pool is exhausted')"), expect=1)
+
+    assert result.report["out_of_memory"] and result.records("failure")
 
 
 def test_a_second_launch_adds_files_and_replaces_none(project):

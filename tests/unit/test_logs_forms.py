@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from log_samples import BACKWARD, GIB, bar, explain, message, old_message, prefixed, process, size, steps
 
 from oomwise import OomwiseError
-from oomwise.evidence.logs.excerpts import BLOCK_BYTES, excerpts
+from oomwise.evidence.logs.skimming import BLOCK_BYTES, skim
 
 ERROR = message(live=12, spare=8, clauses=process(2, 77) + process(21))
 LOG = "vocab_size: 32768\n" + steps(400, 402) + BACKWARD + ERROR
@@ -44,6 +44,9 @@ FORMS = {
     "one line": lambda log: log.replace("\n", " "),
     "bom": lambda log: log.encode("utf-8-sig"),
     "utf-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16, big-endian": lambda log: f"\ufeff{log}".encode("utf-16-be"),
+    "utf-32": lambda log: log.encode("utf-32"),
+    "binary bytes": lambda log: log.encode().replace(b"Traceback", b"\x01\x02\x80\xfe\0\nTraceback"),
     "utf-16 without a mark": lambda log: log.encode("utf-16-be"),
     "utf-16 appended to utf-8": lambda log: b"started\n" * 200 + log.encode("utf-16"),
     "invalid bytes": lambda log: b"\xff\xc3 x\n" + log.encode().replace(b" MiB", b"\xa0MiB").replace(b" G", b"\xa0G"),
@@ -57,6 +60,7 @@ FORMS = {
     "json twice": lambda log: json.dumps(json.dumps({"error": repr(log)})),
     "docker json": each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stderr", "time": "2031"})),
     "html": html.escape,
+    "html by number": lambda log: log.replace('"', "&#34;").replace(" ", "&nbsp;").replace("\n", "<br>"),
     "word wrap": each_line(lambda line: textwrap.fill(line, 72)),
     "hard wrap": lambda log: wrapped(log, 41),
     "fenced": lambda log: f"```python\n{log}```",
@@ -113,6 +117,40 @@ def test_a_windows_path_keeps_its_backslashes_through_escaping():
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_path_keeps_its_letters(encoding):
+    log = LOG.replace("/work/run/", "/работа/模型/") + "Загрузка данных\n" * 200
+
+    assert explain(log.encode(encoding)).findings[0].location == "/работа/模型/fit.py:71"
+
+
+@pytest.mark.parametrize("wording", [": the pool is exhausted", ""])
+@pytest.mark.parametrize("kind", ["torch.OutOfMemoryError", "torch.cuda.OutOfMemoryError", "OutOfMemoryError"])
+def test_an_out_of_memory_error_counts_in_any_wording(kind, wording):
+    report = explain(f"{BACKWARD}{kind}{wording}\n")
+
+    assert report.out_of_memory
+    assert (report.findings[0].where, report.findings[0].location) == ("cuda", "/work/run/fit.py:71")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "    except torch.OutOfMemoryError:",
+        "    study.optimize(objective, catch=(torch.cuda.OutOfMemoryError,))",
+        "java.lang.OutOfMemoryError: Java heap space",
+    ],
+)
+def test_another_use_of_that_name_does_not_count(line):
+    assert not explain(f"{BACKWARD}{line}\nKeyError: 'labels'\n").out_of_memory
+
+
+def test_a_known_wording_outranks_the_type():
+    report = explain("OutOfMemoryError: Task was killed due to the\nnode running low on memory.\n")
+
+    assert [finding.where for finding in report.findings] == ["host"]
+
+
 GIBS = st.floats(0, 500)
 
 
@@ -152,7 +190,7 @@ def filler(size_bytes):
     return (line * (size_bytes // len(line) + 1))[: size_bytes - 1] + "\n"
 
 
-@pytest.mark.parametrize(("offset", "encoding"), [(-30, "utf-8"), (-7, "utf-8"), (300, "utf-16")])
+@pytest.mark.parametrize(("offset", "encoding"), [(-30, "utf-8"), (-7, "utf-8"), (300, "utf-16"), (0, "utf-16-le")])
 def test_an_error_across_two_blocks_deep_in_a_log_is_found(offset, encoding):
     start, _, end = LOG.partition("\n")
     before = f"{filler(6 * BLOCK_BYTES)}{start}\n"
@@ -165,4 +203,4 @@ def test_an_error_across_two_blocks_deep_in_a_log_is_found(offset, encoding):
 def test_what_is_kept_of_a_log_is_bounded(content):
     block = (content * (BLOCK_BYTES // len(content) + 1)).encode()[:BLOCK_BYTES]
 
-    assert sum(map(len, excerpts((block for _ in range(100)), "utf-8"))) <= 50 * BLOCK_BYTES
+    assert sum(map(len, skim(block for _ in range(100)))) <= 50 * BLOCK_BYTES

@@ -15,7 +15,7 @@ import oomwise
 from oomwise._base.errors import OomwiseError, printable
 from oomwise._base.oom_messages import oom_in_message
 from oomwise._base.sizes import GIB, MIB, format_size, parse_size
-from oomwise.evidence import codec, records
+from oomwise.evidence import reader, records, writer
 from oomwise.evidence.records import Level
 from oomwise.probe.holders.tree import Node
 from oomwise.probe.holders.walk import Walk
@@ -66,10 +66,10 @@ def test_any_tail_leaves_an_oom_recognised(tail):
 
 @given(st.sampled_from(list(records.KINDS.values())).flatmap(st.builds))
 def test_every_record_reads_back(record):
-    line = codec.encode(record)
+    line = writer.encode(record)
 
     assert line.count(b"\n") == 1
-    assert codec.encode(codec.decode(json.loads(line))) == line
+    assert writer.encode(reader.decode(json.loads(line))) == line
 
 
 @given(st.data())

@@ -8,11 +8,11 @@ import pynvml
 import pytest
 
 from oomwise.evidence.records import GpuUse, Limit
-from oomwise.supervise import limits, tree
+from oomwise.supervise import limits, process_tree
 from oomwise.supervise.cgroups import find_cgroup
 from oomwise.supervise.folders import vanishes_with_container
 from oomwise.supervise.gpus import GpuWatcher
-from oomwise.supervise.killers import Killers
+from oomwise.supervise.kill_reasons import KillDetector
 
 V2_MOUNT = "30 23 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n"
 V1_MOUNT = "36 32 0:33 {root} /sys/fs/cgroup/memory rw shared:9 - cgroup cgroup rw,memory\n"
@@ -95,7 +95,7 @@ EVENTS = "sys/fs/cgroup/slurm/job_7/step_0/memory.events"
     ],
 )
 def test_the_cgroups_counter_tells_an_oom_kill_from_another(slurm, changes, signal_name, killer):
-    killers = Killers(find_cgroup(slurm), slurm)
+    killers = KillDetector(find_cgroup(slurm), slurm)
     lay(slurm, changes)
 
     assert killers.identify(signal_name, [41], cpu_s=1.0) == killer
@@ -103,27 +103,27 @@ def test_the_cgroups_counter_tells_an_oom_kill_from_another(slurm, changes, sign
 
 def test_without_a_cgroup_the_kernels_log_and_counter_tell(tmp_path):
     lay(tmp_path, {"proc/vmstat": "oom_kill 0\n", "dev/kmsg": "3,1,5,-;Out of memory: Killed process 40 (python)\n"})
-    of_victim, of_bystander = Killers(None, tmp_path), Killers(None, tmp_path)
+    of_victim, of_bystander = KillDetector(None, tmp_path), KillDetector(None, tmp_path)
     lay(tmp_path, {"proc/vmstat": "oom_kill 1\n"})
     with (tmp_path / "dev/kmsg").open("a") as log:
         log.write("3,2,9,-;Out of memory: Killed process 41 (python) total-vm:9kB\n")
 
     assert of_victim.identify("SIGKILL", [41], None) == "kernel-oom"
     assert of_bystander.identify("SIGKILL", [40], None) == "probable-kernel-oom"
-    assert Killers(None, tmp_path / "nothing").identify("SIGKILL", [40], None) is None
+    assert KillDetector(None, tmp_path / "nothing").identify("SIGKILL", [40], None) is None
 
 
 def test_a_shared_mapping_that_one_worker_has_touched_is_not_private():
     kib = {"Anonymous": 900, "Pss": 900, "Pss_Anon": 400, "Pss_Shmem": 500, "Private_Dirty": 550, "Shared_Dirty": 850}
 
-    assert tree.memory_from_rollup(7, kib) == (7, 900 * 1024, 900 * 1024, 50 * 1024)
+    assert process_tree.memory_from_rollup(7, kib) == (7, 900 * 1024, 900 * 1024, 50 * 1024)
 
 
 def test_a_system_without_proportional_memory_records_what_it_has_and_says_so(monkeypatch):
-    monkeypatch.setattr(tree, "read_counters", lambda _: {})
-    process_tree = tree.ProcessTree(psutil.Process().pid)
+    monkeypatch.setattr(process_tree, "read_counters", lambda _: {})
+    tree = process_tree.ProcessTree(psutil.Process().pid)
 
-    (reading,) = process_tree.sweep()
+    (reading,) = tree.measure_exactly()
     monkeypatch.setattr(limits.sys, "platform", "darwin")
 
     assert reading.resident > 0 and (reading.proportional, reading.private) == (None, None)

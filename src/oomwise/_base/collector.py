@@ -1,16 +1,3 @@
-"""Pauses the cyclic collector, which takes half the time of building millions of small objects."""
+from oomwise._base.gc_pause import gc_paused
 
-import contextlib
-import gc
-from collections.abc import Iterator
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+collector_paused = gc_paused  # MOVED

@@ -1,4 +1,4 @@
-"""The one exception that users see, and the one way that oomwise speaks during a run."""
+"""The exception for bad input, and the function that prints oomwise's own messages during a run."""
 
 import contextlib
 import os
@@ -10,12 +10,12 @@ class OomwiseError(Exception):
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a user's names and paths cannot steer the terminal."""
+    """Returns the text with control characters escaped, so that a name or path cannot control the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(message: str) -> None:
-    """Write one line to standard error, whatever the job has done to `sys.stderr`."""
+    """Writes one line to standard error, even if the job has replaced or closed `sys.stderr`."""
     if sys.__stderr__ is None:  # started without one, so descriptor 2 may now be one of the job's files
         return
     with contextlib.suppress(OSError):

@@ -14,12 +14,13 @@ _SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fi
 
 
 def python_path() -> str:
+    """Returns a PYTHONPATH under which Python runs oomwise's `sitecustomize` at start-up."""
     inherited = os.environ.get("PYTHONPATH")
     return _SITE_FOLDER + os.pathsep + inherited if inherited else _SITE_FOLDER
 
 
 def job_variables(folder: str, launch_id: str, trace: bool) -> dict[str, str]:
-    """The environment variables that make a Python process, and all that it starts, record into `folder`."""
+    """Returns the variables that make a Python process and its children record into `folder`."""
     return {
         "PYTHONPATH": python_path(),
         FOLDER_VARIABLE: folder,

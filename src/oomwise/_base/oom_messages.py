@@ -1,7 +1,7 @@
-"""Tells whether an error or a message means out of memory. The probe, the cures and the log reader all ask here.
+"""The table of out-of-memory messages, and the test of whether an exception or a message is an OOM.
 
-A pattern is matched against squeezed text (lower case, with no spaces, quotes or line breaks), so that it holds
-wherever a terminal wrapped it. One that starts with `^` is matched against whole lines as they are.
+A pattern is matched against squeezed text (lower case, with no spaces, quotes or line breaks), so it matches wherever a
+terminal wrapped the line. A pattern that starts with `^` is matched against each line as printed.
 """
 
 import enum
@@ -14,22 +14,27 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import parse_size
 
 SIMULATED_MARK = "This GPU is simulated by oomwise."
+BY_TYPE = "error-type"  # the name of the rows that know an OutOfMemoryError only by its type
 
 
 class MessageKind(enum.Enum):
-    ALLOCATOR = enum.auto()  # PyTorch's own message, which has figures
-    REFUSED = enum.auto()  # an allocation failed, and little more is said
-    KILLED = enum.auto()  # the killer says that it was for memory
+    ALLOCATOR = enum.auto()  # an allocator's own message, which gives sizes
+    REFUSED = enum.auto()  # an allocation failed, with few details
+    KILLED = enum.auto()  # the kernel or a scheduler says that it killed the job for memory
     SUSPECT = enum.auto()  # a library's error that usually hides a failed allocation
-    SIGKILL = enum.auto()  # a kill that gives no reason
-    STOPPED = enum.auto()  # another reason for a SIGKILL
-    FAULT = enum.auto()  # another reason for a library's error
-    UNCLEAR = enum.auto()  # sometimes memory, but too seldom for a finding
-    LOOKALIKE = enum.auto()
+    SIGKILL = enum.auto()  # a kill with no reason given
+    STOPPED = enum.auto()  # explains a SIGKILL by something other than memory
+    FAULT = enum.auto()  # explains a library's error by something other than memory
+    UNCLEAR = enum.auto()  # sometimes caused by memory, but too seldom for a finding
+    LOOKALIKE = enum.auto()  # often mistaken for an OOM
 
 
 class KnownMessage(NamedTuple):
-    """Every match contains `anchor`. With no `where`, a sign is no OOM, and `says` is its note."""
+    """One row of the table.
+
+    `where` is the memory that ran out, or None if the message is not an OOM. `anchor` is a word that every match
+    contains, which is faster to find than `pattern`. `says` is the sentence shown to the user.
+    """
 
     name: str
     kind: MessageKind
@@ -50,7 +55,7 @@ class KnownMessage(NamedTuple):
 
     @property
     def is_from_outside(self) -> bool:
-        """Whether the words are a launcher's or a killer's, and not those of the rank that failed."""
+        """Whether a launcher, a scheduler or the kernel printed it, rather than the rank that failed."""
         return self.is_kill and self.name != "worker"
 
 
@@ -81,10 +86,10 @@ _DEVICES = (
     _row("mps", _Kind.ALLOCATOR, "mps", "mpsbackendoutofmemory", "PyTorch's MPS allocator refused a request"),
     _row("cuda-async", _Kind.ALLOCATOR, "cuda", "allocationondevice", "The cudaMallocAsync backend refused a request",
          r"allocationondevice\d+wouldexceed|(?<=outofmemoryerror:)allocationondevice"),
-    _row("mps-buffer", _Kind.ALLOCATOR, "mps", "invalidbuffersize", "Metal refused a buffer above its largest size",
+    _row("mps-buffer", _Kind.ALLOCATOR, "mps", "invalidbuffersize", "Metal refused a buffer above its maximum size",
          r"invalidbuffersize:(?=[\d.]+[gt]i?b)"),
     _row("cuda-driver", _Kind.REFUSED, "cuda", _OOM, "CUDA reported that it was out of memory",
-         rf"cuda{_DRIVER}|thcudacheckfail.{{0,200}}?outofmemory|erroroutofmemoryatline"
+         rf"cuda(?<!torch\.cuda){_DRIVER}|thcudacheckfail.{{0,200}}?outofmemory|erroroutofmemoryatline"
          r"|cudagetdevicecount.{0,160}?error2:outofmemory"),
     _row("cuda-code", _Kind.REFUSED, "cuda", "cuda_error_out_of_memory", "CUDA reported that it was out of memory"),
     _row("cuda-runtime", _Kind.REFUSED, "cuda", "cudaerrormemoryallocation", "CUDA reported that it was out of memory"),
@@ -97,14 +102,14 @@ _DEVICES = (
     _row("xpu-driver", _Kind.REFUSED, "xpu", "error_out_of_device_memory", "The XPU driver ran out of memory",
          r"(?:result|pi)_error_out_of_device_memory"),
     _row("metal", _Kind.REFUSED, "mps", "callbackerroroutofmemory", "Metal ran out of memory for a command buffer"),
-    _row("cuda-library", _Kind.SUSPECT, "cuda", "alloc_failed", "cuBLAS, cuDNN or their like failed to allocate",
+    _row("cuda-library", _Kind.SUSPECT, "cuda", "alloc_failed", "A CUDA library failed to allocate",
          r"cu(?:blas|dnn|solver|sparse|fft)_(?:status_)?alloc_failed"),
     _row("cudnn", _Kind.SUSPECT, "cuda", "device_allocation_failed", "cuDNN failed to allocate"),
     _row("hip-library", _Kind.SUSPECT, "hip", "allocfailed", "MIOpen failed to allocate", "miopenstatusallocfailed"),
     _row("miopen", _Kind.REFUSED, "hip", "memorynotavailabletoallocate", "MIOpen could not allocate on the GPU"),
     _row("hipblas", _Kind.SUSPECT, "hip", "hipblas_status_alloc_failed", "hipBLAS failed to allocate"),
     _row("cudnn-algorithm", _Kind.SUSPECT, "cuda", "unabletofindavalidcudnnalgorithm",
-         "cuDNN found no algorithm, as happens when no workspace fits"),
+         "cuDNN found no algorithm, which happens when there is no memory for its workspace"),
 )
 
 _HOST = (
@@ -139,19 +144,19 @@ _KILLS = (
     _row("kernel", _Kind.KILLED, "host", "beenkilledbytheoomkiller", "The kernel's OOM killer ended a process"),
     _row("oomd", _Kind.KILLED, "host", "duetomemory", "systemd-oomd ended the job",
          r"duetomemory(?:pressurefor/|used\()"),
-    _row("slurm", _Kind.KILLED, "host", "killevent", "Slurm saw the job pass its memory limit",
+    _row("slurm", _Kind.KILLED, "host", "killevent", "The job exceeded its Slurm memory limit",
          r"detected[1-9]\d*oom[-_]killevent"),
-    _row("slurm", _Kind.KILLED, "host", _OOM, "Slurm saw the job pass its memory limit", r"tasks?[\d,-]+:outofmemory"),
-    _row("slurm", _Kind.KILLED, "host", "memorylimit", "Slurm saw the job pass its memory limit",
+    _row("slurm", _Kind.KILLED, "host", _OOM, "The job exceeded its Slurm memory limit", r"tasks?[\d,-]+:outofmemory"),
+    _row("slurm", _Kind.KILLED, "host", "memorylimit", "The job exceeded its Slurm memory limit",
          r"exceeded(?:job|step)memorylimit(?!atsomepoint)|exceeded(?:virtual)?memorylimit(?=\(\d+>)"),
-    _row("slurm", _Kind.KILLED, "host", "out_of_me", "Slurm saw the job pass its memory limit",
+    _row("slurm", _Kind.KILLED, "host", "out_of_me", "The job exceeded its Slurm memory limit",
          r"^.{0,300}?(?<![\w.])OUT_OF_ME(?:MORY\b|\+)"),
     _row("scheduler", _Kind.KILLED, "host", "term_memlimit", "LSF ended the job at its memory limit"),
     _row("scheduler", _Kind.KILLED, "host", "jobkilled:", "PBS ended the job at its memory limit",
          r"jobkilled:v?mem.{0,40}?exceededlimit"),
-    _row("container", _Kind.KILLED, "host", "oomkilled", "The container was killed for memory (OOMKilled)",
+    _row("container", _Kind.KILLED, "host", "oomkilled", "The container ran out of memory (OOMKilled)",
          r"(?<!havebeen)oomkilled(?![:=]?false)"),
-    _row("eviction", _Kind.KILLED, "host", "lowonresource:memory", "Kubernetes evicted the pod from a full node"),
+    _row("eviction", _Kind.KILLED, "host", "lowonresource:memory", "Kubernetes evicted the pod to free memory"),
     _row("ray", _Kind.KILLED, "host", "noderunninglowonmemory", "Ray's memory monitor killed a worker"),
     _row("ray", _Kind.KILLED, "host", "exceedsthememoryusagethreshold", "Ray's memory monitor killed a worker"),
     _row("ray", _Kind.KILLED, "host", "killedduetomemorypressure", "Ray's memory monitor killed a worker",
@@ -175,13 +180,21 @@ _KILLS = (
 _SHARED_MEMORY = (
     _row("bus-error", _Kind.REFUSED, "shm", "killedbysignal:buserror", "A DataLoader worker died of a bus error"),
     _row("bus-error", _Kind.REFUSED, "shm", "unexpectedbuserrorencountered", "A DataLoader worker died of a bus error"),
-    _row("shm-file", _Kind.REFUSED, "shm", "unabletoallocatesharedmemory", "A tensor found no room in /dev/shm"),
-    _row("shm-file", _Kind.REFUSED, "shm", "unabletowritetofile</torch_", "A tensor found no room in /dev/shm"),
-    _row("shm-file", _Kind.REFUSED, "shm", _NO_SPACE, "A write to /dev/shm found no room",
+    _row("shm-file", _Kind.REFUSED, "shm", "unabletoallocatesharedmemory", "/dev/shm had no room for a tensor"),
+    _row("shm-file", _Kind.REFUSED, "shm", "unabletowritetofile</torch_", "/dev/shm had no room for a tensor"),
+    _row("shm-file", _Kind.REFUSED, "shm", _NO_SPACE, "/dev/shm had no room for a file",
          rf"(?:</torch_|/dev/shm/|semlock\().{{0,200}}?{_NO_SPACE}|{_NO_SPACE}:/dev/shm"),
-    _row("nccl-shm", _Kind.REFUSED, "shm", "failedtoextend/dev/shm", "NCCL found no room in /dev/shm"),
-    _row("nccl-shm", _Kind.REFUSED, "shm", _NO_SPACE, "NCCL found no room in /dev/shm",
+    _row("nccl-shm", _Kind.REFUSED, "shm", "failedtoextend/dev/shm", "/dev/shm had no room for NCCL"),
+    _row("nccl-shm", _Kind.REFUSED, "shm", _NO_SPACE, "/dev/shm had no room for NCCL",
          rf"ncclwarncalltoposix_fallocatefailed:{_NO_SPACE}"),
+)
+
+# These count only where no row above recognises the wording that follows the type.
+_BY_TYPE = (
+    _row(BY_TYPE, _Kind.REFUSED, "cuda", "outofmemoryerror", "PyTorch raised OutOfMemoryError",
+         r"torch\.(?:cuda\.)?outofmemoryerror(?![,)])"),  # but not as an argument in a line of source
+    _row(BY_TYPE, _Kind.REFUSED, "cuda", "outofmemoryerror", "PyTorch raised OutOfMemoryError",
+         r"^OutOfMemoryError(?::|$)"),  # as IPython and rich print it
 )
 
 _OTHERS = (
@@ -189,36 +202,36 @@ _OTHERS = (
          "The scheduler ended the job for its time limit, a preemption or a failed node, not for memory.",
          r"dueto(?:timelimit|preemption|nodefailure|jobrequeue)"),
     _row("cancelled", _Kind.STOPPED, None, "cancelledat",
-         "Slurm cancelled the job, and names no memory limit. `sacct -j JOB -o State,MaxRSS` shows why."),
+         "Slurm cancelled the job without naming a memory limit. `sacct -j JOB -o State,MaxRSS` shows why."),
     _row("teardown", _Kind.STOPPED, None, "forcefullyexitingvia",
          "torchrun itself sent SIGKILL to ranks that ignored SIGTERM. The cause is whatever stopped the job first."),
     _row("liveness", _Kind.STOPPED, None, "failedlivenessprobe",
          "Kubernetes killed the container for a failed liveness probe, not for memory."),
     _row("assert", _Kind.FAULT, None, "assert",
-         "A device-side assert is a bad index or label, not lack of memory, and it makes later CUDA calls fail too. "
-         "CUDA_LAUNCH_BLOCKING=1 shows its line.",
+         "A device-side assert means a bad index or label, not lack of memory. Later CUDA calls then fail too. "
+         "Run with CUDA_LAUNCH_BLOCKING=1 to see the line that caused it.",
          r"device-sideasserttriggered|thread:\[[\d,]+\]assertion"),
     _row("illegal-access", _Kind.FAULT, None, "illegalmemoryaccess",
-         "An illegal memory access is a kernel that read or wrote outside its tensor, not lack of memory. "
-         "CUDA_LAUNCH_BLOCKING=1 shows its line."),
+         "An illegal memory access means that a kernel read or wrote outside its tensor. It is not lack of memory. "
+         "Run with CUDA_LAUNCH_BLOCKING=1 to see the line that caused it."),
     _row("library", _Kind.UNCLEAR, None, "_status_",
          "This cuBLAS or cuDNN status comes from a bad index, a mismatched install or a nearly full GPU, "
          "and the log does not say which.",
          r"cu(?:blas|dnn|solver)_status_(?:not_initialized|internal_error|execution_failed|not_supported)"),
     _row("engine", _Kind.UNCLEAR, None, "unabletofindanengine",
-         "cuDNN finds no engine with a mismatched install or on a nearly full GPU, and the log does not say which."),
+         "This cuDNN error comes from a mismatched install or a nearly full GPU, and the log does not say which."),
     _row("resources", _Kind.UNCLEAR, None, "error_out_of_resources",
          "The GPU driver ran out of some resource, and does not say whether it was memory."),
     _row("worker-exit", _Kind.UNCLEAR, None, "exitedunexpectedly",
-         "A DataLoader worker exited, and the log does not say why. With num_workers=0 its own error shows.",
+         "A DataLoader worker exited, and the log does not say why. Set num_workers=0 to see its own error.",
          r"dataloaderworker\(pid\(s\)[\d,]+\)exitedunexpectedly"),
     _row("sigbus", _Kind.UNCLEAR, None, "bus",
-         "A bus error comes from a full /dev/shm or a mapped file that went away. `df -h /dev/shm` tells which.",
+         "A bus error comes from a full /dev/shm or a memory-mapped file that was removed. Check `df -h /dev/shm`.",
          r"sigbus|buserror"),
     _row("ray-exit", _Kind.UNCLEAR, None, "workerexittype:system_error",
-         "A Ray worker died. Ray lists memory among its guesses whatever the cause; `dmesg` on that node would know."),
+         "A Ray worker died. Ray always lists memory as a possible cause: check `dmesg` on that node for an OOM kill."),
     _row("dead-kernel", _Kind.UNCLEAR, None, "kernel",
-         "The notebook's kernel died, and the log does not say why. `dmesg` would show an OOM kill.",
+         "The notebook's kernel died, and the log does not say why. Check `dmesg` for an OOM kill.",
          r"kernel(?:appearstohave|has)?died|kernelcrashed"),
     _row("segfault", _Kind.LOOKALIKE, None, "seg",
          "A segmentation fault is a crash in native code, not lack of memory. `python -X faulthandler` shows where.",
@@ -231,14 +244,14 @@ _OTHERS = (
     _row("open-files", _Kind.LOOKALIKE, None, "",
          "The job ran out of file descriptors, not memory. Raise `ulimit -n`, or clone the batches that you keep.",
          r"toomanyopenfiles|received0itemsofancdata"),
-    _row("disk", _Kind.LOOKALIKE, None, "", "A disk or quota is full, not memory. `df -h` shows which.",
+    _row("disk", _Kind.LOOKALIKE, None, "", "The job ran out of disk space or quota, not memory. Check `df -h`.",
          rf"{_NO_SPACE}|diskquotaexceeded|lowonresource:ephemeral"),
     _row("triton", _Kind.LOOKALIKE, None, "outofresource:",
-         "A Triton kernel needs more on-chip memory than this GPU has, however empty it is. Lower its block sizes."),
+         "A Triton kernel needs more on-chip shared memory than this GPU model has. Lower its block sizes."),
     _row("launch", _Kind.LOOKALIKE, None, "toomanyresourcesrequestedforlaunch",
          "A kernel asked for too many threads or registers, not too much memory."),
     _row("overflow", _Kind.LOOKALIKE, None, "",
-         "A size overflowed before anything was allocated. Check the shapes.",
+         "A tensor's size overflowed before anything was allocated. Check the shapes.",
          r"storagesizecalculationoverflowed|arrayistoobig"),
     _row("tls", _Kind.LOOKALIKE, None, "instatictlsblock",
          "The static TLS block is a small table in the library loader, not RAM. Import that library first."),
@@ -248,7 +261,19 @@ _OTHERS = (
 )
 # fmt: on
 
-KNOWN_MESSAGES = _DEVICES + _HOST + _KILLS + _SHARED_MEMORY + _OTHERS
+KNOWN_MESSAGES = _DEVICES + _HOST + _KILLS + _SHARED_MEMORY + _BY_TYPE + _OTHERS
+
+# The words, as printed, that mark a part of a huge log as worth parsing. Each key costs a pass over the whole log, so
+# only common messages are covered. Where a key has longer forms, one of those must occur too.
+SKIM_WORDS = {
+    b"of memory": (),
+    b"to allocate": (),
+    b"illed": (b"illed by signal", b"illed due to", b"illed process", b"OOMKilled", b"OOM Killed", b"being killed"),
+    b"MemoryError": (),
+    b"SIGKILL": (),
+    b"ALLOC_FAILED": (),
+    b"code = -9": (),
+}
 
 _SQUEEZE = str.maketrans("", "", " \t\n'\"`\\*\u2018\u2019│")
 _DEVICE_OF_PLACE = {"hip": "cuda", "host": HOST, "shm": SHARED_MEMORY}
@@ -269,8 +294,13 @@ def squeeze(text: str) -> str:
     return text.translate(_SQUEEZE).lower()
 
 
+def mentions_oom(squeezed: str, lowered: str) -> bool:
+    """Whether a text, given both squeezed and in lower case, speaks of running out of memory at all."""
+    return _OOM in squeezed or "triedtoallocate" in squeezed or re.search(r"oom\b(?<!\woom)", lowered) is not None
+
+
 def oom_in_message(message: str) -> Oom | None:
-    """Returns the failed allocation that an exception's message reports."""
+    """Returns the failed allocation that an exception's message reports, or None."""
     squeezed = squeeze(message)
     known = next((one for one in KNOWN_MESSAGES if one.is_failed_allocation and _is_in(one, message, squeezed)), None)
     if known is None or known.where is None:

@@ -1,4 +1,4 @@
-"""What long work is doing now. The work only notes it here; a command may draw it."""
+"""Holds the current stage of a slow command. The work reports it here, and `cli/progress.py` draws it."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -21,6 +21,7 @@ def note(label: str, done: int = 0, total: int | None = None) -> None:
 
 
 def counting(items: Sequence[T], label: str) -> Iterator[T]:
+    """Yields the items, and reports how many are done."""
     for done, item in enumerate(items):
         note(label, done, len(items))
         yield item

@@ -1,4 +1,4 @@
-"""Sizes in bytes, to and from the way people write them."""
+"""Parses and formats sizes in bytes."""
 
 import re
 
@@ -12,7 +12,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(ib|i|b)?|b)?", re.
 
 
 def parse_size(text: str) -> int:
-    """Read `16GiB`, `16G` (binary, as in Docker and Slurm), `16GB` (decimal) or a count of bytes."""
+    """Returns the bytes in `16GiB`, `16G` (binary, as in Docker and Slurm), `16GB` (decimal) or a bare number."""
     match = _SIZE.fullmatch(text.strip())
     if match:
         number, prefix, suffix = match.groups()
@@ -24,7 +24,7 @@ def parse_size(text: str) -> int:
 
 
 def format_mib(size_bytes: int) -> str:
-    """For figures that are compared, and differ by less than `format_size` shows."""
+    """Formats a large size in MiB, to show a difference that `format_size` would round away."""
     return f"{size_bytes / MIB:,.0f} MiB" if size_bytes >= 100 * MIB else format_size(size_bytes)
 
 

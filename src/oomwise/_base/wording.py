@@ -1,4 +1,4 @@
-"""Phrases that several rules share."""
+"""Phrases that several messages and findings share."""
 
 import itertools
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _LIMIT_NAMES = {
     "address-space": "address-space limit (ulimit -v)",
     "data-segment": "data limit (ulimit -d)",
 }
-_MOST_RUNS_OF_RANKS = 6
+_MOST_RANK_RANGES = 6
 PHASE_NAMES = {
     "forward": "the forward pass",
     "backward": "the backward pass",
@@ -47,13 +47,13 @@ def describe_roles(roles: dict[str, int]) -> str:
 
 
 def describe_ranks(ranks: Iterable[int | None]) -> str:
-    """Such as "rank 3" or "ranks 0-2, 5"."""
+    """Returns a phrase such as "rank 3" or "ranks 0-2, 5"."""
     ordered = sorted({rank for rank in ranks if rank is not None})
     groups = itertools.groupby(enumerate(ordered), key=lambda entry: entry[1] - entry[0])
     runs = [[rank for _, rank in group] for _, group in groups]
-    shown, unseen = runs[:_MOST_RUNS_OF_RANKS], sum(map(len, runs[_MOST_RUNS_OF_RANKS:]))
+    shown, omitted = runs[:_MOST_RANK_RANGES], sum(map(len, runs[_MOST_RANK_RANGES:]))
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in shown)
-    return f"rank{'s' * (len(ordered) > 1)} {text}" + f" and {unseen:,} more" * bool(unseen)
+    return f"rank{'s' * (len(ordered) > 1)} {text}" + f" and {omitted:,} more" * bool(omitted)
 
 
 def count(number: int, noun: str) -> str:
@@ -62,5 +62,5 @@ def count(number: int, noun: str) -> str:
 
 
 def as_expression(path: str) -> str:
-    """`saved['model']` for `main(): saved['model']`: the holder as the code beside it would write it."""
+    """Returns a holder's path without its function: `saved['model']` for `main(): saved['model']`."""
     return path.rpartition("(): ")[2]

@@ -1,17 +1,17 @@
-"""Blocks, chained by address within a segment, and the free ones of a pool in best-fit order."""
+"""The allocator's blocks, linked by address within a segment, and its pools of free blocks in best-fit order."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 from oomwise.evidence.snapshots.schema import PoolId
 
-# One integer that orders by size and then address compares faster than a pair. Invented addresses may be negative.
+# One integer that orders by size and then address compares faster than a pair. Addresses may be negative.
 _ADDRESS_BITS = 90
 _LOWEST_ADDRESS = -(1 << _ADDRESS_BITS - 1)
 
 
 class Block:
-    """`range_base` is where its expandable segment starts. There, an unmapped block is a hole, and is not free."""
+    """Part of a segment. In an expandable one, `range_base` is its start, and an unmapped block is not free."""
 
     __slots__ = ("address", "freed_at", "is_free", "is_mapped", "next", "pool", "previous", "range_base", "size")
 
@@ -33,7 +33,7 @@ class Block:
         return self.previous is None and self.next is None
 
     def split(self, size: int) -> "Block":
-        """Keep the first `size` bytes, and return the rest as a block that is in no list yet."""
+        """Keeps the first `size` bytes, and returns the rest as a new block that is not yet in a pool."""
         rest = Block(self.pool, self.address + size, self.size - size, self.range_base, self.is_mapped)
         rest.previous, rest.next = self, self.next
         if self.next is not None:
@@ -49,7 +49,7 @@ class Block:
 
 
 class Pool:
-    """The blocks of one size class, on one stream, that share an owner."""
+    """The free blocks of one size class (small or large), one stream and one memory pool id."""
 
     def __init__(self, is_small: bool, stream: int, owner: PoolId) -> None:
         self.is_small = is_small
@@ -70,7 +70,7 @@ class Pool:
         block.is_free = False
 
     def add_merged(self, block: Block) -> Block:
-        """Free the block together with its free neighbours, and return what they have become."""
+        """Frees the block, merges it with its free neighbours, and returns the merged block."""
         previous, following = block.previous, block.next
         if following is not None and following.is_free:
             self.remove(following)

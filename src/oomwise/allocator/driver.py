@@ -1,4 +1,4 @@
-"""The device as the allocator sees it: bytes that can be reserved and given back, at addresses that it picks."""
+"""A model of the CUDA driver: it reserves and releases the device's memory, and chooses the addresses."""
 
 from collections.abc import Callable
 
@@ -9,8 +9,10 @@ _FIRST_ADDRESS = 0x7F00_0000_0000
 
 
 class Driver:
-    """Equal free blocks go to the oldest segment since PyTorch 2.13, which rising addresses reproduce. Before that
-    they went to the lowest address, and real drivers mostly count down.
+    """One device. Addresses count up or down, which decides between free blocks of equal size.
+
+    Since PyTorch 2.13 the oldest segment wins, which rising addresses reproduce. Before that the lowest address won,
+    and real drivers mostly count down.
     """
 
     def __init__(self, capacity: int | None, first_address: int = _FIRST_ADDRESS, counts_down: bool = False) -> None:

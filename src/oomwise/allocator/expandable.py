@@ -1,4 +1,4 @@
-"""Expandable segments: a range of addresses per pool, with pages mapped as needed. Holes end on page borders."""
+"""Expandable segments: one address range per pool, with pages mapped on demand. A hole is a run of unmapped pages."""
 
 from oomwise.allocator.blocks import Block, Pool
 from oomwise.allocator.driver import Driver
@@ -12,22 +12,22 @@ def range_bytes(driver: Driver, page_bytes: int) -> int:
 
 
 def best_fit(block: Block) -> Block:
-    """A block that can grow into a hole counts as that much larger, so it is kept for last."""
+    """Returns the block to use, from `block` on. One that can grow into a hole counts as that much larger."""
     if block.next is None or block.next.is_mapped:
         return block
     for candidate in block.pool.after(block):
-        if _reach(candidate) >= _reach(block):
+        if _size_with_hole(candidate) >= _size_with_hole(block):
             break
         block = candidate
     return block
 
 
-def _reach(block: Block) -> int:
+def _size_with_hole(block: Block) -> int:
     return block.size + (block.next.size if block.next is not None and not block.next.is_mapped else 0)
 
 
 def grow(pool: Pool, size: int, page_bytes: int, driver: Driver) -> Block | None:
-    """Map pages until a free block has `size`. Pages that were mapped before a failure stay."""
+    """Maps pages until a free block has `size` bytes, and returns it. On failure, pages already mapped stay mapped."""
     block = _first_run(pool, size)
     if block is None:
         if not driver.has_room(round_up(size, page_bytes)):
@@ -65,7 +65,7 @@ def _first_run(pool: Pool, size: int) -> Block | None:
 
 
 def unmap(block: Block, page_bytes: int, driver: Driver) -> None:
-    """Give back each whole page inside a free block."""
+    """Returns each whole page inside a free block to the driver."""
     assert block.range_base is not None
     pool, head_bytes = block.pool, (block.range_base - block.address) % page_bytes
     size = (block.size - head_bytes) // page_bytes * page_bytes

@@ -1,23 +1,31 @@
-"""What a trace says happened: the life and true size of each block, and the device's levels after each event."""
+"""Reconstructs from a trace each block's lifetime and true size, and the device's memory after each event."""
 
 import itertools
 from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from oomwise.allocator.segments import BrokenTrace, mapped_before, ordinary_before
-from oomwise.allocator.settings import LARGEST_SMALL_BYTES, Settings, settings_in_force
+from oomwise.allocator.settings import LARGEST_SMALL_BYTES, SMALL_SEGMENT_BYTES, Settings, settings_in_force
 from oomwise.evidence.snapshots import schema
-from oomwise.evidence.snapshots.schema import DeviceSnapshot, PoolId, RawStack, RecordedSettings, Segment
+from oomwise.evidence.snapshots.schema import DeviceSnapshot, PoolId, RawStack, RecordedSettings, Segment, TraceEvent
 
 BEFORE_TRACE = -1
 
 _BLOCK_ACTIONS = frozenset((schema.ALLOC, schema.FREE_REQUESTED, schema.FREE_COMPLETED))
 _RESERVED_SIGNS = {schema.SEGMENT_ALLOC: 1, schema.SEGMENT_MAP: 1, schema.SEGMENT_FREE: -1, schema.SEGMENT_UNMAP: -1}
 
+# An address in an expandable segment, whether its pool is the small one, and that pool's id.
+_KnownAddress = tuple[int, bool, PoolId]
+
+
+class BrokenTrace(Exception):
+    """The trace's events do not lead to the state in the dump."""
+
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """`born`, `freed` and `reusable` are positions in the trace. One past its end means never."""
+    """One block's lifetime. `born`, `freed` and `reusable` are positions in the trace; its length means never."""
 
     address: int
     requested: int
@@ -40,14 +48,14 @@ SegmentLayout = list[tuple[Segment, list[Allocation]]]
 
 
 class History:
-    """`allocated[i]` and `reserved[i]` are the levels before event `i`; their last entries are those at the dump."""
+    """One device's past. `allocated[i]` and `reserved[i]` are the bytes before event `i`, and last at the dump."""
 
     def __init__(self, device: DeviceSnapshot, recorded: RecordedSettings | None) -> None:
         self.device, self.events = device, device.events
         self.settings = settings_in_force(recorded, _is_expandable(device, recorded))
         self.by_event: list[Allocation | None] = [None] * len(self.events)
         self.allocations = self._pair_events()
-        _Sizer(self).run()
+        _BlockSizer(self).run()
         self.allocated, self.reserved = self._allocated_levels(), self._reserved_levels()
         self.first_layout, self.last_layout = self.layout_before(0), self.layout_before(len(self.events))
 
@@ -102,9 +110,10 @@ class History:
         return [allocation for allocation in self.allocations if allocation.born < index <= allocation.freed]
 
     def layout_before(self, index: int) -> SegmentLayout:
-        """Each segment with the blocks that are not free in it, all in address order."""
-        marks = ((one.address, one.is_small, one.pool) for one in self.allocations if one.is_expandable)
-        segments = sorted([*ordinary_before(self.device, index)[0].values(), *mapped_before(self.device, index, marks)])
+        """Returns each segment before event `index` with its blocks in use, all in address order."""
+        known = ((one.address, one.is_small, one.pool) for one in self.allocations if one.is_expandable)
+        ordinary, _ = _ordinary_segments_before(self.device, index)
+        segments = sorted([*ordinary.values(), *_mapped_runs_before(self.device, index, known)])
         if any(one.address + one.size > following.address for one, following in itertools.pairwise(segments)):
             raise BrokenTrace
         layout: SegmentLayout = [(segment, []) for segment in segments]
@@ -123,19 +132,55 @@ class History:
 
 
 def _is_expandable(device: DeviceSnapshot, recorded: RecordedSettings | None) -> bool:
-    """Builds without support take the option and ignore it, so the segments have the last word."""
+    """Whether expandable segments were in use. Some builds accept the option and ignore it, so the segments decide."""
     has_any = any(segment.is_expandable for segment in device.segments)
     has_any = has_any or any(event.action == schema.SEGMENT_MAP for event in device.events)
     return has_any and (recorded is None or recorded.expandable)
 
 
-class _Sizer:
-    """Events give requested sizes. A large block also takes the rest of its gap, where that is too small to split."""
+def _ordinary_segments_before(device: DeviceSnapshot, index: int) -> tuple[dict[int, Segment], dict[int, Segment]]:
+    """Returns the segments before event `index` by address, and those created later by their event's position."""
+    segments = {segment.address: segment for segment in device.segments if not segment.is_expandable}
+    made = {}
+    for position in range(len(device.events) - 1, index - 1, -1):
+        event = device.events[position]
+        if event.action == schema.SEGMENT_ALLOC:
+            if event.address not in segments or segments[event.address].size != event.size:
+                raise BrokenTrace
+            made[position] = segments.pop(event.address)
+        elif event.action == schema.SEGMENT_FREE:
+            if event.address in segments:
+                raise BrokenTrace
+            is_small, pool = event.size == SMALL_SEGMENT_BYTES, event.pool or schema.DEFAULT_POOL
+            segments[event.address] = Segment(event.address, event.size, event.stream, is_small, False, pool)
+    return segments, made
+
+
+def _mapped_runs_before(device: DeviceSnapshot, index: int, addresses: Iterable[_KnownAddress]) -> Iterator[Segment]:
+    """Yields each run of mapped pages. Mapping and unmapping both toggle a span's borders, so order is irrelevant."""
+    final = [segment for segment in device.segments if segment.is_expandable]
+    changes = (event for event in device.events[index:] if event.action in (schema.SEGMENT_MAP, schema.SEGMENT_UNMAP))
+    borders: defaultdict[int, set[int]] = defaultdict(set)
+    spans: list[Segment | TraceEvent] = [*final, *changes]
+    for span in spans:
+        borders[span.stream] ^= {span.address} ^ {span.address + span.size}
+    known = sorted({*addresses, *((segment.address, segment.is_small, segment.pool) for segment in final)})
+    for stream, points in borders.items():
+        ordered = sorted(points)
+        for start, end in zip(ordered[::2], ordered[1::2], strict=True):
+            position = bisect_left(known, (start,))
+            nearby = known[max(0, position - 1) : position + 1] or [(start, False, schema.DEFAULT_POOL)]
+            _, is_small, pool = min(nearby, key=lambda mark: max(start - mark[0], mark[0] - end + 1, 0))
+            yield Segment(start, end - start, stream, is_small, True, pool)
+
+
+class _BlockSizer:
+    """Works out true block sizes from requested ones. A large block includes any remainder too small to split off."""
 
     def __init__(self, history: History) -> None:
         self._history = history
         self._settings: Settings = history.settings
-        self._segments, self._made = ordinary_before(history.device, 0)
+        self._segments, self._made = _ordinary_segments_before(history.device, 0)
         self._starts = sorted(self._segments)
         self._neighbours: dict[int, list[int]] = {start: [] for start in self._starts}
         self._older: dict[int, Allocation] = {}

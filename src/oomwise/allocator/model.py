@@ -1,4 +1,4 @@
-"""The caching allocator of one device."""
+"""A model of PyTorch's caching allocator for one device."""
 
 from collections.abc import Container
 
@@ -6,7 +6,7 @@ from oomwise.allocator import expandable
 from oomwise.allocator.blocks import Block, Pool
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.settings import LARGEST_SMALL_BYTES, Settings
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.snapshots.schema import DEFAULT_POOL, PoolId
 
 
@@ -28,7 +28,7 @@ class Allocator:
     def allocate(
         self, requested: int, stream: int = 0, owner: PoolId = DEFAULT_POOL, recorded_address: int | None = None
     ) -> Block | None:
-        """None is an OOM. `recorded_address` only chooses among equal blocks, whose order no snapshot records."""
+        """Returns a block, or None for an OOM. `recorded_address` only breaks ties between equal blocks."""
         settings = self.settings
         size = settings.block_bytes(requested)
         is_small = size <= LARGEST_SMALL_BYTES
@@ -37,16 +37,16 @@ class Allocator:
             self._large_searches += 1
         block = pool.best_fit(size)
         if block is not None and (block.range_base is not None or settings.max_split_bytes is not None):
-            block = self._reconsider(block, size)
+            block = self._usable_block(block, size)
         if block is None:
             self.driver.recorded_address = recorded_address
             block = self._on_miss(pool, size)
             if block is None:
                 return None
         elif recorded_address is not None and recorded_address != block.address:
-            twin = pool.find(block.size, recorded_address)
-            self.ties_followed += twin is not None
-            block = twin or block
+            tied = pool.find(block.size, recorded_address)
+            self.ties_followed += tied is not None
+            block = tied or block
         pool.remove(block)
         remainder = block.size - size
         if remainder and (is_small or settings.expandable or settings.splits_large(size, remainder)):
@@ -56,10 +56,10 @@ class Allocator:
             self.peak_allocated = self.allocated
         return block
 
-    def figures_of_refusal(self, requested: int) -> Figures:
-        """As an OOM message gives them, with the segment that was wanted as the request."""
+    def figures_of_refusal(self, requested: int) -> OomFigures:
+        """Returns the sizes that PyTorch's OOM message would give, where the request is a whole segment."""
         settings, driver = self.settings, self.driver
-        return Figures(
+        return OomFigures(
             requested=settings.segment_bytes(settings.block_bytes(requested)),
             capacity=driver.capacity,
             free=(driver.capacity or 0) - driver.reserved,
@@ -73,7 +73,7 @@ class Allocator:
         block.pool.add_merged(block).freed_at = self._large_searches
 
     def free_later(self, block: Block) -> None:
-        """Another stream still uses the block, so it is no longer allocated and not yet free."""
+        """Frees a block that another stream still uses. It cannot be reused until `complete_free`."""
         self.allocated -= block.size
         self.pending[block] = None
 
@@ -90,14 +90,14 @@ class Allocator:
                     self.release(block)
 
     def release(self, block: Block) -> None:
-        """Give the driver as much of a free block as it can take."""
+        """Returns as much of a free block to the driver as possible."""
         if block.range_base is not None:
             expandable.unmap(block, self.settings.page_bytes(block.pool.is_small), self.driver)
         elif block.is_whole_segment:
             block.pool.remove(block)
             self.driver.release(block)
 
-    def _reconsider(self, smallest: Block, size: int) -> Block | None:
+    def _usable_block(self, smallest: Block, size: int) -> Block | None:
         block: Block | None = smallest
         if smallest.range_base is not None:
             if self.settings.expandable:
@@ -112,7 +112,7 @@ class Allocator:
 
     def _on_miss(self, pool: Pool, size: int) -> Block | None:
         self._collect_garbage()
-        if self.settings.rejects_at_fraction and self._passes_fraction(size):
+        if self.settings.rejects_at_fraction and self._exceeds_fraction(size):
             return None
         block = self._reserve(pool, size)
         if block is None and self._release_oversized(pool, size):
@@ -123,11 +123,11 @@ class Allocator:
             block = self._reserve(pool, size)
         return block
 
-    def _passes_fraction(self, size: int) -> bool:
+    def _exceeds_fraction(self, size: int) -> bool:
         return self.allowed is not None and self.driver.reserved + self.settings.segment_bytes(size) > self.allowed
 
     def _reserve(self, pool: Pool, size: int) -> Block | None:
-        if self._passes_fraction(size):
+        if self._exceeds_fraction(size):
             return None
         if self.settings.expandable:
             return expandable.grow(pool, size, self.settings.page_bytes(pool.is_small), self.driver)

@@ -1,25 +1,40 @@
-"""Runs recorded work on the model."""
+"""Replays a trace's requests and frees on the allocator model, under the recorded settings or others."""
 
 import functools
 from dataclasses import dataclass
 
+from oomwise._base import progress
 from oomwise.allocator import warm_start
 from oomwise.allocator.blocks import Block
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.history import BEFORE_TRACE, Allocation
 from oomwise.allocator.model import Allocator
-from oomwise.allocator.settings import Settings
-from oomwise.allocator.workload import Kind, RefusedRequest, Release, Workload
-from oomwise.evidence.figures import Figures
+from oomwise.allocator.settings import Settings, parse_settings
+from oomwise.allocator.workload import BlockOperation, RefusedRequest, Release, Workload
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.snapshots.schema import DEFAULT_POOL, SEGMENT_UNMAP
 
-# Invented addresses start this far from recorded ones, clear of any expandable range.
+# New segments' addresses start this far from recorded ones, clear of any expandable range.
 _ADDRESS_MARGIN = 1 << 70
+# The settings that people try against fragmentation.
+_CANDIDATES = (
+    "",
+    "expandable_segments:True",
+    "max_split_size_mb:512",
+    "max_split_size_mb:128",
+    "max_split_size_mb:32",
+    "roundup_power2_divisions:4",
+    "roundup_power2_divisions:16",
+)
 
 
 @dataclass(kw_only=True)
 class ReplayOutcome:
-    """Peaks run up to the `failure`, if there is one. `is_repacked` if a warm start's layout was not kept."""
+    """The result of one replay. Its peaks run up to the `failure`, if there is one.
+
+    It `is_repacked` if the blocks from before the trace were laid out afresh. `departed_at` is the first event at which
+    the model chose another block than the trace did.
+    """
 
     settings: Settings
     capacity: int | None
@@ -29,7 +44,7 @@ class ReplayOutcome:
     final_reserved: int
     driver_calls: int
     retries: int
-    failure: Figures | None
+    failure: OomFigures | None
     failed_at: int | None
     is_repacked: bool
     departed_at: int | None
@@ -46,22 +61,43 @@ class Replayer:
 
     @functools.cached_property
     def as_recorded(self) -> ReplayOutcome:
-        """The recorded settings on the recorded device, which refuses and releases where the trace says it did."""
-        run = _Run(self.workload, self.workload.history.settings, Driver(None, -_ADDRESS_MARGIN, counts_down=True))
+        """The replay under the recorded settings, with OOMs and releases exactly where the trace has them."""
+        run = _ReplayPass(
+            self.workload, self.workload.history.settings, Driver(None, -_ADDRESS_MARGIN, counts_down=True)
+        )
         return run.play(keeps_layout=True, is_as_recorded=True)
 
     def replay(self, settings: Settings, capacity: int | None, repack: bool = False) -> ReplayOutcome:
-        """Other settings would have laid out a warm start differently, so they get its live blocks afresh."""
+        """Replays under `settings`. Unless they are the recorded ones, blocks older than the trace are repacked."""
         layout = self.workload.history.first_layout
-        pinned = sum(segment.size for segment, blocks in layout if blocks or segment.pool != DEFAULT_POOL)
+        unreleasable_bytes = sum(segment.size for segment, blocks in layout if blocks or segment.pool != DEFAULT_POOL)
         keeps_layout = not repack and settings == self.workload.history.settings
-        keeps_layout = keeps_layout and (capacity is None or pinned <= capacity)
+        keeps_layout = keeps_layout and (capacity is None or unreleasable_bytes <= capacity)
         counts_down = not self.as_recorded.ties_followed
         driver = Driver(capacity, -_ADDRESS_MARGIN if counts_down else _ADDRESS_MARGIN, counts_down)
-        return _Run(self.workload, settings, driver).play(keeps_layout, is_as_recorded=False)
+        return _ReplayPass(self.workload, settings, driver).play(keeps_layout, is_as_recorded=False)
 
 
-class _Run:
+def rank_settings(replayer: Replayer, capacity: int | None) -> list[ReplayOutcome]:
+    """Replays the common settings, and returns the outcomes best first.
+
+    Those that fit are ordered by peak reserved and then driver calls, and the rest by how far they got. All start from
+    the same repacked blocks, including the recorded settings, so that the comparison is fair.
+    """
+    recorded = replayer.workload.history.settings
+    candidates: list[Settings] = [recorded, *map(parse_settings, _CANDIDATES)]
+    distinct = progress.counting(list(dict.fromkeys(candidates)), "replaying other settings")
+    outcomes = [replayer.replay(settings, capacity, repack=True) for settings in distinct]
+    return sorted(outcomes, key=lambda one: (not one.fits, -(one.failed_at or 0), one.peak_reserved, one.driver_calls))
+
+
+def cheapest_fitting(ranked: list[ReplayOutcome], recorded: Settings) -> ReplayOutcome | None:
+    """Returns the other setting that fits with the fewest retries, since each retry synchronises the device."""
+    fitting = (outcome for outcome in ranked if outcome.fits and outcome.settings != recorded)
+    return min(fitting, key=lambda one: (one.retries, one.peak_reserved, one.driver_calls), default=None)
+
+
+class _ReplayPass:
     def __init__(self, workload: Workload, settings: Settings, driver: Driver) -> None:
         self._workload, self._history, self._layout = workload, workload.history, workload.history.first_layout
         self._allocator, self._driver = Allocator(settings, driver), driver
@@ -69,7 +105,7 @@ class _Run:
         self._follows_record = False
         self._departed_at: int | None = None
         self._forced_releases = 0
-        self._failure: tuple[int, Figures] | None = None
+        self._failure: tuple[int, OomFigures] | None = None
 
     def play(self, keeps_layout: bool, is_as_recorded: bool) -> ReplayOutcome:
         self._follows_record = keeps_layout
@@ -78,7 +114,7 @@ class _Run:
                 if allocation.freed == BEFORE_TRACE:
                     self._allocator.free_later(block)
             self._allocator.peak_allocated = self._allocator.allocated
-            self._play_steps(is_as_recorded)
+            self._play_operations(is_as_recorded)
         allocator, driver = self._allocator, self._driver
         return ReplayOutcome(
             settings=allocator.settings,
@@ -106,7 +142,7 @@ class _Run:
         return self._failure is None
 
     def _repack(self) -> bool:
-        """Largest first, so that the result does not hang on where the blocks happened to lie."""
+        """Allocates the blocks from before the trace, largest first, so their recorded addresses do not matter."""
         older = [allocation for _, allocations in self._layout for allocation in allocations]
         for allocation in sorted(older, key=lambda one: -one.requested):
             block = self._allocator.allocate(allocation.requested, allocation.stream, allocation.pool)
@@ -117,9 +153,14 @@ class _Run:
         self._driver.reservations = 0
         return True
 
-    def _play_steps(self, is_as_recorded: bool) -> None:
-        allocator, blocks, allocating, freeing = self._allocator, self._blocks, Kind.ALLOCATE, Kind.FREE
-        for kind, one in self._workload.steps:
+    def _play_operations(self, is_as_recorded: bool) -> None:
+        allocator, blocks, allocating, freeing = (
+            self._allocator,
+            self._blocks,
+            BlockOperation.ALLOCATE,
+            BlockOperation.FREE,
+        )
+        for kind, one in self._workload.operations:
             if kind is allocating:
                 address = one.address if self._follows_record else None
                 block = allocator.allocate(one.requested, one.stream, one.pool, address)
@@ -130,15 +171,15 @@ class _Run:
                     self._follows_record, self._departed_at = False, one.born
             elif kind is freeing:
                 allocator.free(blocks.pop(one))
-            elif kind is Kind.FREE_LATER:
+            elif kind is BlockOperation.FREE_LATER:
                 allocator.free_later(blocks[one])
-            elif kind is Kind.COMPLETE_FREE:
+            elif kind is BlockOperation.COMPLETE_FREE:
                 if (block := blocks.pop(one)) in allocator.pending:  # unless a retry has waited for it
                     allocator.complete_free(block)
             elif isinstance(one, Release):
                 self._release(one, is_as_recorded)
             elif isinstance(one, RefusedRequest):
-                self._try_again(one, is_as_recorded)
+                self._retry_refused(one, is_as_recorded)
                 if self._failure and not is_as_recorded:
                     break
         return None
@@ -156,8 +197,8 @@ class _Run:
         else:
             self._allocator.empty_cache({event.pool for event in release.events if event.pool})
 
-    def _try_again(self, refused: RefusedRequest, is_as_recorded: bool) -> None:
-        """Only the last refusal counts, since the job went on after the others. What it wanted has no known life."""
+    def _retry_refused(self, refused: RefusedRequest, is_as_recorded: bool) -> None:
+        """Tries a request that failed in the trace, and frees it at once. Only the last such failure was fatal."""
         block = None if is_as_recorded else self._allocator.allocate(refused.requested, refused.stream)
         if block is not None:
             self._allocator.free(block)
@@ -168,7 +209,7 @@ class _Run:
     def _fail(self, position: int, requested: int | None) -> None:
         allocator, driver = self._allocator, self._driver
         capacity = self._workload.capacity if driver.capacity is None else driver.capacity
-        figures = Figures(
+        figures = OomFigures(
             requested=requested and allocator.settings.block_bytes(requested),
             capacity=capacity,
             free=capacity and max(0, capacity - driver.reserved),

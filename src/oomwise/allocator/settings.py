@@ -1,4 +1,4 @@
-"""The allocator's options, as `PYTORCH_CUDA_ALLOC_CONF` spells them, and the sizes that follow from them."""
+"""Parses the allocator's settings (`PYTORCH_CUDA_ALLOC_CONF`), and gives the block and segment sizes that follow."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ class Settings:
         return (requested + BLOCK_BYTES - 1) & -BLOCK_BYTES or BLOCK_BYTES
 
     def segment_bytes(self, block_bytes: int) -> int:
-        """What the driver is asked for on a miss, and what an OOM message says that it "tried to allocate"."""
+        """Returns what the driver is asked for on a cache miss. An OOM message gives this as "Tried to allocate"."""
         if block_bytes <= LARGEST_SMALL_BYTES:
             return SMALL_SEGMENT_BYTES
         if block_bytes < _OWN_SEGMENT_FROM_BYTES:
@@ -69,11 +69,11 @@ class Settings:
         return SMALL_SEGMENT_BYTES if is_small else self.large_segment_bytes
 
     def splits_large(self, block_bytes: int, remainder: int) -> bool:
-        """For an ordinary segment of the large pool. All others split off any remainder."""
+        """Whether a block in an ordinary large segment is split. All other blocks split off any remainder."""
         return remainder > LARGEST_SMALL_BYTES and (self.max_split_bytes is None or block_bytes < self.max_split_bytes)
 
     def __str__(self) -> str:
-        """The text that parses to these settings; empty for the defaults."""
+        """Returns the text that parses to these settings, which is empty for the defaults."""
         has_own_rounding = self.non_split_rounding_bytes != self.large_segment_bytes
         values = (
             self.expandable,
@@ -96,28 +96,28 @@ def _format_divisions(divisions: tuple[int, ...]) -> int | str:
 
 def parse_settings(text: str) -> Settings:
     options = _split_options(text)
-    large_mib = _whole(options, "large_segment_size_mb", _OWN_SEGMENT_FROM_BYTES // MIB + 1)
+    large_mib = _mib_option(options, "large_segment_size_mb", _OWN_SEGMENT_FROM_BYTES // MIB + 1)
     large_mib = large_mib or _LARGE_SEGMENT_BYTES // MIB
-    max_split_mib = _whole(options, "max_split_size_mb", large_mib)
+    max_split_mib = _mib_option(options, "max_split_size_mb", large_mib)
     return Settings(
-        expandable=_switch(options, "expandable_segments"),
+        expandable=_bool_option(options, "expandable_segments"),
         max_split_bytes=max_split_mib and max_split_mib * MIB,
         divisions=_divisions(options.get("roundup_power2_divisions")),
-        collection_threshold=_share(options, "garbage_collection_threshold", allows_one=False),
-        fraction=_share(options, "per_process_memory_fraction", allows_one=True),
-        non_split_rounding_bytes=(_whole(options, "max_non_split_rounding_mb", large_mib) or large_mib) * MIB,
+        collection_threshold=_fraction_option(options, "garbage_collection_threshold", allows_one=False),
+        fraction=_fraction_option(options, "per_process_memory_fraction", allows_one=True),
+        non_split_rounding_bytes=(_mib_option(options, "max_non_split_rounding_mb", large_mib) or large_mib) * MIB,
         large_segment_bytes=large_mib * MIB,
-        rejects_at_fraction=_switch(options, "throw_on_cudamalloc_oom"),
+        rejects_at_fraction=_bool_option(options, "throw_on_cudamalloc_oom"),
     )
 
 
 def settings_from_environment(environment: Mapping[str, str]) -> Settings:
-    """The first variable that is set wins, as in PyTorch."""
+    """Parses the first of `VARIABLES` that is set, as PyTorch does."""
     return parse_settings(next((environment[name] for name in VARIABLES if name in environment), ""))
 
 
 def settings_in_force(recorded: RecordedSettings | None, is_expandable: bool) -> Settings:
-    """A snapshot has no device size, so a fraction of it is left out, along with the options that need one."""
+    """Returns a snapshot's settings, without those that depend on the device's size, which it does not record."""
     settings = Settings()
     if recorded is not None:
         with contextlib.suppress(OomwiseError):
@@ -136,14 +136,14 @@ def _split_options(text: str) -> dict[str, str]:
             raise OomwiseError(f"cannot read the allocator setting {rest[:60]!r}: write key:value,key:value")
         (key, value), rest = match.groups(), rest[match.end() :]
         if key == "backend" and value != "native":
-            raise OomwiseError(f"backend:{value} is not modelled: only PyTorch's native allocator is")
+            raise OomwiseError(f"backend:{value} is not modelled: remove it to use PyTorch's native allocator")
         if key not in (*_MODELLED, "backend") and not _NO_EFFECT_ON_BLOCKS.fullmatch(key):
             raise OomwiseError(f"{key} is not an allocator setting: choose from {', '.join(_MODELLED)}")
         options[key] = value
     return options
 
 
-def _switch(options: dict[str, str], key: str) -> bool:
+def _bool_option(options: dict[str, str], key: str) -> bool:
     if (value := options.get(key, "False")) not in ("True", "False"):
         raise OomwiseError(f"{key} cannot be {value}: PyTorch takes exactly True or False")
     return value == "True"
@@ -153,13 +153,13 @@ def _digits(text: str) -> int:
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else -1
 
 
-def _whole(options: dict[str, str], key: str, least: int) -> int | None:
+def _mib_option(options: dict[str, str], key: str, least: int) -> int | None:
     if key in options and _digits(options[key]) < least:
         raise OomwiseError(f"{key} cannot be {options[key]}: give a whole number of MiB, {least} or more")
     return int(options[key]) if key in options else None
 
 
-def _share(options: dict[str, str], key: str, allows_one: bool) -> float | None:
+def _fraction_option(options: dict[str, str], key: str, allows_one: bool) -> float | None:
     if key not in options:
         return None
     with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The model with a history, which it dumps in the schema of `torch.cuda.memory._snapshot`."""
+"""The allocator model with a recorded history, which it dumps in the format of `torch.cuda.memory._snapshot`."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ Entry = dict[str, Any]
 
 
 class TracedAllocator(Allocator):
-    """Each event gets the `frames` that are set at the time."""
+    """An allocator that records each event, with the stack that is in `frames` at the time."""
 
     def __init__(self, settings: Settings, driver: Driver, most_events: int | None = None) -> None:
         super().__init__(settings, driver)
@@ -87,9 +87,8 @@ class TracedAllocator(Allocator):
     def _block(self, block: Block) -> Entry:
         requested, frames = self._held.get(block, (0, []))
         state = "inactive" if block.is_free else "active_pending_free" if block in self.pending else "active_allocated"
-        return {"address": block.address, "size": block.size, "requested_size": requested, "state": state} | {
-            "frames": frames
-        }
+        sizes = {"size": block.size, "requested_size": requested}
+        return {"address": block.address, **sizes, "state": state, "frames": frames}
 
 
 def _event(action: str, address: int, size: int, stream: int, frames: list[Entry]) -> Entry:

@@ -1,4 +1,4 @@
-"""Puts an allocator into the state in which a trace began."""
+"""Puts the allocator model into the state in which a trace began, since most traces start mid-run."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from oomwise.evidence.snapshots.schema import SEGMENT_UNMAP
 
 
 def restore(allocator: Allocator, history: History) -> dict[Allocation, Block]:
-    """Returns the block of each allocation."""
+    """Rebuilds the trace's first segments and blocks, and returns the block of each allocation."""
     blocks: dict[Allocation, Block] = {}
     runs: defaultdict[Pool, SegmentLayout] = defaultdict(list)
     for segment, allocations in history.first_layout:
@@ -20,7 +20,7 @@ def restore(allocator: Allocator, history: History) -> dict[Allocation, Block]:
         if segment.is_expandable:
             runs[pool].append((segment, allocations))
         else:
-            _carve(Block(pool, segment.address, segment.size), allocations, blocks)
+            _split_into_blocks(Block(pool, segment.address, segment.size), allocations, blocks)
     for pool, mapped in runs.items():
         page_bytes, first, last = allocator.settings.page_bytes(pool.is_small), mapped[0][0], mapped[-1][0]
         base = first.address - round_up(first.address - _lowest_address(history, pool, mapped), page_bytes)
@@ -31,13 +31,13 @@ def restore(allocator: Allocator, history: History) -> dict[Allocation, Block]:
                 pool.holes[hole.address], hole = hole, hole.split(segment.address - hole.address)
             run, hole = hole, hole.split(segment.size)
             run.is_mapped = True
-            _carve(run, allocations, blocks)
+            _split_into_blocks(run, allocations, blocks)
         pool.holes[hole.address] = hole
     allocator.allocated = allocator.peak_allocated = sum(block.size for block in blocks.values())
     return blocks
 
 
-def _carve(rest: Block, allocations: list[Allocation], blocks: dict[Allocation, Block]) -> None:
+def _split_into_blocks(rest: Block, allocations: list[Allocation], blocks: dict[Allocation, Block]) -> None:
     for allocation in allocations:
         if allocation.address > rest.address:
             gap, rest = rest, rest.split(allocation.address - rest.address)
@@ -50,7 +50,7 @@ def _carve(rest: Block, allocations: list[Allocation], blocks: dict[Allocation, 
 
 
 def _lowest_address(history: History, pool: Pool, mapped: SegmentLayout) -> int:
-    """A snapshot does not say where a range starts, so take the lowest address used while it surely exists."""
+    """Estimates where an expandable range starts, as the lowest address used while it certainly existed."""
     emptied = max((allocation.reusable for _, allocations in mapped for allocation in allocations), default=0)
     end = len(history.events)
     dropped = next((index for index in range(emptied, end) if history.events[index].action == SEGMENT_UNMAP), end)

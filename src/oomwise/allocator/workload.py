@@ -1,4 +1,4 @@
-"""The job's own part of a trace: its requests, frees and calls of `empty_cache`, apart from the allocator's answers."""
+"""Extracts from a trace what the job asked for (requests, frees, `empty_cache`), without the allocator's responses."""
 
 import enum
 import itertools
@@ -12,7 +12,7 @@ _RELEASES = (schema.SEGMENT_FREE, schema.SEGMENT_UNMAP)
 _RESERVATIONS = (schema.SEGMENT_ALLOC, schema.SEGMENT_MAP)
 
 
-class Kind(enum.Enum):
+class BlockOperation(enum.Enum):
     ALLOCATE = enum.auto()
     FREE = enum.auto()
     FREE_LATER = enum.auto()
@@ -20,7 +20,7 @@ class Kind(enum.Enum):
 
 
 class Release(NamedTuple):
-    """A run of events that gave memory back: forced by a request that did not fit, or else asked for."""
+    """Consecutive events that returned memory to the driver. It `is_forced` by a request that did not fit."""
 
     position: int
     events: list[TraceEvent]
@@ -33,12 +33,12 @@ class RefusedRequest(NamedTuple):
     stream: int
 
 
-# An `Allocation` with what happens to it; or, with no kind, a `Release` or a `Refused`.
-Step = tuple[Kind | None, Any]
+# An `Allocation` with what happens to it; or, with no kind, a `Release` or a `RefusedRequest`.
+Operation = tuple[BlockOperation | None, Any]
 
 
 class Workload:
-    """`capacity` is what the allocator could reserve, where the trace ran into that limit."""
+    """The job's operations in order. `capacity` is what the allocator could reserve, if the trace hit that limit."""
 
     def __init__(self, history: History) -> None:
         self.history = history
@@ -49,25 +49,30 @@ class Workload:
             for position, event in enumerate(history.events)
             if event.action == schema.OOM
         ]
-        self.steps = self._list_steps()
+        self.operations = self._list_operations()
         self.capacity = self._find_capacity()
 
-    def _list_steps(self) -> list[Step]:
-        steps: list[Step] = []
+    def _list_operations(self) -> list[Operation]:
+        operations: list[Operation] = []
         others: dict[int, Release | RefusedRequest] = {one.position: one for one in self.releases}
         others.update((one.position, one) for one in self.refusals)
         for position, allocation in enumerate(self.history.by_event):
             if allocation is None:
                 if position in others:
-                    steps.append((None, others[position]))
+                    operations.append((None, others[position]))
             elif position == allocation.born:
-                steps.append((Kind.ALLOCATE, allocation))
+                operations.append((BlockOperation.ALLOCATE, allocation))
             elif allocation.reusable - allocation.freed <= 1 and allocation.reusable < len(self.history.events):
                 if position == allocation.reusable:
-                    steps.append((Kind.FREE, allocation))
+                    operations.append((BlockOperation.FREE, allocation))
             elif position in (allocation.freed, allocation.reusable):
-                steps.append((Kind.FREE_LATER if position == allocation.freed else Kind.COMPLETE_FREE, allocation))
-        return steps
+                operations.append(
+                    (
+                        BlockOperation.FREE_LATER if position == allocation.freed else BlockOperation.COMPLETE_FREE,
+                        allocation,
+                    )
+                )
+        return operations
 
     def _find_releases(self) -> list[Release]:
         events, releases = self.history.events, []
@@ -85,10 +90,10 @@ class Workload:
         return releases
 
     def _is_forced(self, release: TraceEvent, following: TraceEvent | None) -> bool:
-        """A forced release carries the stack of the request that forced it."""
+        """Whether the release was forced by the request that follows, in which case it has that request's stack."""
         if following is None or following.action not in (*_RESERVATIONS, schema.OOM):
             return False
-        return _same(release.stack, following.stack) if self._has_stacks else following.action == schema.OOM
+        return _is_same_stack(release.stack, following.stack) if self._has_stacks else following.action == schema.OOM
 
     def _find_capacity(self) -> int | None:
         history = self.history
@@ -99,9 +104,9 @@ class Workload:
         failed_at = reserved + history.settings.segment_bytes(requested)
         if reserved + device_free < failed_at:
             return reserved + device_free
-        # The device had room, so a fraction was the limit. Take the most that it is known to have allowed.
+        # The device had room, so a memory fraction was the limit. Take the most that it is known to have allowed.
         return max(level for level in history.reserved[: position + 1] if level < failed_at)
 
 
-def _same(stack: RawStack, other: RawStack) -> bool:
+def _is_same_stack(stack: RawStack, other: RawStack) -> bool:
     return stack is other or read_stack(stack) == read_stack(other)

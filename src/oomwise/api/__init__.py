@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 
 def explain(source: str | os.PathLike[str] | None = None) -> Report:
-    """Diagnose a recording's folder, a log, a CUDA snapshot or `-`; by default, the latest under `.oomwise/`."""
+    """Diagnoses a recording's folder, a log, a CUDA snapshot or `-`. The default is the latest under `.oomwise/`."""
     return diagnose_path(None if source is None else os.fspath(source)).report
 
 
 def watch(out: str | os.PathLike[str] | None = None, *, trace: bool = False, to_loggers: bool = False) -> "Watch":
-    """Record the code in a `with` block, as `oomwise run` records a script."""
+    """Records the code in a `with` block, as `oomwise run` records a script."""
     from oomwise.api.watching import Watch
 
     return Watch(None if out is None else Path(out), trace, to_loggers)
@@ -29,9 +29,9 @@ def watch(out: str | os.PathLike[str] | None = None, *, trace: bool = False, to_
 
 @contextlib.contextmanager
 def simulated_gpu(capacity: str | int) -> Iterator[None]:
-    """Inside the block, this thread computes on the CPU and runs out of memory as a GPU of that size would.
+    """Makes this thread compute on the CPU inside the block, and run out of memory as a GPU of that size would.
 
-    The counters are those of `torch.cuda`: `memory_allocated()`, `max_memory_reserved()` and the others.
+    Read its memory through `torch.cuda` as usual: `memory_allocated()`, `max_memory_reserved()` and so on.
     """
     capacity_bytes = parse_size(str(capacity))
     try:

@@ -1,4 +1,4 @@
-"""Reads evidence of any kind, and keeps what its pictures and comparisons need beside the verdict."""
+"""Diagnoses a recording, a log or a snapshot, whichever the path holds."""
 
 import os
 from collections.abc import Callable
@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from oomwise._base import progress
 from oomwise.diagnose.findings import Report
 
-# Each kind of evidence imports its own readers, so that a paste does not wait for the supervisor's.
+# Each kind of evidence imports its own readers, so that a pasted error is answered quickly.
 if TYPE_CHECKING:
     from oomwise.diagnose.comparison import Run
-    from oomwise.evidence.logs.log import ParsedLog
+    from oomwise.evidence.logs.parsed_log import ParsedLog
     from oomwise.evidence.recording import Recording
     from oomwise.evidence.snapshots.schema import Snapshot
     from oomwise.report.html.pictures import Pictures
 
 
 class Diagnosis(NamedTuple):
-    """A log has no `run` to compare, since it says nothing of the time before its error."""
+    """A report, with functions that build its charts and its side of a comparison. A log cannot be compared."""
 
     report: Report
     draw: Callable[[], "Pictures"]
@@ -41,8 +41,8 @@ def diagnose_path(path: str | None) -> Diagnosis:
 
 
 def _read_recording(folder: str | None) -> "Recording":
-    from oomwise.evidence.lineage import link_resumes
     from oomwise.evidence.reader import latest_recording, read_recording
+    from oomwise.evidence.resumes import link_resumes
     from oomwise.supervise.liveness import mark_running
 
     recording = read_recording(latest_recording() if folder is None else Path(folder))
@@ -52,11 +52,11 @@ def _read_recording(folder: str | None) -> "Recording":
 
 
 def diagnose_recording(recording: "Recording") -> Diagnosis:
-    from oomwise._base.collector import collector_paused
+    from oomwise._base.gc_pause import gc_paused
     from oomwise.diagnose.recording.attempts import find_attempts
     from oomwise.diagnose.recording.explain import explain_attempts
 
-    with collector_paused():
+    with gc_paused():
         attempts = find_attempts(recording)
         report = explain_attempts(recording, attempts)
 

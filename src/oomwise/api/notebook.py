@@ -12,9 +12,9 @@ from oomwise.api.watching import Watch
 class _Extension(Watch):
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        super().__init__(None, program="The notebook")
+        super().__init__(None, program="The notebook", out_option=None)
         self.__enter__()
-        self._note(getattr(sys, "last_value", None))  # users arrive after the crash
+        self._record_error(getattr(sys, "last_value", None))  # the extension is often loaded after the OOM
         shell.events.register("post_run_cell", self._cell_ended)
         shell.register_magic_function(self.oomwise, magic_name="oomwise")
 
@@ -24,27 +24,27 @@ class _Extension(Watch):
         self.__exit__(None, None, None)
 
     @staticmethod
-    def _kernel() -> Any:
-        """It needs torch, which the notebook must be the first to import."""
+    def _ipython_support() -> Any:
+        """Returns the module that reads the kernel. It imports torch, which the notebook must be the first to do."""
         return importlib.import_module("oomwise.frameworks.ipython")
 
-    def _note(self, error: BaseException | None) -> None:
+    def _record_error(self, error: BaseException | None) -> None:
         if error is not None and self._probe is not None:
-            self._kernel().note_failed_cell(self._probe, error)
+            self._ipython_support().note_failed_cell(self._probe, error)
 
     def _cell_ended(self, result: object = None) -> None:
-        self._note(getattr(result, "error_in_exec", None))
+        self._record_error(getattr(result, "error_in_exec", None))
 
     def oomwise(self, line: str) -> None:
-        """%oomwise        shows the verdict so far, and what holds memory now.
-        %oomwise clear  forgets the last traceback and every Out[n].
+        """%oomwise        shows the diagnosis so far, and what holds memory now.
+        %oomwise clear  frees the memory held by the last traceback and every Out[n].
         """
         from IPython.core.error import UsageError
 
         if line.strip() not in ("", "clear"):
-            raise UsageError(f"%oomwise does not know {line.strip()!r}: write `%oomwise` or `%oomwise clear`")
+            raise UsageError(f"unknown argument {line.strip()!r}: write `%oomwise` or `%oomwise clear`")
         if self._probe is None:
-            print("oomwise: this notebook has not imported torch yet, so there is nothing to tell.")
+            print("oomwise: this notebook has not imported torch yet, so there is nothing to report.")
         elif line.strip():
             self._clear()
         else:
@@ -54,9 +54,9 @@ class _Extension(Watch):
                 raise UsageError(str(error)) from None
 
     def _clear(self) -> None:
-        freed = self._kernel().clear_leftovers(self._shell)
+        freed = self._ipython_support().clear_leftovers(self._shell)
         sizes = ", ".join(f"{format_size(size)} ({device})" for device, size in freed.items() if size >= MIB)
-        print(f"oomwise: forgot the last traceback and every Out[n], which freed {sizes or 'under 1 MiB'}.")
+        print(f"oomwise: cleared the last traceback and every Out[n], which freed {sizes or 'under 1 MiB'}.")
 
     def _show(self) -> None:
         from IPython.display import publish_display_data
@@ -65,10 +65,10 @@ class _Extension(Watch):
         from oomwise.report.html.page import render_inline
         from oomwise.report.terminal import as_text
 
-        self._kernel().take_inventory(self._probe)
-        case = diagnose_recording(self._recording())
-        text = as_text(case.report)
-        publish_display_data({"text/plain": text, "text/html": render_inline(case.report, case.draw(), text)})  # type: ignore[no-untyped-call]
+        self._ipython_support().take_inventory(self._probe)
+        diagnosis = diagnose_recording(self._recording())
+        text = as_text(diagnosis.report)
+        publish_display_data({"text/plain": text, "text/html": render_inline(diagnosis.report, diagnosis.draw(), text)})  # type: ignore[no-untyped-call]
 
 
 _loaded: dict[int, _Extension] = {}

@@ -15,10 +15,10 @@ from oomwise._base.import_hooks import when_imported
 from oomwise._base.job_environment import LOGGERS_VARIABLE, job_variables
 from oomwise._base.versions import PROBE, require_version
 from oomwise.diagnose.findings import Report
-from oomwise.evidence.lineage import link_resumes
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import Recording
 from oomwise.evidence.records import Sample
+from oomwise.evidence.resumes import link_resumes
 from oomwise.supervise.folders import new_launch_id, prepare_folder
 from oomwise.supervise.monitor import take_write_failure
 from oomwise.supervise.sidecar import Sidecar
@@ -30,9 +30,16 @@ _FIRST_SAMPLE_WAIT_S, _POLL_S = 5.0, 0.05
 
 
 class Watch:
-    """What `watch()` returns. `folder` is the recording, and `report()` the verdict so far."""
+    """The context manager that `watch()` returns. `folder` is the recording, and `report()` diagnoses it so far."""
 
-    def __init__(self, out: Path | None, trace: bool = False, to_loggers: bool = False, program: str = "") -> None:
+    def __init__(
+        self,
+        out: Path | None,
+        trace: bool = False,
+        to_loggers: bool = False,
+        program: str = "",
+        out_option: str | None = "out=",
+    ) -> None:
         script = os.path.basename(sys.argv[0]) if sys.argv and sys.argv[0].endswith(".py") else "python"
         self._program = program or script
         self._launch_id = new_launch_id()
@@ -41,7 +48,7 @@ class Watch:
         self._running: tuple[Sidecar, dict[str, str | None]] | None = None
         self._cut_short = False
         self._probe: Probe | None = None
-        self.folder = prepare_folder(out, self._program)
+        self.folder = prepare_folder(out, self._program, out_option)
 
     def __enter__(self) -> "Watch":
         if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
@@ -89,7 +96,7 @@ class Watch:
         return recording
 
     def _is_first_sample_due(self, recording: Recording) -> bool:
-        """It has the host's limit, and a notebook may ask before the sidecar has started."""
+        """Whether the sidecar has yet to write its first sample, which holds the host's memory limit."""
         is_sampling = self._running is not None and self._running[0].is_alive
         return is_sampling and not any(launch.last(Sample) for launch in recording.launches.values())
 

@@ -1,6 +1,7 @@
 """`oomwise demo`"""
 
 import importlib.util
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,9 +15,7 @@ _SCRIPT = Path(__file__).with_name("demo_script.py")
 
 @click.command()
 def demo() -> int:
-    """Train a small model that has a memory fault, and show the verdict."""
-    import shutil
-
+    """Train a small model that has a memory bug, and diagnose it."""
     from oomwise.supervise.folders import choose_folder
     from oomwise.supervise.job import Job
 
@@ -29,5 +28,5 @@ def demo() -> int:
         shutil.copyfile(_SCRIPT, script)
     except OSError as error:
         raise OomwiseError(f"cannot write {script} ({error.strerror}): run the demo in another folder") from error
-    say(f"the demo is `oomwise run {script}`")
+    say(f"the demo runs `oomwise run {script}`")
     return run_and_report(Job(script.name, [sys.executable, str(script)]), folder, None, trace=False, strict=False)

@@ -1,4 +1,4 @@
-"""A small language model whose training loop has a common memory fault."""
+"""A small language model whose training loop has a common memory bug."""
 
 import torch
 from torch import nn

@@ -1,7 +1,6 @@
 """`oomwise explain`"""
 
 import gc
-import json
 import os
 import shlex
 import sys
@@ -10,22 +9,22 @@ from pathlib import Path
 
 import click
 
-from oomwise._base.collector import collector_paused
 from oomwise._base.errors import say
-from oomwise.cli.paths import ANY_PATH
+from oomwise._base.gc_pause import gc_paused
+from oomwise.cli.options import ANY_PATH, json_option, print_json
 from oomwise.cli.progress import showing_progress
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--html", type=ANY_PATH, metavar="FILE", help="Also write the verdict with pictures, as one file.")
+@json_option
+@click.option("--html", type=ANY_PATH, metavar="FILE", help="Also write the report with charts, as one HTML file.")
 @click.option("--follow", is_flag=True, help="Show a running job's memory until it ends.")
 @click.option("--all", "everything", is_flag=True, help="Show every finding and note in full.")
 @click.argument("source", required=False, type=ANY_PATH, metavar="[RECORDING | LOG | SNAPSHOT | -]")
 def explain(as_json: bool, html: str | None, follow: bool, everything: bool, source: str | None) -> None:
-    """Give the verdict on a recording, a log, a CUDA snapshot, or a paste (-).
+    """Find the cause of an OOM in a recording, a log, a CUDA snapshot or a pasted error (-).
 
-    The default is the latest recording under .oomwise/.
+    With no argument, it reads the latest recording under .oomwise/.
     """
     from oomwise.api.diagnosis import diagnose_path
 
@@ -38,26 +37,26 @@ def explain(as_json: bool, html: str | None, follow: bool, everything: bool, sou
         from oomwise.report.html.saving import check_target, save_page
 
         check_target(html, source)
-    is_typed = source == "-" and sys.stdin is not None and sys.stdin.isatty()
+    is_pasted = source == "-" and sys.stdin is not None and sys.stdin.isatty()
     if follow:
         _follow(Path(source), as_json)
-    elif is_typed:
+    elif is_pasted:
         say(f"paste the error, then press {'Ctrl-Z and Enter' if os.name == 'nt' else 'Ctrl-D'} on a new line")
-    with showing_progress(not is_typed), collector_paused() if os.path.isdir(source) else nullcontext():
-        case = diagnose_path(source)
-        pictures = None if html is None else case.draw()
-        gc.freeze()  # the command is about to end, and a collection would go through all that it read
+    with showing_progress(not is_pasted), gc_paused() if os.path.isdir(source) else nullcontext():
+        diagnosis = diagnose_path(source)
+        pictures = None if html is None else diagnosis.draw()
+        gc.freeze()  # the command is about to end, and garbage collection would walk all that it read
     if as_json:
-        click.echo(json.dumps(case.report.to_dict(), indent=2))
+        print_json(diagnosis.report.to_dict())
     else:
         from oomwise.report.terminal import show
 
-        # What came through a pipe cannot be read again, so nothing is held back for a second command.
+        # A pipe cannot be read again with --all, so everything is shown now.
         everything |= source == "-" or not (os.path.isfile(source) or os.path.isdir(source))
         path = os.path.join(os.curdir, source) if source.startswith("-") else source
-        show(case.report, everything=everything, more_command=f"oomwise explain --all {shlex.quote(path)}")
+        show(diagnosis.report, everything=everything, more_command=f"oomwise explain --all {shlex.quote(path)}")
     if html is not None and pictures is not None:
-        save_page(html, case.report, pictures, source)
+        save_page(html, diagnosis.report, pictures, source)
         say(f"wrote {html}")
 
 

@@ -15,21 +15,21 @@ _FRAME_S = 0.1
 
 @contextlib.contextmanager
 def showing_progress(is_wanted: bool = True) -> Iterator[None]:
-    """Quick work shows nothing, and does not wait for the drawing library."""
+    """Draws a progress bar while the block runs. A quick block shows nothing, and does not import rich."""
     if not (is_wanted and sys.stderr is not None and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         yield
         return
     finished = threading.Event()
-    painter = threading.Thread(target=_paint, args=(finished,), daemon=True)
-    painter.start()
+    thread = threading.Thread(target=_draw, args=(finished,), daemon=True)
+    thread.start()
     try:
         yield
     finally:
         finished.set()
-        painter.join()
+        thread.join()
 
 
-def _paint(finished: threading.Event) -> None:
+def _draw(finished: threading.Event) -> None:
     if finished.wait(_QUIET_S):
         return
     from rich.console import Console

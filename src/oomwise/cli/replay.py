@@ -1,22 +1,20 @@
 """`oomwise replay`"""
 
-import json
-
 import click
 
 from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import parse_size
-from oomwise.cli.paths import ANY_PATH
+from oomwise.cli.options import ANY_PATH, json_option, print_json
 from oomwise.cli.progress import showing_progress
 
 
 @click.command()
-@click.option("--capacity", metavar="SIZE", help="What the allocator may reserve on each device, such as 39GiB.")
-@click.option("--conf", metavar="SETTINGS", help="Use these in place of the recorded PYTORCH_CUDA_ALLOC_CONF.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--capacity", metavar="SIZE", help="The memory that PyTorch may reserve on each GPU, such as 39GiB.")
+@click.option("--conf", metavar="SETTINGS", help="Replay with this PYTORCH_CUDA_ALLOC_CONF, not the recorded one.")
+@json_option
 @click.argument("snapshot", type=ANY_PATH)
 def replay(capacity: str | None, conf: str | None, as_json: bool, snapshot: str) -> None:
-    """Tell whether the work in a CUDA snapshot fits, and under which allocator settings."""
+    """Replay a CUDA snapshot to find the allocator settings under which it fits."""
     from oomwise.allocator.settings import parse_settings
     from oomwise.diagnose.snapshots.replays import replay_snapshot
     from oomwise.evidence.snapshots import read_snapshot
@@ -29,7 +27,7 @@ def replay(capacity: str | None, conf: str | None, as_json: bool, snapshot: str)
             raise OomwiseError(f"{source.name} is text, and replay needs a snapshot: for a log, use `oomwise explain`")
         report = replay_snapshot(read_snapshot(source), capacity_bytes, settings)
     if as_json:
-        click.echo(json.dumps(report.to_dict(), indent=2))
+        print_json(report.to_dict())
         return
     from oomwise.report.replay import show_replay
 

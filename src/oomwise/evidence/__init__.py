@@ -1,5 +1,1 @@
-"""Typed data about a run, and the code that writes and reads it."""
-
-from pathlib import Path
-
-DEFAULT_ROOT = Path(".oomwise")
+"""The evidence about a run (recordings, logs and snapshots) as typed data, with its readers and writers."""

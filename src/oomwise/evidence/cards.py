@@ -1,4 +1,4 @@
-"""Common GPUs, by the total that CUDA reports, which is below the size on the box."""
+"""Common GPUs, each with the total memory that CUDA reports, which is less than its advertised size."""
 
 import re
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from oomwise._base.sizes import GIB, parse_size
 
 
 class Card(NamedTuple):
-    """The fields have the names of `torch.cuda.get_device_properties`. A bare size gets an A100's."""
+    """A GPU, with the field names of `torch.cuda.get_device_properties`. The defaults are an A100's."""
 
     name: str
     total_memory: int
@@ -17,7 +17,7 @@ class Card(NamedTuple):
     multi_processor_count: int = 108
 
     def __getattr__(self, name: str) -> int:
-        """Libraries ask for clock rates and the like only to choose among kernels."""
+        """Returns a placeholder for clock rates and the like, which libraries only use to choose kernels."""
         if name.endswith(("clock_rate", "bus_width", "warp_size", "cache_size")):
             return 32
         raise AttributeError(name)
@@ -55,13 +55,17 @@ CARDS = [
 ]
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"nvidia|geforce|tesla|rtx|[\W_]", "", name.lower())
 
 
 def find_card(text: str) -> Card:
-    """A size, or a name. A name may leave out its size where the table has only one."""
-    matches = [card for card in CARDS if _plain(text) in (_plain(card.name), _plain(re.sub(r"-\d+gb", "", card.name)))]
+    """Returns the GPU for a size or a name. A name may leave out the size if the table has only one."""
+    matches = [
+        card
+        for card in CARDS
+        if _normalized(text) in (_normalized(card.name), _normalized(re.sub(r"-\d+gb", "", card.name)))
+    ]
     if len(matches) == 1:
         return matches[0]
     if not matches and re.match(r"\s*[\d.]", text):

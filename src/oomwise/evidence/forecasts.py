@@ -1,4 +1,4 @@
-"""The supervisor's latest forecast, in a small file that the job can read for its loggers."""
+"""Passes the supervisor's latest forecast to the job through a small file, for `--to-loggers`."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def withdraw_forecast(folder: str, launch_id: str) -> None:
 
 
 def read_forecast(folder: str, launch_id: str) -> tuple[float, int | None] | None:
-    """The growth in bytes a step, and the step at which it meets the limit."""
+    """Returns the growth in bytes per step and the step at which it reaches the limit, or None."""
     with contextlib.suppress(OSError, ValueError), open(_path(folder, launch_id)) as file:
         bytes_per_step, limit_step = json.load(file)
         return bytes_per_step, limit_step

@@ -1,20 +1,47 @@
-"""Reads a recording's folder, also while it is being written."""
+"""Reads a recording's folder, even while the job is still writing to it."""
 
 import contextlib
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from oomwise._base import progress
-from oomwise._base.collector import collector_paused
 from oomwise._base.errors import OomwiseError
-from oomwise.evidence import DEFAULT_ROOT
-from oomwise.evidence.codec import decode
+from oomwise._base.gc_pause import gc_paused
+from oomwise._base.sizes import MIB
 from oomwise.evidence.recording import LaunchLog, ProcessLog, Recording, RecordLog
-from oomwise.evidence.records import FORMAT, Launch, Process, Rank, RankExit
-from oomwise.evidence.thinning import stride_for, thinned
-from oomwise.evidence.writer import SUFFIX
+from oomwise.evidence.records import FORMAT, KINDS, Launch, Process, Rank, RankExit
+from oomwise.evidence.writer import DEFAULT_ROOT, SUFFIX
+
+# Parsing takes most of a diagnosis, so in a very large recording most routine records are skipped unparsed.
+_MOST_BYTES_READ_WHOLE = 24 * MIB
+_MOST_FILES_READ_WHOLE = 16
+_BYTES_READ_THINNED = 8 * MIB
+_ROUTINE = (b'{"kind":"block"', b'{"kind":"sample"')
+_NOTABLE = b'"notable":true'
+_FIRST_KEPT, _LAST_KEPT = 24, 8
+
+
+def decode(fields: Any) -> object | None:
+    """Returns the record, or None for a kind that a later version added. Raises if it is malformed."""
+    if not isinstance(fields, dict) or not isinstance(fields.get("kind"), str):
+        raise ValueError("not a record")
+    cls = KINDS.get(fields["kind"])
+    return cls and msgspec.convert(fields, cls)
+
+
+def _thinned(lines: list[bytes], stride: int) -> list[bytes]:
+    """Keeps one in `stride` of the routine lines, apart from the first, the last and those marked notable."""
+    if stride == 1:
+        return lines
+    routine = [index for index, line in enumerate(lines) if line.startswith(_ROUTINE) and _NOTABLE not in line]
+    middle = routine[_FIRST_KEPT:-_LAST_KEPT]
+    skipped = set(middle) - set(middle[::stride])
+    return [line for index, line in enumerate(lines) if index not in skipped]
 
 
 @dataclass
@@ -30,30 +57,30 @@ class RecordingReader:
         self._cursors: dict[Path, _Cursor] = {}
 
     def refresh(self) -> Recording:
-        """Take in what has been appended. A line without its end is being written or torn, and waits."""
+        """Reads what was appended since the last call. An unfinished last line is left for the next call."""
         paths = sorted(self.recording.folder.glob(self._pattern))
-        if not self._cursors:
-            self.recording.stride = stride_for(sum(path.stat().st_size for path in paths), len(paths))
+        if not self._cursors and len(paths) > _MOST_FILES_READ_WHOLE:
+            total_bytes = sum(path.stat().st_size for path in paths)
+            if total_bytes > _MOST_BYTES_READ_WHOLE:
+                self.recording.stride = math.ceil(total_bytes / _BYTES_READ_THINNED)
         for path in progress.counting(paths, "reading the recording"):
-            self._read_on(path, self._cursors.setdefault(path, _Cursor()))
+            self._read_new_lines(path, self._cursors.setdefault(path, _Cursor()))
         return self.recording
 
-    def _read_on(self, path: Path, cursor: _Cursor) -> None:
+    def _read_new_lines(self, path: Path, cursor: _Cursor) -> None:
         with path.open("rb") as file:
             file.seek(cursor.offset)
             *lines, unfinished = file.read().split(b"\n")
             cursor.offset = file.tell() - len(unfinished)
-        for line in thinned(lines, self.recording.stride):
+        for line in _thinned(lines, self.recording.stride):
             try:
-                self._take(line, cursor)
-            except (ValueError, RecursionError):
+                self._add_record(line, cursor)
+            except (ValueError, RecursionError, msgspec.ValidationError):
                 self.recording.damaged_records += 1
 
-    def _take(self, line: bytes, cursor: _Cursor) -> None:
+    def _add_record(self, line: bytes, cursor: _Cursor) -> None:
         fields = json.loads(line.decode())
-        if not isinstance(fields, dict):
-            raise ValueError("not a record")
-        version = fields.get("format")
+        version = fields.get("format") if isinstance(fields, dict) else None
         if isinstance(version, int) and version > FORMAT:
             raise OomwiseError(
                 f"{self.recording.folder} has format {version}, and this oomwise reads up to format {FORMAT}: "
@@ -84,7 +111,7 @@ def read_recording(folder: Path) -> Recording:
     try:
         if not folder.is_dir():
             raise OomwiseError(f"{folder} {'is a file' if folder.exists() else 'does not exist'}: {how}")
-        with collector_paused():
+        with gc_paused():
             recording = RecordingReader(folder).refresh()
     except OSError as error:
         raise OomwiseError(f"cannot read {error.filename} ({error.strerror}): check its permissions") from error
@@ -94,7 +121,7 @@ def read_recording(folder: Path) -> Recording:
 
 
 def latest_recording() -> Path:
-    """The folder under `.oomwise/` whose launch began last. File names start with the launch's time."""
+    """Returns the folder under `.oomwise/` with the latest launch. File names start with the launch's time."""
     files = list(DEFAULT_ROOT.glob(f"*/*{SUFFIX}"))
     if not files:
         raise OomwiseError(
@@ -103,8 +130,8 @@ def latest_recording() -> Path:
     return max(files, key=lambda file: file.name).parent
 
 
-def launches_beside(recording: Recording) -> int:
-    """How many launches that the recording lacks have written to its folder since it began."""
+def count_concurrent_launches(recording: Recording) -> int:
+    """Counts the launches outside `recording` that have written to its folder since it began."""
     began = min((launch.span[0] for launch in recording.launches.values()), default=math.inf)
     others = 0
     for path in recording.folder.glob(f"*-supervisor-*{SUFFIX}"):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-# A launcher asks the other ranks to stop, and kills them after 30 s. It looks at them at least this often.
+# A launcher polls its ranks at least this often. When one fails it sends the others SIGTERM, and SIGKILL after 30 s.
 LAUNCHER_POLL_S = 5.0
 _TEARDOWN_S = 60.0
 _SIGKILL, _SIGTERM = -9, -15
@@ -47,16 +47,16 @@ class ProcessLog(RecordLog):
         self.header = header
         self._folder = folder
         self.last_time = header.time
-        # If this process resumed from a checkpoint: the one that trained without, as `lineage` finds it.
+        # If this process resumed from a checkpoint: the earlier one that trained from scratch. See `link_resumes`.
         self.fresh: ProcessLog | None = None
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        """The latest record of each."""
+        """The latest record of each checkpoint that the process loaded."""
         return list({record.number: record for record in self.all(Checkpoint)}.values())
 
     def first(self, count: int) -> "ProcessLog":
-        """The log as it was when it had that many records."""
+        """Returns the log as it was after its first `count` records."""
         earlier = ProcessLog(self.header, self._folder)
         earlier.fresh = self.fresh
         for record in self.in_order[:count]:
@@ -64,7 +64,7 @@ class ProcessLog(RecordLog):
         return earlier
 
     def snapshot(self, name: str) -> "Snapshot | None":
-        """Read only on demand, since it is large. None if it is lost or was cut short."""
+        """Reads one of the process's allocator snapshots. Returns None if it is missing or truncated."""
         from oomwise.evidence.snapshots import read_snapshot
         from oomwise.evidence.sources import open_source
 
@@ -85,13 +85,13 @@ class LaunchLog(RecordLog):
 
     @property
     def span(self) -> tuple[float, float]:
-        """From its start to its last sign of life."""
+        """The times of the launch's start and of its last record."""
         headers = [self.header, *(process.header for process in self.processes)]
         began = min((header.time for header in headers if header), default=self.last_time)
         return began, max([began, self.last_time, *(process.last_time for process in self.processes)])
 
     def first_rank_exits(self) -> list[RankExit]:
-        """The ranks that failed by themselves, without those that their launcher then ended."""
+        """Returns the ranks that failed by themselves, leaving out those that the launcher then stopped."""
         found: list[RankExit] = []
         for one in sorted(self.all(RankExit), key=lambda one: one.time):
             follows = found and LAUNCHER_POLL_S < one.time - found[-1].time < _TEARDOWN_S
@@ -104,7 +104,7 @@ class LaunchLog(RecordLog):
         return any(process.header.pid == pid and process.header.time > time for process in self.processes)
 
     def killed_ranks(self) -> set[int]:
-        """The pids of those that a SIGKILL ended, where the launcher lived to say so."""
+        """Returns the pids of the ranks that died of SIGKILL while their launcher survived."""
         ending = self.last(LaunchEnd)
         if ending is not None and ending.signal == "SIGKILL":
             return set()
@@ -113,7 +113,7 @@ class LaunchLog(RecordLog):
 
 @dataclass
 class Recording:
-    """Of the routine blocks and samples, one in `stride` was read."""
+    """The launches in one folder. If `stride` is above 1, only one in that many routine records was read."""
 
     folder: Path
     launches: dict[str, LaunchLog] = field(default_factory=dict)

@@ -8,19 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 FORMAT = 1
-OFFLOADED = "offloaded "  # before the name of a role
+OFFLOADED = "offloaded "  # a prefix for the name of a role
 LAST_TRACEBACK = "sys.last_traceback"
 
 
 class Level(NamedTuple):
-    """On the host, `allocated` is what malloc has handed out and `reserved` is what is resident."""
+    """Memory at one moment. On the host, `allocated` is what malloc has handed out and `reserved` is resident."""
 
     allocated: int | None
     reserved: int | None
 
 
 class Usage(NamedTuple):
-    """Over a run of steps: the lowest level between two steps, and the highest within one."""
+    """Memory over a range of steps. The floor is the lowest level between steps, and the peak the highest in one."""
 
     floor: int | None
     floor_reserved: int | None
@@ -34,7 +34,7 @@ class Limit(NamedTuple):
 
 
 class ProcessMemory(NamedTuple):
-    """Memory that the kernel cannot drop: anonymous and shared-memory pages, without the page cache."""
+    """A process's anonymous and shared memory. The page cache is left out, since the kernel can drop it."""
 
     pid: int
     resident: int
@@ -56,7 +56,7 @@ Shapes = dict[str, list[int]]
 
 @dataclass
 class SourceSite:
-    """What the user's source says about a variable."""
+    """The statement in the user's source that changes a variable, and what the source does with the variable."""
 
     location: str
     statement: str
@@ -68,7 +68,11 @@ class SourceSite:
 
 @dataclass
 class Holder:
-    """`before` is its size at the previous census, if it has ever grown. `item_shape` is of a floating tensor."""
+    """A variable or attribute that keeps memory alive.
+
+    `before` is its size at the previous search, if it has ever grown. `item_shape` is set if its items are floating-
+    point tensors.
+    """
 
     path: str
     type: str
@@ -92,7 +96,7 @@ class Holder:
 
 @dataclass
 class Launch:
-    """Opens the supervisor's file."""
+    """The header of the supervisor's file."""
 
     format: int
     launch_id: str
@@ -107,7 +111,7 @@ class Launch:
 
 @dataclass
 class Sample:
-    """It is `notable` if it set a record."""
+    """The memory of all the job's processes, seen from outside. It is `notable` if it is a new high."""
 
     time: float
     total: int
@@ -131,7 +135,7 @@ class LaunchEnd:
 
 @dataclass
 class Process:
-    """Opens the file of one process of the job. `node_rank` is its launcher's number among the job's."""
+    """The header of one process's file. `node_rank` is the number of its launcher among the job's launchers."""
 
     format: int
     launch_id: str
@@ -152,7 +156,7 @@ class Rank:
 
 @dataclass
 class RankExit:
-    """A launcher saw one of its ranks fail. A negative `exit_code` is a signal. Each is a file's header too."""
+    """A launcher saw one of its ranks fail. A negative `exit_code` is a signal. It also serves as a file header."""
 
     format: int
     launch_id: str
@@ -188,7 +192,7 @@ class PlannedSteps:
 
 @dataclass
 class Phase:
-    """The job has entered this phase. None means that phases are no longer being written."""
+    """The job has entered this phase. A `name` of None means that phases are no longer being recorded."""
 
     step: int
     memory: Levels
@@ -200,10 +204,7 @@ class Phase:
 
 @dataclass
 class StepBlock:
-    """A run of training steps, or of evaluation passes, numbered from 1.
-
-    It is `notable` if a peak or an input set a record.
-    """
+    """Consecutive training steps or evaluation passes, from 1. It is `notable` if a peak or input is a new high."""
 
     first: int
     last: int
@@ -234,7 +235,7 @@ class Batch:
 
 @dataclass
 class HolderSearch:
-    """`pinned` is host memory that is locked in RAM, whatever its role."""
+    """The result of one search for what holds memory. `pinned` is page-locked host memory, whatever its role."""
 
     step: int
     passes: int
@@ -249,7 +250,7 @@ class HolderSearch:
 
 @dataclass
 class NotebookInventory:
-    """What a notebook holds between two cells, models included. `leftovers` are what its shell keeps unasked."""
+    """What a notebook holds between cells, models included. `leftovers` are kept by IPython, such as `Out[n]`."""
 
     step: int
     memory: Levels
@@ -267,10 +268,10 @@ class FailedCell:
 
 @dataclass
 class Checkpoint:
-    """What became of a loaded checkpoint. A later record with the same number replaces an earlier one.
+    """A loaded checkpoint and the memory that it kept. A later record with the same `number` replaces this one.
 
-    `restores` are the user's calls of `load_state_dict` on its variable. `file_time` is when the file was written,
-    and `loader` is the library that read it, where that is one with a cure of its own.
+    `restores` are the user's `load_state_dict` calls on its variable. `file_time` is when the file was written.
+    `loader` names the library that read it, if that library needs a fix of its own.
     """
 
     number: int
@@ -301,7 +302,7 @@ class TrialStart:
 
 @dataclass
 class GradPass:
-    """A model in eval mode is about to build a graph. `used` withdraws it: a backward pass did follow."""
+    """A model in eval mode is about to build an autograd graph. `used` means that a backward pass did follow."""
 
     step: int
     index: int
@@ -343,7 +344,7 @@ class Failure:
 
 @dataclass
 class Rescue:
-    """A protected batch got through after `failures` OOMs. With none, its size was known to be too large."""
+    """A protected batch succeeded after `failures` OOMs. With 0 failures, it was already known to be too large."""
 
     step: int
     number: int

@@ -1,4 +1,4 @@
-"""What a shape-only run hands to `oomwise fit`. It lives only as long as that command."""
+"""What `oomwise fit` and the script's shape-only run pass to each other, through temporary files."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ JOURNAL_NAME = "made.txt"
 
 
 class RehearsalPlan(NamedTuple):
-    """What the rehearsal is told. `folder` is for its results and for the files that it keeps from the user's."""
+    """The run's instructions. `folder` takes its results, and its writes to files that the user already has."""
 
     folder: str
     steps: int | None
@@ -27,7 +27,7 @@ class RehearsalPlan(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
-    """One allocation. `is_per_sample` if it grows with the batch."""
+    """One allocation. It `is_per_sample` if it grows with the batch size."""
 
     bytes: int
     role: str
@@ -38,7 +38,10 @@ class Request:
 
 
 class Guess(NamedTuple):
-    """`kind` is `branch`, `count` (a whole number was read) or `size` (a shape was taken at its largest)."""
+    """A place where the script needed a tensor's values, which a shape-only run does not have.
+
+    `kind` is `branch`, `count` (an integer was read) or `size` (a data-dependent shape was taken at its largest).
+    """
 
     kind: str
     location: str
@@ -46,7 +49,7 @@ class Guess(NamedTuple):
 
 
 class LoaderScan(NamedTuple):
-    """How much of one loader's data was searched for its longest batch. `samples` is None if it cannot be."""
+    """How much of a loader's data was searched for the longest batch. `samples` is None if it cannot be searched."""
 
     samples: int | None
     seen: int
@@ -55,7 +58,7 @@ class LoaderScan(NamedTuple):
 
 @dataclass
 class Rehearsal:
-    """In `events`, N makes request N (from 1) and -N frees it."""
+    """The run's result. In `events`, N allocates request N (counted from 1) and -N frees it."""
 
     requests: list[Request] = field(default_factory=list)
     events: list[int] = field(default_factory=list)

@@ -1,18 +1,44 @@
-"""Appends records to a file of its own, so that they survive SIGKILL and need no lock."""
+"""Writes a recording, with the standard library only.
+
+Each process appends to its own file, unbuffered, so records survive SIGKILL and need no lock.
+"""
 
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import socket
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 from oomwise._base.errors import say
-from oomwise.evidence.codec import encode
+from oomwise.evidence.records import KINDS
 
+DEFAULT_ROOT = Path(".oomwise")
 SUFFIX = ".oomwise.jsonl"
+
+_KIND_OF_CLASS = {cls: name for name, cls in KINDS.items()}
+
+
+def _non_default_fields(record: Any) -> dict[str, Any]:
+    fields = {}
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if value != default:
+            fields[field.name] = value
+    return fields
+
+
+_encoder = json.JSONEncoder(separators=(",", ":"), default=_non_default_fields)
+
+
+def encode(record: object) -> bytes:
+    """Returns the record as one line of JSON."""
+    return _encoder.encode({"kind": _KIND_OF_CLASS[type(record)], **_non_default_fields(record)}).encode() + b"\n"
 
 
 def node_name() -> str:
@@ -20,12 +46,12 @@ def node_name() -> str:
 
 
 def launch_id_at(unix_time: float) -> str:
-    """The start of a launch's id, so that ids sort by time."""
+    """Returns the timestamp that starts a launch id, and makes ids sort by time."""
     return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(unix_time))}.{int(unix_time % 1 * 10**6):06d}"
 
 
 def write_failure_marker(launch_id: str) -> str:
-    """A file whose existence says that some process of this launch could not record, and has said so."""
+    """Returns the path of the file that exists once a process of this launch has warned of a failed write."""
     return os.path.join(tempfile.gettempdir(), f"oomwise-{launch_id}.unwritable")
 
 
@@ -40,7 +66,7 @@ class RecordWriter:
         self.failed = False
 
     def write(self, record: Any) -> None:
-        """A record whose `time` is None gets the present."""
+        """Appends the record. If its `time` is None, that is set to now."""
         if self.failed:
             return
         if getattr(record, "time", 0) is None:
@@ -51,13 +77,13 @@ class RecordWriter:
             while line:
                 line = line[os.write(descriptor, line) :]
         except OSError as error:
-            if error.errno is None:  # not the system's: a signal handler of the job raised it
+            if error.errno is None:  # raised by one of the job's signal handlers, not by the write
                 raise
             self.failed = True
             self._warn_once(error)
 
     def _open(self) -> int:
-        if self._descriptor is None or not self._owns_descriptor():
+        if self._descriptor is None or not self._owns_descriptor(self._descriptor):
             create = os.O_CREAT | os.O_EXCL if self._identity == (0, 0) else 0
             flags = os.O_WRONLY | os.O_APPEND | create | getattr(os, "O_BINARY", 0)
             self._descriptor = os.open(self.stem + SUFFIX, flags, 0o666)
@@ -65,12 +91,10 @@ class RecordWriter:
             self._identity = (status.st_dev, status.st_ino)
         return self._descriptor
 
-    def _owns_descriptor(self) -> bool:
-        """A job that closes every descriptor may have given our number to a file of its own."""
-        if self._descriptor is None:
-            return False
+    def _owns_descriptor(self, descriptor: int) -> bool:
+        """Whether the descriptor is still our file's. A job can close it, and reuse the number for its own file."""
         try:
-            status = os.fstat(self._descriptor)
+            status = os.fstat(descriptor)
         except OSError:
             return False
         return (status.st_dev, status.st_ino) == self._identity
@@ -82,10 +106,10 @@ class RecordWriter:
             return
         except OSError:
             pass
-        say(f"warning: cannot write to {self._folder} ({error.strerror}); the job goes on, and the recording ends here")
+        say(f"warning: cannot write to {self._folder} ({error.strerror}); the job continues without being recorded")
 
     def close(self) -> None:
-        if self._descriptor is not None and self._owns_descriptor():
+        if self._descriptor is not None and self._owns_descriptor(self._descriptor):
             with contextlib.suppress(OSError):
                 os.close(self._descriptor)
         self._descriptor = None

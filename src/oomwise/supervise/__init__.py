@@ -1,1 +1,1 @@
-"""Outside the job: launch it, sample its process tree, and see how it ended."""
+"""The supervisor, which runs outside the job: it launches it, samples its processes, and records how it ended."""

@@ -1,4 +1,4 @@
-"""The memory limit, use and OOM kills of this process's control group, in cgroup v1 or v2. Read-only."""
+"""Reads the memory limit, usage and OOM kills of this process's control group, in cgroup v1 or v2."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ _UNLIMITED_BYTES = 2**60
 
 
 def read_counters(path: Path) -> dict[str, int]:
-    """A file of `name value` lines; empty if it cannot be read."""
+    """Parses a file of `name value` lines. Returns nothing if it cannot be read."""
     try:
         rows = [line.split() for line in path.read_text().splitlines()]
     except (OSError, ValueError):
@@ -32,7 +32,7 @@ class Cgroup:
     limit_bytes: int | None
 
     def used_bytes(self) -> int | None:
-        """Use by everything under the limit, without the page cache that the kernel would drop first."""
+        """Returns the usage of everything under the limit, without the page cache, which the kernel can drop."""
         usage = _read_number(self.limiting / ("memory.current" if self.version == 2 else "memory.usage_in_bytes"))
         if usage is None:
             return None
@@ -41,9 +41,8 @@ class Cgroup:
         return max(0, usage - sum(stat.get(prefix + name, 0) for name in droppable))
 
     def oom_kills(self) -> int | None:
-        return read_counters(self.own / ("memory.events" if self.version == 2 else "memory.oom_control")).get(
-            "oom_kill"
-        )
+        name = "memory.events" if self.version == 2 else "memory.oom_control"
+        return read_counters(self.own / name).get("oom_kill")
 
 
 def find_cgroup(root: Path = Path("/")) -> Cgroup | None:
@@ -61,7 +60,7 @@ def find_cgroup(root: Path = Path("/")) -> Cgroup | None:
     for version, mount_root, mount_point in sorted(_memory_mounts(mounts)):
         if version in paths:
             top = root / mount_point.lstrip("/")
-            return _describe(version, top, _own_folder(top, mount_root, paths[version]))
+            return _with_tightest_limit(version, top, _own_folder(top, mount_root, paths[version]))
     return None
 
 
@@ -77,7 +76,7 @@ def _memory_mounts(lines: list[str]) -> Iterator[tuple[int, str, str]]:
 
 
 def _own_folder(top: Path, mount_root: str, path: str) -> Path:
-    """A container mounts its own group as the top, while /proc may give the host's name for it."""
+    """Returns this process's cgroup folder. A container mounts it as the top, though /proc may give the host's path."""
     member = PurePosixPath(path)
     if ".." in member.parts or not member.is_relative_to(mount_root):
         return top
@@ -85,8 +84,8 @@ def _own_folder(top: Path, mount_root: str, path: str) -> Path:
     return folder if folder.is_dir() else top
 
 
-def _describe(version: int, top: Path, own: Path) -> Cgroup:
-    """The tightest limit is often on an ancestor: Slurm sets it on the job, Kubernetes on the pod."""
+def _with_tightest_limit(version: int, top: Path, own: Path) -> Cgroup:
+    """Finds the tightest limit. It is often an ancestor's: Slurm sets it on the job, and Kubernetes on the pod."""
     name = "memory.max" if version == 2 else "memory.limit_in_bytes"
     folders = [folder for folder in (own, *own.parents) if folder.is_relative_to(top)]
     limits = [(limit, folder) for folder in folders if (limit := _read_number(folder / name)) is not None]

@@ -9,17 +9,16 @@ from pathlib import Path
 import psutil
 
 from oomwise._base.errors import OomwiseError, say
-from oomwise.evidence import DEFAULT_ROOT
-from oomwise.evidence.writer import launch_id_at
+from oomwise.evidence.writer import DEFAULT_ROOT, launch_id_at
 
 
 def new_launch_id() -> str:
-    """Unique across nodes, and in order of time when sorted."""
+    """Returns an id that is unique across nodes and sorts by time."""
     return f"{launch_id_at(time.time())}-{os.urandom(3).hex()}"
 
 
 def choose_folder(out: Path | None, program: str) -> Path:
-    """Make the folder. If it cannot be written, the job still runs, and records to a temporary one."""
+    """Creates the folder and returns it. If it cannot be written, returns a temporary one, so the job still runs."""
     if out is not None and os.path.isfile(out):
         raise OomwiseError(f"{out} is a file: give --out a folder")
     try:
@@ -27,16 +26,27 @@ def choose_folder(out: Path | None, program: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        return _fall_back(out or DEFAULT_ROOT, error)
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="oomwise-"))
+        except OSError:
+            return out or DEFAULT_ROOT  # the first write gives the warning
+        say(f"warning: cannot write to {out or DEFAULT_ROOT} ({error.strerror}); recording to {folder} instead")
     return folder
 
 
-def prepare_folder(out: Path | None, program: str) -> Path:
+def prepare_folder(out: Path | None, program: str, out_option: str | None = "--out") -> Path:
+    """Creates the folder and returns its absolute path. If the user did not choose it, says where it is.
+
+    `out_option` is how the user can choose one, or None if they cannot.
+    """
+    # Once `.oomwise/` exists, the user has had the warning, or the folder has outlived an earlier container.
+    is_first_run = not os.path.isdir(DEFAULT_ROOT)
     folder = choose_folder(out, program)
-    say(f"recording to {folder}")
-    mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-    if vanishes_with_container(folder.resolve(), mounts, _in_container()):
-        say("warning: that folder will vanish with this container; pass --out with a folder on a mounted volume")
+    if out is None:
+        if folder.is_relative_to(DEFAULT_ROOT):
+            say(f"recording to {folder}")
+        if is_first_run and out_option and vanishes_with_container(folder.resolve(), _filesystems(), _in_container()):
+            say(f"warning: that folder will vanish with this container; to keep it, point {out_option} at a volume")
     return folder.absolute()
 
 
@@ -48,13 +58,8 @@ def _new_default_folder(program: str) -> Path:
     return DEFAULT_ROOT / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{os.urandom(2).hex()}"
 
 
-def _fall_back(wanted: Path, error: OSError) -> Path:
-    try:
-        folder = Path(tempfile.mkdtemp(prefix="oomwise-"))
-    except OSError:
-        return wanted  # the first write gives the warning
-    say(f"warning: cannot write to {wanted} ({error.strerror}); using a temporary folder instead")
-    return folder
+def _filesystems() -> dict[str, str]:
+    return {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
 
 
 def _in_container() -> bool:
@@ -63,7 +68,7 @@ def _in_container() -> bool:
 
 
 def vanishes_with_container(folder: Path, filesystems: dict[str, str], in_container: bool) -> bool:
-    """True for a folder on the container's own layer or in its RAM. `filesystems` maps mount points to types."""
+    """Whether the folder is on the container's own layer or in its RAM. `filesystems` maps mount points to types."""
     mount = max((point for point in filesystems if folder.is_relative_to(point)), key=len, default=None)
     if mount is None:
         return False

@@ -1,4 +1,4 @@
-"""Who uses each NVIDIA GPU. NVML answers without creating a CUDA context."""
+"""Reads which processes use each NVIDIA GPU. It asks NVML, which does not create a CUDA context."""
 
 import contextlib
 from collections.abc import Collection
@@ -28,7 +28,7 @@ class GpuWatcher:
         memory = self._nvml.nvmlDeviceGetMemoryInfo(handle)
         users = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
         own = [user.usedGpuMemory for user in users if user.pid in job_pids]
-        # In a container NVML gives the host's pids: unless one of them is ours, we cannot tell ours from others'.
+        # In a container NVML gives the host's pids. Unless one matches ours, the job cannot be told from others.
         known = bool(own) and None not in own
         others = [user.pid for user in users if user.pid not in job_pids] if known else []
         uuid = self._nvml.nvmlDeviceGetUUID(handle)

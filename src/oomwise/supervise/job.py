@@ -1,4 +1,4 @@
-"""Runs a command under watch, and waits for it."""
+"""Starts the user's command under the supervisor, and waits for it."""
 
 import importlib.util
 import os
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from oomwise._base.errors import OomwiseError
 from oomwise._base.job_environment import job_variables
 from oomwise.supervise.folders import new_launch_id, prepare_folder
-from oomwise.supervise.signals import SignalRelay, signals_held
+from oomwise.supervise.signals import SignalRelay, signals_blocked
 
 if TYPE_CHECKING:
     from oomwise.evidence.recording import Recording
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Job:
-    """`name` is all of the command that is recorded, since arguments may hold secrets."""
+    """A command to run. Only its `name` is recorded, since its arguments may hold secrets."""
 
     name: str
     command: list[str]
@@ -62,14 +62,14 @@ def _program_name(command: list[str]) -> str:
 
 
 def _python() -> str:
-    """Our own interpreter, unless it has no torch: then oomwise is installed as a tool, apart from the job."""
+    """Returns our own interpreter if it has torch, and otherwise (as after `pipx install`) the one on PATH."""
     if importlib.util.find_spec("torch") is not None:
         return sys.executable
     return shutil.which("python") or shutil.which("python3") or sys.executable
 
 
 def run_job(job: Job, out: Path | None, host_limit_bytes: int | None, trace: bool) -> tuple[int, "Recording"]:
-    """Returns the job's exit code (128 + N for signal N) and what this launch recorded."""
+    """Runs the job. Returns its exit code (128 + N for signal N) and what this launch recorded."""
     folder, launch_id = prepare_folder(out, job.name), new_launch_id()
     relay = SignalRelay()
     try:
@@ -78,12 +78,14 @@ def run_job(job: Job, out: Path | None, host_limit_bytes: int | None, trace: boo
             job.command, env=os.environ | job.variables | job_variables(str(folder), launch_id, trace), close_fds=False
         )
     except OSError as error:
-        raise OomwiseError(f"cannot run {job.command[0]} ({error.strerror}): check that it is a program") from error
+        raise OomwiseError(
+            f"cannot run {job.command[0]} ({error.strerror}): check that it is executable on this machine"
+        ) from error
     relay.follow(process.pid)
-    from oomwise.supervise.monitor import Monitor  # loads while the job starts, not before
+    from oomwise.supervise.monitor import Monitor  # imported here, so that it does not delay the job's start
 
     monitor = Monitor(folder, launch_id, job.name, host_limit_bytes)
-    with signals_held():
+    with signals_blocked():
         monitor.start(process.pid)
     status, cpu_s = _wait(process)
     relay.stop()
@@ -92,7 +94,7 @@ def run_job(job: Job, out: Path | None, host_limit_bytes: int | None, trace: boo
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> tuple[int, float | None]:
-    """The job's status and CPU seconds. Reaps every child on the way, which is the duty of PID 1."""
+    """Returns the job's status and CPU seconds. It reaps every other child too, as PID 1 in a container must."""
     if sys.platform == "win32":
         return process.wait(), None
     while True:
@@ -106,7 +108,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> tuple[int, float | None]:
 
 
 def _signal_name(exit_code: int) -> str | None:
-    """A shell between us and the job reports the job's signal as 128 + N too."""
+    """Returns the signal behind an exit code of 128 + N, which a shell around the job reports too."""
     try:
         return signal.Signals(exit_code - 128).name
     except ValueError:

@@ -1,4 +1,4 @@
-"""Which limit the job will meet first, and how far away it is."""
+"""Reads the limits on the job's host memory, and how much room each leaves."""
 
 import contextlib
 import sys
@@ -15,7 +15,7 @@ class Limits:
         self._cgroup = cgroup
 
     def headrooms(self, total_bytes: int, largest: psutil.Process | None) -> dict[Limit, int]:
-        """The room left under each limit. rlimits are per process, so the largest process stands for all."""
+        """Returns the bytes left under each limit. rlimits are per process, so they are read from the largest."""
         ram = psutil.virtual_memory()
         room = {Limit("ram", ram.total): ram.available}
         if self._host_limit_bytes:
@@ -37,7 +37,7 @@ class Limits:
 
 
 def shared_memory() -> tuple[int | None, int | None]:
-    """Bytes used in /dev/shm, and its capacity."""
+    """Returns the bytes used in /dev/shm, and its capacity."""
     try:
         usage = psutil.disk_usage("/dev/shm")
     except OSError:
@@ -46,6 +46,7 @@ def shared_memory() -> tuple[int | None, int | None]:
 
 
 def missing_on_this_system() -> list[str]:
+    """Returns what cannot be measured on this operating system."""
     if sys.platform == "linux":
         return []
     return ["memory shared between processes", "container limits", "/dev/shm", "the reason for a kill"]

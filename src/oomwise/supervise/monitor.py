@@ -1,4 +1,4 @@
-"""All that happens outside a running job: samples, the forecast, and the record of its end."""
+"""Watches a running job from outside: samples its memory, forecasts its growth, and records how it ended."""
 
 import contextlib
 import os
@@ -10,16 +10,16 @@ import psutil
 
 from oomwise._base.errors import say
 from oomwise.evidence.forecasts import publish_forecast, withdraw_forecast
-from oomwise.evidence.lineage import link_resumes
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import LaunchLog, Recording
 from oomwise.evidence.records import FORMAT, HolderSearch, Launch, LaunchEnd
+from oomwise.evidence.resumes import link_resumes
 from oomwise.evidence.writer import RecordWriter, node_name, write_failure_marker
 from oomwise.supervise.cgroups import find_cgroup
-from oomwise.supervise.killers import Killers
+from oomwise.supervise.kill_reasons import KillDetector
 from oomwise.supervise.limits import Limits, missing_on_this_system
+from oomwise.supervise.process_tree import ProcessTree
 from oomwise.supervise.sampler import Sampler
-from oomwise.supervise.tree import ProcessTree
 
 _FORECAST_GAPS_S = (0.2, 30.0)
 
@@ -34,15 +34,15 @@ class Monitor:
         self._reader = RecordingReader(folder, launch_id)
         cgroup = find_cgroup()
         self._limits = Limits(host_limit_bytes, cgroup)
-        self._killers = Killers(cgroup)
+        self._kill_detector = KillDetector(cgroup)
         self._sampler: Sampler | None = None
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._censuses_judged = 0
+        self._searches_diagnosed = 0
         self._has_warned = False
 
     def start(self, job_pid: int) -> None:
-        """Two threads, so that a diagnosis never delays `--host-limit`."""
+        """Starts sampling and forecasting, on separate threads so that a diagnosis never delays `--host-limit`."""
         self._threads = [
             threading.Thread(target=self._sample, args=(job_pid,), daemon=True),
             threading.Thread(target=self._forecast, daemon=True),
@@ -61,12 +61,12 @@ class Monitor:
             pass  # the job ended before the first sample
         except Exception as error:
             unlimited = " without its --host-limit" if self._host_limit_bytes else ""
-            say(f"warning: stopped sampling the job's processes ({error!r}); the job goes on{unlimited}")
+            say(f"warning: stopped sampling the job's processes ({error!r}); the job continues{unlimited}")
 
     def _forecast(self) -> None:
         began, (shortest_s, longest_s) = time.monotonic(), _FORECAST_GAPS_S
         while not self._stopping.wait(min(max((time.monotonic() - began) / 100, shortest_s), longest_s)):
-            if not self._follow_growth():
+            if not self._update_forecast():
                 return
 
     def _write_header(self, job_pid: int) -> None:
@@ -77,23 +77,21 @@ class Monitor:
             header.pid_started = psutil.Process(job_pid).create_time()
         self._writer.write(header)
 
-    def _follow_growth(self) -> bool:
-        """Keep the forecast up to date, and say it the first time. Returns whether to go on."""
-        from oomwise.diagnose.recording.explain import (
-            explain_recording,  # loads while the job runs, not before it starts
-        )
+    def _update_forecast(self) -> bool:
+        """Publishes the latest forecast, and warns of the first one. Returns whether to continue."""
+        from oomwise.diagnose.recording.explain import explain_recording  # slow, so loaded while the job runs
 
         try:
             launch = self._reader.refresh().launches.get(self._launch_id)
-            censuses = sum(len(process.all(HolderSearch)) for process in launch.processes) if launch else 0
-            if launch is None or censuses == self._censuses_judged:
+            searches = sum(len(process.all(HolderSearch)) for process in launch.processes) if launch else 0
+            if launch is None or searches == self._searches_diagnosed:
                 return True
-            self._censuses_judged, launch.running = censuses, True
+            self._searches_diagnosed, launch.running = searches, True
             findings = explain_recording(self._reader.recording).findings
         except OSError:
             return True
         except Exception as error:
-            say(f"warning: stopped forecasting ({error!r}); the job goes on")
+            say(f"warning: stopped forecasting memory growth ({error!r}); the job continues")
             return False
         forecast = next((finding.forecast for finding in findings if finding.forecast), None)
         if forecast is None or forecast.bytes_per_step is None:
@@ -119,7 +117,7 @@ class Monitor:
             ending.killer = "host-limit"
         elif (lost_a_rank := self._has_killed_rank()) or exit_code != 0:
             fatal_signal = signal_name or ("SIGKILL" if lost_a_rank else None)
-            ending.killer = self._killers.identify(fatal_signal, sampler.seen_pids if sampler else (), cpu_s)
+            ending.killer = self._kill_detector.identify(fatal_signal, sampler.seen_pids if sampler else (), cpu_s)
         self._writer.write(ending)
         self._writer.close()
         return ending
@@ -131,7 +129,7 @@ class Monitor:
         return launch is not None and bool(launch.killed_ranks())
 
     def recording(self, ending: LaunchEnd) -> Recording:
-        """This launch alone, with its ending even if the disk did not take it."""
+        """Returns this launch's recording, including its ending even if that could not be written."""
         with contextlib.suppress(OSError):
             self._reader.refresh()
         launch = self._reader.recording.launches.setdefault(self._launch_id, LaunchLog())
@@ -143,7 +141,7 @@ class Monitor:
 
 
 def take_write_failure(launch_id: str) -> bool:
-    """Whether some process of a launch that has ended could not record. Clears the mark."""
+    """Returns whether some process of a finished launch failed to write, and removes the marker file."""
     try:
         os.remove(write_failure_marker(launch_id))
     except OSError:

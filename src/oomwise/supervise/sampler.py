@@ -1,4 +1,4 @@
-"""Samples the job's process tree within a budget of time and of disk, and enforces `--host-limit`."""
+"""Samples the job's processes at a bounded cost in CPU time and disk space, and enforces `--host-limit`."""
 
 import time
 from collections.abc import Callable
@@ -6,20 +6,20 @@ from collections.abc import Callable
 from oomwise.evidence.records import GpuUse, ProcessMemory, Sample
 from oomwise.supervise.gpus import GpuWatcher
 from oomwise.supervise.limits import Limits, shared_memory
-from oomwise.supervise.tree import ProcessTree, counted_bytes
+from oomwise.supervise.process_tree import ProcessTree, counted_bytes
 
 _POLL_S = 0.1
 _POLL_WITH_LIMIT_S = 0.02
 _DISCOVERY_S = 0.2
-_SWEEP_S = 0.25
-_SWEEP_ALONE_S = 2.0
+_EXACT_S = 0.25
+_EXACT_ONE_PROCESS_S = 2.0
 _GPU_S = 2.0
 _NEW_PEAK_RATIO = 1.02
 _SHM_FULL_SHARE = 0.8
 
 
-class _Pace:
-    """Holds a recurring task to a share of one core. The credit lets a short run be sampled densely."""
+class _CpuBudget:
+    """Limits a recurring task to a share of one core. The starting credit lets a short run be sampled densely."""
 
     def __init__(self, share: float, credit_s: float = 0.0) -> None:
         self._share = share
@@ -37,9 +37,8 @@ class _Pace:
 
     def __exit__(self, *_: object) -> None:
         self._last_run = time.monotonic()
-        self._paid_until = (
-            max(self._paid_until, self._last_run) + (time.thread_time() - self._began_cpu_s) / self._share
-        )
+        cost_s = time.thread_time() - self._began_cpu_s
+        self._paid_until = max(self._paid_until, self._last_run) + cost_s / self._share
 
 
 class Sampler:
@@ -52,8 +51,8 @@ class Sampler:
         self._write = write
         self._gpus = GpuWatcher()
         self._gpu_uses: list[GpuUse] = []
-        self._polling, self._discovery, self._gpu_reading = _Pace(0.01), _Pace(0.002, 0.3), _Pace(0.005)
-        self._sweeping = _Pace(0.02, credit_s=1.5)
+        self._polling, self._discovery, self._gpu_reading = _CpuBudget(0.01), _CpuBudget(0.002, 0.3), _CpuBudget(0.005)
+        self._measuring = _CpuBudget(0.02, credit_s=1.5)
         self._began = self._written_at = time.monotonic()
         self._written_peak = 0
         self._written_shm_peak = 0
@@ -75,10 +74,10 @@ class Sampler:
         with self._polling:
             total = self._tree.estimate()
         processes: list[ProcessMemory] = []
-        # An estimate never kills the job: a sweep must confirm it.
-        if self._is_over_limit(total) or self._sweeping.is_due(self._sweep_gap_s()):
-            with self._sweeping:
-                processes = self._tree.sweep()
+        # An estimate never kills the job: an exact measurement must confirm it.
+        if self._is_over_limit(total) or self._measuring.is_due(self._exact_gap_s()):
+            with self._measuring:
+                processes = self._tree.measure_exactly()
             total = sum(map(counted_bytes, processes))
         if total:
             self._record(total, processes)
@@ -95,28 +94,28 @@ class Sampler:
     def _is_over_limit(self, total: int) -> bool:
         return self._host_limit_bytes is not None and total > self._host_limit_bytes
 
-    def _sweep_gap_s(self) -> float:
+    def _exact_gap_s(self) -> float:
         if self._tree.has_unmeasured:
             return 0.0
-        return _SWEEP_S if len(self._tree) > 1 else _SWEEP_ALONE_S
+        return _EXACT_S if len(self._tree) > 1 else _EXACT_ONE_PROCESS_S
 
     def _record(self, total: int, processes: list[ProcessMemory]) -> None:
         self.peak_bytes = max(self.peak_bytes, total)
         shm_used, shm_capacity = shared_memory()
         shm_is_filling = (shm_used or 0) > max(self._written_shm_peak, _SHM_FULL_SHARE * (shm_capacity or 0))
-        is_news = total > self._written_peak * _NEW_PEAK_RATIO or shm_is_filling
-        if not (processes or is_news):
+        is_notable = total > self._written_peak * _NEW_PEAK_RATIO or shm_is_filling
+        if not (processes or is_notable):
             return
         if self._gpu_reading.is_due(_GPU_S):
             with self._gpu_reading:
                 self._gpu_uses = self._gpus.read(self._tree.pids)
         limit, headroom = min(self._limits.headrooms(total, self._tree.largest()).items(), key=lambda room: room[1])
         self._unwritten = Sample(
-            round(time.time(), 3), total, limit, headroom, shm_used, shm_capacity, processes, self._gpu_uses, is_news
+            round(time.time(), 3), total, limit, headroom, shm_used, shm_capacity, processes, self._gpu_uses, is_notable
         )
-        # Gaps that widen with the run's age and the tree's size keep the file logarithmic in the run's length.
+        # The gap widens with the run's age and its number of processes, so the file grows only logarithmically.
         now = time.monotonic()
-        if is_news or now - self._written_at >= (now - self._began) * max(4, len(processes)) / 4000:
+        if is_notable or now - self._written_at >= (now - self._began) * max(4, len(processes)) / 4000:
             self._written_peak = max(self._written_peak, total)
             self._written_shm_peak = max(self._written_shm_peak, shm_used or 0)
             self.flush()

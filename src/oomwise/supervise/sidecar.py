@@ -14,7 +14,7 @@ _STOP_TIMEOUT_S = 10
 
 
 class Sidecar:
-    """The job's end of it."""
+    """Starts and stops the supervisor's process, from inside the job."""
 
     def __init__(self, folder: Path, launch_id: str, program: str) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -29,7 +29,7 @@ class Sidecar:
                 start_new_session=True,
             )
         except OSError as error:
-            say(f"warning: cannot sample this job from outside ({error.strerror}); the job goes on")
+            say(f"warning: cannot start measuring the job's total host memory ({error.strerror}); the job continues")
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._close_in_child)
 
@@ -38,7 +38,7 @@ class Sidecar:
         return self._process is not None and self._process.poll() is None
 
     def _close_in_child(self) -> None:
-        """A forked child must let go of the pipe, or the sidecar would not see the job die."""
+        """Closes the pipe in a forked child. Otherwise the sidecar would not see the job die."""
         if self._process is not None and self._process.stdin is not None:
             self._process.stdin.close()
 

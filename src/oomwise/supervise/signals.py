@@ -1,8 +1,8 @@
-"""Passes signals on to the job, so that it gets each one once, as it would with no supervisor.
+"""Relays signals to the job, so that it gets each one exactly once, as it would with no supervisor.
 
-The job shares our process group, which keeps the terminal, pipelines and job control as they were. So Ctrl-C,
-`killpg` and a scheduler reach the job by themselves, while `kill PID` reaches only us. A signal does not say which
-kind it is, so a witness process in the same group tells: what it received too, the job already has.
+The job shares our process group, which keeps the terminal, pipelines and job control working. So Ctrl-C, `killpg` and a
+scheduler reach the job directly, while `kill PID` reaches only us. A signal does not say how it was sent, so a small
+listener process in the same group is asked: if it got the signal too, so did the job.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGAL
 _RELAYED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 # A scheduler signals the processes of a job one by one.
 _SETTLE_S = 0.05
-_WITNESS_TIMEOUT_S = 2.0
-_WITNESS = """
+_LISTENER_TIMEOUT_S = 2.0
+_LISTENER = """
 import os, signal
 while number := os.read(0, 1):
     seen = number[0] in signal.sigpending() and signal.sigwait(list(number))
@@ -29,8 +29,8 @@ while number := os.read(0, 1):
 
 
 @contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """Threads and processes started in here inherit the block, and never take a relayed signal."""
+def signals_blocked() -> Iterator[None]:
+    """Blocks the relayed signals. Threads and processes started inside inherit that, and never receive them."""
     if sys.platform == "win32":
         yield
         return
@@ -44,34 +44,34 @@ def signals_held() -> Iterator[None]:
 class SignalRelay:
     def __init__(self) -> None:
         self._job_pid: int | None = None
-        self._witness: subprocess.Popen[bytes] | None = None
+        self._listener: subprocess.Popen[bytes] | None = None
         self._waiting: list[int] = []
         self._relaying = False
-        # What we ignore, the job must inherit as ignored: that is how nohup works.
-        self._listen([number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN])
+        # An ignored signal must stay ignored for the job to inherit, or nohup would not work.
+        self._handle([number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN])
 
     def follow(self, job_pid: int) -> None:
         if sys.platform == "win32":  # the console sends Ctrl-C to the job by itself
             return
-        with signals_held(), contextlib.suppress(OSError):
-            self._witness = subprocess.Popen(
-                [sys.executable, "-ISc", _WITNESS],
+        with signals_blocked(), contextlib.suppress(OSError):
+            self._listener = subprocess.Popen(
+                [sys.executable, "-ISc", _LISTENER],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
             )
         self._job_pid = job_pid
-        self._listen(_RELAYED)
+        self._handle(_RELAYED)
         self._relay_waiting()
 
     def stop(self) -> None:
         self._job_pid = None
-        if self._witness is not None:
-            self._witness.kill()
-            self._witness.communicate()
+        if self._listener is not None:
+            self._listener.kill()
+            self._listener.communicate()
 
-    def _listen(self, numbers: list[int]) -> None:
+    def _handle(self, numbers: list[int]) -> None:
         for number in numbers:
             signal.signal(number, self._receive)
 
@@ -87,8 +87,8 @@ class SignalRelay:
             while self._waiting and (pid := self._job_pid) is not None:
                 number = self._waiting[0]
                 with contextlib.suppress(OSError):
-                    if self._reached_witness(number) and os.getpgid(pid) == os.getpgrp():
-                        # The witness holds one mark for any number of them, as when `timeout` signals us twice.
+                    if self._was_sent_to_group(number) and os.getpgid(pid) == os.getpgrp():
+                        # Repeats merge into one pending signal in the listener, and `timeout` sends us two.
                         self._waiting[1:] = [later for later in self._waiting[1:] if later != number]
                     else:
                         os.kill(pid, number)
@@ -96,16 +96,16 @@ class SignalRelay:
         finally:
             self._relaying = False
 
-    def _reached_witness(self, number: int) -> bool:
-        witness = self._witness
-        if witness is None or witness.stdin is None or witness.stdout is None:
+    def _was_sent_to_group(self, number: int) -> bool:
+        listener = self._listener
+        if listener is None or listener.stdin is None or listener.stdout is None:
             return False
         time.sleep(_SETTLE_S)
         try:
-            witness.stdin.write(bytes([number]))
-            if select.select([witness.stdout], [], [], _WITNESS_TIMEOUT_S)[0]:
-                return witness.stdout.read(1) == b"y"
+            listener.stdin.write(bytes([number]))
+            if select.select([listener.stdout], [], [], _LISTENER_TIMEOUT_S)[0]:
+                return listener.stdout.read(1) == b"y"
         except OSError:
             return False
-        witness.kill()  # its late answer would be taken for the next signal's
+        listener.kill()  # its late answer would be taken for the next signal's
         return False

@@ -1,57 +1,55 @@
-"""Reads a training log: skims it, cleans the parts that matter, and finds its errors and clues."""
+"""Reads a training log: skims it, cleans the parts that matter, and finds its errors and their context."""
 
+import functools
 import io
 import itertools
-import re
 from collections.abc import Iterator
 
 from oomwise._base.errors import OomwiseError
-from oomwise.evidence.logs import clues, notebooks
-from oomwise.evidence.logs.events import find_events
-from oomwise.evidence.logs.excerpts import BLOCK_BYTES, excerpts
-from oomwise.evidence.logs.lines import clean_lines
-from oomwise.evidence.logs.log import ParsedLog
+from oomwise._base.oom_messages import mentions_oom
+from oomwise.evidence.logs import job_context, notebooks
+from oomwise.evidence.logs.cleaning import clean_lines
+from oomwise.evidence.logs.errors import find_errors
+from oomwise.evidence.logs.parsed_log import ParsedLog
+from oomwise.evidence.logs.search import SearchableLog
+from oomwise.evidence.logs.skimming import BLOCK_BYTES, skim
 from oomwise.evidence.logs.tracebacks import EXCEPTION
-from oomwise.evidence.logs.views import Views
-from oomwise.evidence.sources import Source
+from oomwise.evidence.sources import Source, decode_text
 
 
-def _blocks(source: Source) -> tuple[Iterator[bytes], str]:
-    """With their encoding."""
-    blocks = iter(lambda: source.stream.read(BLOCK_BYTES), b"")
+def _read_blocks(source: Source) -> Iterator[bytes]:
+    """Returns the log in blocks. For a notebook, that is only its output."""
+    blocks = iter(functools.partial(source.stream.read, BLOCK_BYTES), b"")
     start = list(itertools.islice(blocks, 1))
-    if notebooks.may_be_notebook(b"".join(start).decode(source.encoding, "replace")):
+    if notebooks.may_be_notebook("".join(decode_text(start))):
         start += itertools.islice(blocks, notebooks.LARGEST_BYTES // BLOCK_BYTES)
-        output = notebooks.notebook_output(b"".join(start).decode(source.encoding, "replace"))
+        output = notebooks.notebook_output("".join(decode_text(start)))
         if output is not None:
             if not output.strip():
-                raise OomwiseError(f"{source.name} is a notebook with no output: save it after the error shows")
-            stream = io.BytesIO(output.encode(errors="replace"))
-            return iter(lambda: stream.read(BLOCK_BYTES), b""), "utf-8"
-    return itertools.chain(start, blocks), source.encoding
+                raise OomwiseError(f"{source.name} is a notebook with no output: save it while it shows the error")
+            return iter(functools.partial(io.BytesIO(output.encode(errors="replace")).read, BLOCK_BYTES), b"")
+    return itertools.chain(start, blocks)
 
 
 def read_log(source: Source) -> ParsedLog:
-    blocks, encoding = _blocks(source)
-    parts = excerpts(blocks, encoding)
-    views = Views([line for part in parts for line in clean_lines(part.decode(encoding, "replace"))])
-    events, has_all_events = find_events(views)
-    if source.is_cut and not any(event.sign.where for event in events):
+    excerpts = skim(_read_blocks(source))
+    log = SearchableLog([line for text in decode_text(excerpts) for line in clean_lines(text)])
+    errors, has_all_errors = find_errors(log)
+    if source.is_cut and not any(error.sign.where for error in errors):
         raise source.cut_error()
-    if not views.lines:
-        raise OomwiseError(f"{source.name} holds no text: pass the run's log, with its standard error")
-    exceptions = sorted((number, match[1]) for number, match in views.bodies.find(f"^{EXCEPTION}"))
+    if not log.lines:
+        raise OomwiseError(f"{source.name} holds no text: pass the run's log, including its standard error")
+    exceptions = sorted((number, match[1]) for number, match in log.bodies.find(f"^{EXCEPTION}"))
     return ParsedLog(
-        events=events,
-        progress=clues.find_progress(views),
-        trials=list(clues.find_trials(views)),
-        resumes=list(clues.find_resumes(views)),
-        loss_lines=clues.find_loss_lines(views),
-        blames=clues.find_blames(views),
-        setup=clues.read_setup(views),
+        events=errors,
+        progress=job_context.find_progress(log),
+        trials=list(job_context.find_trials(log)),
+        resumes=list(job_context.find_resumes(log)),
+        loss_lines=job_context.find_loss_lines(log),
+        blames=job_context.find_blamed_ranks(log),
+        setup=job_context.read_setup(log),
         last_exception=exceptions[-1][1] if exceptions else None,
-        mentions_oom=any(words in views.squeezed.text for words in ("outofmemory", "triedtoallocate"))
-        or re.search(r"oom\b(?<!\woom)", views.lowered.text) is not None,
-        is_whole=len(parts) == 1 and has_all_events,
+        mentions_oom=mentions_oom(log.squeezed.text, log.lowered.text),
+        is_whole=len(excerpts) == 1 and has_all_errors,
         is_cut=source.is_cut,
     )

@@ -1,4 +1,4 @@
-"""The output of a Jupyter notebook. Its code and prose are left out, since they may quote errors."""
+"""Extracts a Jupyter notebook's output. Its code and prose are left out, since they may quote errors."""
 
 import json
 import re
@@ -16,9 +16,9 @@ def may_be_notebook(head: str) -> bool:
 
 
 def notebook_output(text: str) -> str | None:
-    """None if `text` is no whole notebook."""
+    """Returns the output of all cells, or None if `text` is not a complete notebook."""
     try:
-        cells = json.loads(text.lstrip("\ufeff"))["cells"]
+        cells = json.loads(text)["cells"]
         return "".join(part for cell in cells for output in cell.get("outputs", ()) for part in _parts(output))
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return None

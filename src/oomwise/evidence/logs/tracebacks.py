@@ -1,12 +1,12 @@
-"""The frames above an error, as Python, IPython or rich print them."""
+"""Parses the traceback above an error, as Python, IPython or rich prints it."""
 
 import itertools
 import re
 from collections.abc import Iterable
 
 from oomwise._base.code_origin import CodeOrigin, origin_of
-from oomwise.evidence.logs.lines import Line
-from oomwise.evidence.logs.log import LoggedFrame
+from oomwise.evidence.logs.cleaning import Line
+from oomwise.evidence.logs.parsed_log import LoggedFrame
 
 EXCEPTION = r"(?:[a-z_][\w.]*\.)?(_?[A-Z]\w*(?:Error|Exception|Interrupt))(?::|$)"
 
@@ -30,13 +30,13 @@ _FORMS = (
     r"^(?:Input |Cell )(?P<file>In ?\[\d+\]), (?:line (?P<line>\d{1,7}),? ?)?(?:in (?P<function>[\w<>.]+))?",
     r"^(?P<file><ipython-input-[\w-]+>|[/~A-Z][^\"\n]{0,400}?\.py) in (?P<function>[\w<>.]+)",
 )
-_HINT = re.compile(r'File ?["/~]|", ?line|\.py(?:"|:\d+,? in\b| in\b)|In ?\[\d|<ipython')
+_FRAME_HINT = re.compile(r'File ?["/~]|", ?line|\.py(?:"|:\d+,? in\b| in\b)|In ?\[\d|<ipython')
 _ARROW = re.compile(r"^(?:-+>|❱) *(\d{1,7})(.*)", re.MULTILINE)
 _EXCEPTION = re.compile(EXCEPTION)
 
 
-def _region(lines_backwards: Iterable[Line]) -> str:
-    """From the start of the error's own traceback. DataParallel and DataLoader put the caller's frames above it."""
+def _traceback_text(lines_backwards: Iterable[Line]) -> str:
+    """Returns the error's traceback, with the caller's frames that DataParallel and DataLoader print above it."""
     bodies: list[str] = []
     gap = 0
     for line in itertools.islice(lines_backwards, _MOST_LINES):
@@ -44,9 +44,9 @@ def _region(lines_backwards: Iterable[Line]) -> str:
         is_own_message = len(bodies) < _WRAPPED_LINES and gap == len(bodies) > 0 and not _EXCEPTION.match(bodies[0])
         if bodies and _EXCEPTION.match(body) and "Caught" not in body and not is_own_message:
             break
-        gap = 0 if _HINT.search(body) else gap + 1
+        gap = 0 if _FRAME_HINT.search(body) else gap + 1
         is_source_word = body.isidentifier() and line.text.rstrip().endswith(f"  {body}")
-        bodies.append(f" {body}" if is_source_word else body)  # or it would pass for a wrapped function name
+        bodies.append(f" {body}" if is_source_word else body)  # the space tells it from a wrapped function name
         if gap > _WIDEST_GAP_LINES or ("Traceback (most" in body and "Original" not in body):
             break
     return "\n".join(reversed(bodies))
@@ -63,9 +63,9 @@ def _frame(match: re.Match[str], below: str) -> LoggedFrame:
 
 
 def read_frames(lines_backwards: Iterable[Line]) -> list[LoggedFrame]:
-    """Outermost first. `lines_backwards` starts at the error's own line."""
-    text = _region(lines_backwards)
-    if not _HINT.search(text):
+    """Returns the frames, outermost first. `lines_backwards` starts at the error's own line."""
+    text = _traceback_text(lines_backwards)
+    if not _FRAME_HINT.search(text):
         return []
     matches = list(re.finditer(_PYTHON, text, re.MULTILINE))
     if not matches:

@@ -1,12 +1,12 @@
-"""Checks the containers in a snapshot against the schema, and types them."""
+"""Validates a snapshot's plain lists and dicts, and converts them to the classes in `schema`."""
 
 import os
 from collections import defaultdict
 from typing import Any
 
-from oomwise._base.collector import collector_paused
 from oomwise._base.devices import SIMULATED
 from oomwise._base.errors import OomwiseError
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import GIB, MIB, format_size
 from oomwise.evidence.snapshots import schema
 from oomwise.evidence.snapshots.schema import DeviceSnapshot, LiveBlock, RecordedSettings, Segment, Snapshot, TraceEvent
@@ -34,9 +34,9 @@ class _Malformed(Exception):
 
 def read_snapshot(source: Source) -> Snapshot:
     data = _read_bytes(source)
-    with collector_paused():
+    with gc_paused():
         try:
-            return _typed(load_plain(data, source.name), source.name, len(data))
+            return _convert(load_plain(data, source.name), source.name, len(data))
         except _Malformed as error:
             raise OomwiseError(f"{source.name} {NOT_A_SNAPSHOT}, since {error}: {HOW_TO_DUMP}") from None
 
@@ -55,14 +55,14 @@ def _read_bytes(source: Source) -> bytes:
     )
 
 
-def _typed(loaded: object, name: str, size_bytes: int) -> Snapshot:
+def _convert(loaded: object, name: str, size_bytes: int) -> Snapshot:
     top: Any = {"segments": loaded} if type(loaded) is list and loaded else loaded  # torch.cuda.memory_snapshot()
     if type(top) is not dict or "segments" not in top:
         raise _Malformed("it has no list of segments")
     segments, traces = _dicts(top["segments"], "segments"), top.get("device_traces") or []
     if type(traces) is not list or not all(type(trace) is list for trace in traces):
         raise _Malformed("its traces are not lists")
-    # A pickle can name one long list many times over, and so be far larger than its file.
+    # A pickle can refer to one long list many times, and so expand to far more than its file's size.
     lists = [*traces, *(segment.get("blocks") for segment in segments)]
     if sum(len(entries) for entries in lists if type(entries) is list) > size_bytes / _SMALLEST_ENTRY_BYTES:
         raise _Malformed("it repeats its own entries")
@@ -104,7 +104,7 @@ def _add_segment(device: DeviceSnapshot, raw: dict[Any, Any]) -> None:
     for block in _dicts(raw.get("blocks"), "blocks"):
         block_size, state = _number(block, "size"), block.get("state")
         if state != "inactive":
-            latest = (_dicts(block.get("history") or [], "histories") or [block])[0]  # before 2.1
+            latest = (_dicts(block.get("history") or [], "histories") or [block])[0]  # the layout before PyTorch 2.1
             requested = _number(block, "requested_size", latest.get("real_size", block_size)) or block_size
             is_pending = state != "active_allocated"
             device.blocks.append(LiveBlock(address, block_size, requested, is_pending, latest.get("frames")))
@@ -144,7 +144,7 @@ def _settings(raw: object) -> RecordedSettings | None:
 
 
 def _step_ends_us(annotations: object) -> list[int]:
-    """`record_function` ranges are annotations since 2.5, and every optimizer's step is one."""
+    """Returns the times at which optimizer steps ended. Snapshots have these annotations since PyTorch 2.5."""
     entries = (entry for entry in annotations if type(entry) is dict) if type(annotations) is list else ()
     fields = ((entry.get("name"), entry.get("stage"), entry.get("time_us")) for entry in entries)
     return sorted(

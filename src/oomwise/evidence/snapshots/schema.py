@@ -1,4 +1,4 @@
-"""A snapshot's contents, the same for every version of PyTorch. Sizes are bytes."""
+"""A snapshot's contents, in one form for every version of PyTorch. Sizes are in bytes."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,12 +17,12 @@ class StackFrame(NamedTuple):
     name: str
 
 
-# Stacks are most of a snapshot and few are ever looked at, so each stays as it was loaded until `read_stack`.
+# Stacks are most of a snapshot and few are needed, so each stays unparsed until `read_stack` is called.
 RawStack = object
 
 
 def read_stack(raw: RawStack) -> list[StackFrame]:
-    """Innermost first."""
+    """Returns the stack's frames, innermost first."""
     entries = (entry for entry in raw if type(entry) is dict) if type(raw) is list else ()
     fields = ((entry.get("filename"), entry.get("line"), entry.get("name")) for entry in entries)
     return [
@@ -33,7 +33,7 @@ def read_stack(raw: RawStack) -> list[StackFrame]:
 
 
 class LiveBlock(NamedTuple):
-    """`is_pending` once its tensor is gone, while another stream still uses it."""
+    """A block in use at the dump. It `is_pending` if its tensor is gone but another stream still uses it."""
 
     address: int
     size: int
@@ -52,7 +52,7 @@ class Segment(NamedTuple):
 
 
 class TraceEvent(NamedTuple):
-    """An `oom` has no address, and keeps the device's free bytes in that field."""
+    """One event of the allocator's history. For an `oom`, `address` holds the device's free bytes instead."""
 
     action: str
     address: int
@@ -65,7 +65,7 @@ class TraceEvent(NamedTuple):
 
 @dataclass
 class DeviceSnapshot:
-    """`segments` and `blocks` are the state at the dump, and `events` led up to it."""
+    """One device. `segments` and `blocks` are its state at the dump, and `events` led up to that."""
 
     segments: list[Segment] = field(default_factory=list)
     blocks: list[LiveBlock] = field(default_factory=list)
@@ -73,7 +73,7 @@ class DeviceSnapshot:
 
 
 class RecordedSettings(NamedTuple):
-    """`conf` is the text last given to the allocator, and the rest are the values in force."""
+    """The allocator's settings. `conf` is the text that it was last given, and the rest are the values in force."""
 
     conf: str
     max_split_bytes: int | None

@@ -29,7 +29,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 @functools.cache
 def _plain_opcodes(highest_memo_byte: int) -> re.Pattern[bytes]:
-    """Matches a run of the opcodes that snapshots use. A regex walks them ten times as fast as pickletools."""
+    """Returns a regex for a run of the opcodes that snapshots use. It is ten times as fast as pickletools."""
 
     def counted(lengths: range, padding: bytes = b"") -> bytes:
         return b"(?:%b)" % b"|".join(b"\\x%02x%b.{%d}" % (length, padding, length) for length in lengths)
@@ -51,7 +51,7 @@ def _plain_opcodes(highest_memo_byte: int) -> re.Pattern[bytes]:
 
 
 def _check_opcodes(data: bytes, name: str) -> None:
-    """Tuples are held to pairs of numbers: hashing a deeply nested one overflows the C stack, or never ends."""
+    """Rejects unsafe opcodes. Tuples may only be pairs of numbers: hashing a deeply nested one crashes or hangs."""
     skip_plain, position = _plain_opcodes(min(255, len(data) >> 24)).match, 0
     while position < len(data):
         if (run := skip_plain(data, position)) and run.end() > position:
@@ -76,6 +76,8 @@ def load_plain(data: bytes, name: str) -> object:
     except OomwiseError:
         raise
     except MemoryError as error:
-        raise OomwiseError(f"{name} does not fit in this machine's memory: read it on a larger one") from error
-    except Exception as error:  # pickle documents no closed list
+        raise OomwiseError(
+            f"{name} does not fit in this machine's memory: read it on a machine with more RAM"
+        ) from error
+    except Exception as error:  # pickle can raise almost anything on bad data
         raise OomwiseError(f"{name} is damaged or truncated: copy it again, or {HOW_TO_DUMP}") from error

@@ -1,4 +1,4 @@
-"""The memory of a process and of all that it has started."""
+"""Measures the memory of a process and all its descendants."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from oomwise.supervise.cgroups import read_counters
 
 
 def memory_from_rollup(pid: int, rollup_kib: dict[str, int]) -> ProcessMemory | None:
-    """Read `smaps_rollup`. It has no count of private anonymous pages, so take the better of two lower bounds."""
+    """Converts `smaps_rollup`. It does not count private anonymous pages, so the higher of two lower bounds is used."""
     if not {"Anonymous", "Pss", "Private_Dirty", "Shared_Dirty"} <= rollup_kib.keys():
         return None
     anonymous, shmem = rollup_kib["Anonymous"], rollup_kib.get("Pss_Shmem", 0)
@@ -30,7 +30,7 @@ def memory_from_rollup(pid: int, rollup_kib: dict[str, int]) -> ProcessMemory | 
 class _Member:
     process: psutil.Process
     resident_bytes: int = 0
-    # Proportional minus resident memory at the last sweep; it turns a cheap reading into an estimate.
+    # Proportional minus resident memory at the last exact measurement. It turns a cheap reading into an estimate.
     correction_bytes: int = 0
     measured: bool = False
 
@@ -56,7 +56,7 @@ class ProcessTree:
         return max(members, key=lambda member: member.resident_bytes).process if members else None
 
     def discover(self) -> None:
-        """Add new descendants. Those that lose their parent stay members."""
+        """Adds new descendants. A process stays a member if its parent exits."""
         with contextlib.suppress(psutil.Error):
             for child in self._root.children(recursive=True):
                 if child.pid not in self._members and child.pid != os.getpid():
@@ -65,7 +65,7 @@ class ProcessTree:
                     self._members[child.pid] = _Member(child, resident, -resident)
 
     def estimate(self) -> int:
-        """The tree's total, from counters that cost microseconds. It misses pages copied since the last sweep."""
+        """Returns the total bytes from cheap counters. It misses pages copied on write since the last measurement."""
         for pid, member in list(self._members.items()):
             resident = _resident_bytes(member.process)
             if resident is None:
@@ -77,8 +77,8 @@ class ProcessTree:
                 member.resident_bytes = resident
         return sum(max(0, member.resident_bytes + member.correction_bytes) for member in self._members.values())
 
-    def sweep(self) -> list[ProcessMemory]:
-        """Measure every member exactly, at about 10 ms for each resident GiB."""
+    def measure_exactly(self) -> list[ProcessMemory]:
+        """Returns each process's memory with shared pages counted once. It costs about 10 ms per resident GiB."""
         readings = []
         for pid, member in list(self._members.items()):
             exact = memory_from_rollup(pid, read_counters(Path(f"/proc/{pid}/smaps_rollup")))
@@ -93,7 +93,7 @@ class ProcessTree:
         return readings
 
     def kill(self) -> None:
-        """End the whole tree. It is stopped first, so that no parent reacts to a child's death or starts another."""
+        """Kills every process. All are suspended first, so that none reacts to a child's death or starts another."""
         with contextlib.suppress(psutil.Error):
             self._root.suspend()
         self.discover()
@@ -108,7 +108,7 @@ def counted_bytes(reading: ProcessMemory) -> int:
 
 
 def _resident_bytes(process: psutil.Process) -> int | None:
-    """Anonymous memory on Linux; elsewhere, all that is resident. None once the process has ended."""
+    """Returns anonymous memory on Linux and all resident memory elsewhere, or None if the process has ended."""
     try:
         memory = process.memory_info()
     except psutil.Error:

@@ -1,12 +1,12 @@
-"""What the rest of a log tells: how far the job got, its trials, its resumes and its set-up."""
+"""Reads what a log shows besides its errors: how far the job got, its trials, its resumes and its settings."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from oomwise.evidence.logs.log import BlamedRank, JobSetup, LoggedTrial, Progress, Resume
-from oomwise.evidence.logs.views import Views
+from oomwise.evidence.logs.parsed_log import BlamedRank, JobSetup, LoggedTrial, Progress, Resume
+from oomwise.evidence.logs.search import SearchableLog
 
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,10})(?![\d%a-z]|[.:-]\d)"
 _STEP = re.compile(
@@ -40,9 +40,9 @@ def _count(digits: str) -> int:
     return int(digits.replace(",", ""))
 
 
-def time_at(views: Views, number: int) -> float | None:
-    """The last date and time printed at or shortly before a line, good only for differences."""
-    for line in reversed(views.lines[max(0, number - _TIME_LINES) : number + 1]):
+def time_at(log: SearchableLog, number: int) -> float | None:
+    """Returns the last timestamp at or shortly before a line, in seconds. Only differences are meaningful."""
+    for line in reversed(log.lines[max(0, number - _TIME_LINES) : number + 1]):
         if match := _TIME.search(line.text, 0, 80):
             with contextlib.suppress(ValueError):
                 return (
@@ -52,7 +52,7 @@ def time_at(views: Views, number: int) -> float | None:
 
 
 def _progress_on(number: int, text: str) -> tuple[Progress, int | None] | None:
-    """With the total of its progress bar, if that bar does not say what it counts."""
+    """Returns the step or epoch on a line, and the total of its progress bar if that bar is unlabelled."""
     if _NOT_PROGRESS.search(text):
         return None
     bar = _BAR.search(text) if "%|" in text else None
@@ -69,68 +69,68 @@ def _progress_on(number: int, text: str) -> tuple[Progress, int | None] | None:
     return progress, int(bar[2]) if bar and is_unnamed else None
 
 
-def find_progress(views: Views) -> list[Progress]:
-    marks: list[Progress] = []
+def find_progress(log: SearchableLog) -> list[Progress]:
+    points: list[Progress] = []
     open_total, open_start = None, 0
-    for number, line in enumerate(views.lines):
+    for number, line in enumerate(log.lines):
         text = line.text.lower()
         if not any(word in text for word in ("step", "iter", "epoch", "%|", "batch", "num_updates")):
             continue
         if (found := _progress_on(number, text)) is None:
             continue
-        mark, total = found
+        point, total = found
         if total is not None:
-            # A shorter bar inside an open one is an evaluation, and one that filled up may have been anything.
+            # A shorter bar inside an unfinished one is an evaluation. A finished bar may not have been training.
             if open_total is not None and total < open_total:
                 continue
             if total != open_total:
-                open_total, open_start = total, len(marks)
-            if mark.step == total:
-                del marks[open_start:]
+                open_total, open_start = total, len(points)
+            if point.step == total:
+                del points[open_start:]
                 open_total = None
                 continue
-        elif mark.step is None and marks and marks[-1].step is not None and marks[-1].epoch is None:
+        elif point.step is None and points and points[-1].step is not None and points[-1].epoch is None:
             continue
-        marks.append(mark)
-    return marks
+        points.append(point)
+    return points
 
 
-def find_trials(views: Views) -> Iterator[LoggedTrial]:
-    for number, match in views.lowered.find(_TRIAL) if re.search("trial|fold", views.lowered.text) else ():
-        if not views.lowered.text.endswith(("best is ", "best "), 0, match.start()):
+def find_trials(log: SearchableLog) -> Iterator[LoggedTrial]:
+    for number, match in log.lowered.find(_TRIAL) if re.search("trial|fold", log.lowered.text) else ():
+        if not log.lowered.text.endswith(("best is ", "best "), 0, match.start()):
             is_optunas = re.match(r" (?:finished with|failed with|failed because|pruned)", match[3]) is not None
             has_finished = re.match(r" (?:finished|pruned|completed|done)", match[3]) is not None
             yield LoggedTrial(number, match[1], int(match[2]), has_finished, is_optunas)
 
 
-def find_resumes(views: Views) -> Iterator[Resume]:
-    for number, _ in views.lowered.find(_RESUME):
-        line = views.lines[number]
-        is_source = number > 0 and views.lines[number - 1].body.startswith('File "') and line.body.endswith(")")
+def find_resumes(log: SearchableLog) -> Iterator[Resume]:
+    for number, _ in log.lowered.find(_RESUME):
+        line = log.lines[number]
+        is_source = number > 0 and log.lines[number - 1].body.startswith('File "') and line.body.endswith(")")
         if not is_source and not _NO_RESUME.search(text := line.text.lower()):
             step = _RESUMED_STEP.search(text)
-            yield Resume(number, _count(step[1]) if step else None, time_at(views, number))
+            yield Resume(number, _count(step[1]) if step else None, time_at(log, number))
 
 
-def find_loss_lines(views: Views) -> list[int]:
-    """They show training where a log does not count its steps."""
-    return [number for number, _ in views.lowered.find(r"loss[\"']?[ :=]+[\"']?\d.*")]
+def find_loss_lines(log: SearchableLog) -> list[int]:
+    """Returns the lines that print a loss, which show training in a log that does not count its steps."""
+    return [number for number, _ in log.lowered.find(r"loss[\"']?[ :=]+[\"']?\d.*")]
 
 
-def find_blames(views: Views) -> list[BlamedRank]:
-    found = views.squeezed.find(r"firstobservedfailure\).{0,300}?(?<!local_)rank:(\d{1,6})\((.{0,40}?exitcode:-9)?")
+def find_blamed_ranks(log: SearchableLog) -> list[BlamedRank]:
+    found = log.squeezed.find(r"firstobservedfailure\).{0,300}?(?<!local_)rank:(\d{1,6})\((.{0,40}?exitcode:-9)?")
     return sorted(BlamedRank(number, int(match[1]), bool(match[2])) for number, match in found)
 
 
-def read_setup(views: Views) -> JobSetup:
-    lowered, squeezed = views.lowered.text, views.squeezed.text
+def read_setup(log: SearchableLog) -> JobSetup:
+    lowered, squeezed = log.lowered.text, log.squeezed.text
 
     def values(word: str, rest: str) -> set[int]:
         return {_count(digits) for digits in re.findall(word + rest + _VALUE, lowered)} if word in lowered else set()
 
     vocabularies = values("vocab", r"(?:ulary)?(?:[ _-]?(?:size|len(?:gth)?))?(?: of| is)?")
     version = re.search(r"torch(?:[ _]?version|\.__version__)?[ :=-]{1,4}v?([0-2])\.(\d\d?)\.\d", lowered)
-    script = re.search(r"^(\S{1,300}\.py) FAILED$", views.bodies.text, re.MULTILINE) if "failed" in lowered else None
+    script = re.search(r"^(\S{1,300}\.py) FAILED$", log.bodies.text, re.MULTILINE) if "failed" in lowered else None
     launchers = {"accelerate launch": "accelerate/commands/launch", "deepspeed": "sigkill_handler"}
     launchers |= {"torchrun": "distributed.elastic"}
     return JobSetup(

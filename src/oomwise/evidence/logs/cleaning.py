@@ -1,6 +1,7 @@
-"""Undoes what terminals, launchers, log shippers and people do to a program's output."""
+"""Cleans a log's lines of colours, escaping, prefixes and progress bars, to recover what the program printed."""
 
 import functools
+import html
 import itertools
 import json
 import re
@@ -19,9 +20,9 @@ _COLOUR = re.compile(
     r"|(?:\^\[|␛|\ufffd|#033|ESC)\[[0-9;]*[mKA]|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,6}m"
 )
 _INVISIBLE = re.compile("[\0-\x08\x0e-\x1f\x7f\xad\u200b-\u200f\u2060\ufeff\ufffd]+")
-_ENTITIES = {"&quot;": '"', "&#39;": "'", "&#x27;": "'", "&lt;": "<", "&gt;": ">", "&nbsp;": " ", "<br>": "\n"}
-_ENTITIES |= {"#012": "\n", "\u201c": '"', "\u201d": '"', "\xa0": " "}
-# The first two choices are Windows paths, whose backslashes escape nothing.
+# Line breaks as web pages and syslog write them, and what word processors make of quotes and spaces.
+_SUBSTITUTES = {"<br>": "\n", "#012": "\n", "\u201c": '"', "\u201d": '"', "\xa0": " "}
+# The first two alternatives match Windows paths, whose backslashes are not escapes.
 _ESCAPE = re.compile(
     r"""File "(?:[^"\\]|\\(?!\\)){1,400}"|\b[A-Za-z]:\\(?!\\|n[\s\\])[^\s"']*"""
     r"""|\\([\\'"/nrt]|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|033)"""
@@ -56,7 +57,7 @@ _PROCESS = re.compile(r"pid=\d+")
 
 
 class Line(NamedTuple):
-    """`body` is `text` without prefixes and progress bars. Lines of one `stream` come from one process."""
+    """One line. `body` is `text` without prefixes and progress bars. Lines of one `stream` come from one process."""
 
     text: str
     body: str
@@ -74,7 +75,7 @@ def _unescape_one(match: re.Match[str]) -> str:
 
 
 def _from_json(line: str) -> str:
-    """What a structured logger or a container's runtime wrapped."""
+    """Returns the message inside a line of JSON from a structured logger or container runtime, or else the line."""
     try:
         record = json.loads(line.rstrip(", "))
     except (ValueError, RecursionError):
@@ -88,7 +89,7 @@ def _from_json(line: str) -> str:
     return "\n".join(dict.fromkeys(messages + rest))
 
 
-def _unwrapped(text: str, depth: int = 0) -> Iterator[str]:
+def _unescaped_lines(text: str, depth: int = 0) -> Iterator[str]:
     for line in _INVISIBLE.sub("", _COLOUR.sub("", text)).splitlines():
         inner = line
         if depth < _DEEPEST_ESCAPING:
@@ -97,21 +98,21 @@ def _unwrapped(text: str, depth: int = 0) -> Iterator[str]:
             if inner is line and "\\" in line:
                 inner = _ESCAPE.sub(_unescape_one, line)
         if inner != line:
-            yield from _unwrapped(inner.encode(errors="ignore").decode(), depth + 1)
+            yield from _unescaped_lines(inner.encode(errors="ignore").decode(), depth + 1)
         elif line and not line.isspace():
             yield line
 
 
-def _thinned(lines: Iterable[str]) -> Iterator[str]:
-    """A megabyte of tiny lines would cost far more than a megabyte, so only the ends of such a run are kept."""
+def _limit_short_lines(lines: Iterable[str]) -> Iterator[str]:
+    """Keeps only the ends of a long run of tiny lines, which would be slow to parse and say nothing."""
     for is_short, run in itertools.groupby(lines, lambda line: len(line) < _SHORT_LINE):
         yield from itertools.islice(run, _LONGEST_SHORT_RUN if is_short else None)
         if is_short:
             yield from deque(run, _LONGEST_SHORT_RUN)  # noqa: B031
 
 
-def _pieces(line: str) -> Iterator[tuple[str, int | None]]:
-    """Breaks after each progress bar, and within very long lines. Each piece has the offset of its bar, if any."""
+def _split_at_bars(line: str) -> Iterator[tuple[str, int | None]]:
+    """Splits a line after each progress bar, and where it is very long. Yields each piece and its bar's offset."""
     start = 0
     for bar in [*_BAR.finditer(line), None] if "%|" in line else [None]:
         end = bar.start() if bar else len(line)
@@ -134,16 +135,17 @@ def _rank(prefix: str) -> int | None:
 
 
 def clean_lines(text: str) -> Iterator[Line]:
-    for entity, character in _ENTITIES.items():
-        text = text.replace(entity, character)
+    text = html.unescape(text)
+    for substitute, original in _SUBSTITUTES.items():
+        text = text.replace(substitute, original)
     stream = ""
-    for whole in _thinned(_unwrapped(text)):
-        for line, bar_start in _pieces(whole):
+    for whole in _limit_short_lines(_unescaped_lines(text)):
+        for line, bar_start in _split_at_bars(whole):
             prefix = match[0] if (match := _PREFIX.match(line)) else ""
             body, rank = line[len(prefix) : bar_start], _rank(prefix) if prefix else None
             if bar_start is not None:
                 body = _BAR_START.sub("", body.rstrip())
-            # A line with no name on it may be the wrapped end of the one before.
+            # A line with no rank or pid stays in the previous line's stream: it may be that line's wrapped end.
             if rank is not None:
                 stream = str(rank)
             elif process := _PROCESS.search(prefix):

@@ -1,12 +1,12 @@
-"""The figures in a message. Each is sought by itself, since pastes are cut anywhere. All text here is squeezed."""
+"""Reads the sizes in a squeezed error message. Each is searched for separately, since a paste can be cut anywhere."""
 
 import functools
 import re
 
-from oomwise._base.oom_messages import SIMULATED_MARK, KnownMessage, MessageKind
+from oomwise._base.oom_messages import SIMULATED_MARK, KnownMessage, MessageKind, squeeze
 from oomwise._base.sizes import GIB, KIB, MIB
-from oomwise.evidence.figures import Figures
-from oomwise.evidence.logs.log import MessageDetails
+from oomwise.evidence.logs.parsed_log import MessageDetails
+from oomwise.evidence.oom_figures import OomFigures
 
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,6}(?:\.\d{1,6})?|\d{1,6},\d\d(?![\d.])|\d{1,24}\.?\d{0,6})"
 _SIZE = rf"({_NUMBER}(?:bytes?|[kmgtpe]i?b|[kmgt]i))"
@@ -19,7 +19,7 @@ _ROUNDING = 0.99
 
 @functools.lru_cache
 def _parse(size: str) -> tuple[int, int]:
-    """The bytes, and by how much the printed digits may be off. MPS, Ray and the kernel mean GiB by GB."""
+    """Returns the bytes, and the rounding error of the printed digits. MPS, Ray and the kernel mean GiB by GB."""
     match = _SIZE_PARTS.match(size)
     assert match
     number = re.sub(r",(\d\d)$", r".\1", match[1]).replace(",", "")
@@ -30,7 +30,7 @@ def _parse(size: str) -> tuple[int, int]:
 
 
 def _find(text: str, *patterns: str) -> str | None:
-    """What the first pattern to match captures. `#` stands for a size."""
+    """Returns what the first matching pattern captures. In a pattern, `#` stands for a size."""
     for pattern in patterns:
         if pattern.startswith("#"):
             # Finding the words first and then the size before them is far faster than trying at each digit.
@@ -47,14 +47,14 @@ def _size(text: str, *patterns: str) -> int | None:
     return _parse(size)[0] if size else None
 
 
-def _read_request(text: str, figures: Figures, details: MessageDetails) -> None:
+def _read_request(text: str, figures: OomFigures, details: MessageDetails) -> None:
     size = _find(text, "^.{0,160}?(?:allocate|mmap|calloc|callocasync|allocating|buffersize:)#")
     if size := size or _find(text, r"^allocofsize(\d{1,24})", "requested(?:size)?:#"):
         figures.requested, details.request_error_bytes = _parse(size)
-        figures.requested = figures.requested or None  # old versions print "0GB" for anything below one
+        figures.requested = figures.requested or None  # old versions print "0GB" for anything under 1 GB
 
 
-def _read_device(text: str, figures: Figures, details: MessageDetails) -> None:
+def _read_device(text: str, figures: OomFigures, details: MessageDetails) -> None:
     advice, text = text, _MESSAGE_END.split(text, maxsplit=1)[0]
     figures.capacity = _size(text, "#totalcapacity", "totalcapaci?tyof#", "maxallowed:#", "devicelimit:#") or None
     figures.free = _size(text, r"accordingtocuda\):#", "#isfree", r"#free(?!\(acc)")
@@ -85,7 +85,7 @@ def _read_device(text: str, figures: Figures, details: MessageDetails) -> None:
     listed = sorted(_parse(size)[0] for size in re.findall(rf"process\d+has{_SIZE}", text))
     listed = [size for size in listed if size <= capacity]
     if listed and "thisprocesshas" not in text:
-        # In a container the process does not know its own id, and lists itself among the others.
+        # In a container the process does not know its own pid, and lists itself among the others.
         least = figures.reserved if figures.reserved is not None else figures.allocated
         if least is None:
             return
@@ -95,7 +95,7 @@ def _read_device(text: str, figures: Figures, details: MessageDetails) -> None:
     figures.other_processes = sum(listed) or None
 
 
-def _read_kill(name: str, before: str, text: str, figures: Figures, details: MessageDetails) -> None:
+def _read_kill(name: str, before: str, text: str, figures: OomFigures, details: MessageDetails) -> None:
     if name == "kernel":
         details.victim = _find(text, r"^.{0,30}?process\d+\(([\w:.-]{1,32})\)")
         details.used_bytes = _size(text, "^.{0,120}?anon-rss:#")
@@ -116,14 +116,14 @@ def _read_kill(name: str, before: str, text: str, figures: Figures, details: Mes
         figures.capacity = None
 
 
-def read_numbers(sign: KnownMessage, before: str, text: str) -> tuple[Figures, MessageDetails]:
-    """`text` starts at the sign and ends before the next allocator message."""
-    figures, details = Figures(), MessageDetails()
+def read_sizes(sign: KnownMessage, before: str, text: str) -> tuple[OomFigures, MessageDetails]:
+    """Reads one message. `text` runs from its start to the next allocator message, and `before` precedes it."""
+    figures, details = OomFigures(), MessageDetails()
     if sign.kind is MessageKind.KILLED:
         _read_kill(sign.name, before, text, figures, details)
     elif sign.kind is MessageKind.ALLOCATOR or sign.name in ("nccl", "mmap", "cupy", "opencv"):
         _read_request(text, figures, details)
         if sign.kind is MessageKind.ALLOCATOR and sign.where != "host":
             _read_device(text, figures, details)
-            details.is_simulated = "".join(SIMULATED_MARK.lower().split()) in text
+            details.is_simulated = squeeze(SIMULATED_MARK) in text
     return figures, details

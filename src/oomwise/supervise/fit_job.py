@@ -1,4 +1,4 @@
-"""Runs a script's rehearsal in a process of its own, and clears up after it."""
+"""Runs a script's shape-only run for `oomwise fit` in a separate process, and removes the files that it created."""
 
 import contextlib
 import json
@@ -20,9 +20,9 @@ from oomwise.supervise.job import Job
 
 _VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
-    # Other threads are out of a dispatch mode's sight, and would read the weights for real.
+    # A dispatch mode does not see other threads, which would really load the weights.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
-    # A tracker would publish stand-in losses.
+    # An experiment tracker would publish the placeholder losses.
     "WANDB_MODE": "disabled",
     "COMET_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
@@ -41,13 +41,13 @@ def rehearse(job: Job, card: Card, steps: int | None, shows_output: bool) -> Reh
             exit_code = _run(job.command, variables, output)
             results = [Rehearsal.load(path) for path in folder.glob(RESULT_PATTERN)]
         finally:
-            _remove_what_it_made(folder / JOURNAL_NAME)
+            _remove_created_files(folder / JOURNAL_NAME)
         rehearsal = max(results, key=lambda one: (one.ending == "unmodelled", len(one.events)), default=None)
         if exit_code and (rehearsal is None or rehearsal.ending == "finished"):
             log.seek(max(0, log.tell() - _TAIL_BYTES))
             last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2][-200:]
             how = f"by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"with exit code {exit_code}"
-            raise OomwiseError(f"{job.name} ended {how} ({last_line or 'no output'}): see why with --show-output")
+            raise OomwiseError(f"{job.name} ended {how} ({last_line or 'no output'}): add --show-output to see why")
     if rehearsal is None:
         raise OomwiseError(f"{job.name} never imported torch, so there is nothing to fit: pass the training script")
     return rehearsal
@@ -66,8 +66,8 @@ def _run(command: list[str], variables: dict[str, str], output: IO[Any]) -> int:
         raise
 
 
-def _remove_what_it_made(journal: Path) -> None:
-    """A folder stays if it holds anything else, which may be another job's."""
+def _remove_created_files(journal: Path) -> None:
+    """Removes the files and folders in the journal. A folder stays if it holds anything else."""
     paths = [json.loads(line) for line in journal.read_text().split("\n")[:-1]] if journal.exists() else []
     for path in sorted(paths, key=len, reverse=True):
         with contextlib.suppress(OSError):

@@ -1,0 +1,44 @@
+"""The arguments and options that several commands share."""
+
+import json
+from typing import TYPE_CHECKING
+
+import click
+
+from oomwise._base.errors import OomwiseError
+
+if TYPE_CHECKING:
+    from oomwise.supervise.job import Job
+
+# It completes as a path in a shell, but checks nothing, since each command has clearer messages of its own.
+ANY_PATH = click.Path(readable=False, allow_dash=True)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+
+
+def print_json(result: object) -> None:
+    click.echo(json.dumps(result, indent=2))
+
+
+class JobCommand(click.Command):
+    """A command that leaves everything after the script, `-m` or `--` to the job, even options that match ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
+        index = 0
+        while index < len(args) and args[index].startswith("-") and args[index] not in ("-m", "--"):
+            index += 2 if args[index] in takes_value else 1
+        return super().parse_args(ctx, [*args[:index], "--", *args[index:]] if args[index:] else args)
+
+
+def job_from(words: tuple[str, ...]) -> "Job":
+    from oomwise.supervise.job import Job
+
+    match words:
+        case ("-m", module, *arguments):
+            return Job.module(module, arguments)
+        case ("--", _, *_):
+            return Job.program(list(words[1:]))
+        case (script, *arguments) if script not in ("-m", "--"):
+            return Job.script(script, arguments)
+    raise OomwiseError("nothing to run: give a script, `-m MODULE` or `-- COMMAND`")

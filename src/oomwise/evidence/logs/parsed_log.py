@@ -1,0 +1,114 @@
+"""The contents of a parsed log. A `line` counts only the lines that were kept, so it serves only for ordering."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from oomwise._base.oom_messages import KnownMessage
+from oomwise.evidence.oom_figures import OomFigures
+
+
+class LoggedFrame(NamedTuple):
+    file: str
+    line: int | None
+    function: str
+    code: str
+    is_users: bool
+
+
+@dataclass(kw_only=True)
+class MessageDetails:
+    """What an error message gives besides its `OomFigures`. `style` is the PyTorch version that its wording fits."""
+
+    style: str | None = None
+    option: str | None = None
+    variable: str | None = None
+    device_index: int | None = None
+    request_error_bytes: int = 0
+    process_bytes: int | None = None
+    listed_bytes: list[int] = field(default_factory=list)
+    private_pool_bytes: int | None = None
+    used_bytes: int | None = None
+    victim: str | None = None
+    is_beyond_limit: bool = False
+    is_capped: bool = False
+    is_simulated: bool = False
+
+
+@dataclass(kw_only=True)
+class LoggedError:
+    """One occurrence of the known message `sign`, which comes `quiet_lines` after the previous error.
+
+    It `is_handled` if the job caught it and said that it would skip or retry.
+    """
+
+    sign: KnownMessage
+    line: int
+    rank: int | None = None
+    time_s: float | None = None
+    figures: OomFigures = field(default_factory=OomFigures)
+    details: MessageDetails = field(default_factory=MessageDetails)
+    frames: list[LoggedFrame] = field(default_factory=list)
+    is_handled: bool = False
+    quiet_lines: int = 0
+
+
+class Progress(NamedTuple):
+    """A step or epoch that the log prints. If `epoch` is set, `step` counts within that epoch."""
+
+    line: int
+    step: int | None
+    epoch: int | None
+
+
+class LoggedTrial(NamedTuple):
+    line: int
+    noun: str
+    number: int
+    has_finished: bool
+    counts_from_zero: bool
+
+
+class Resume(NamedTuple):
+    line: int
+    step: int | None
+    time_s: float | None
+
+
+class BlamedRank(NamedTuple):
+    """The rank that torchrun names as the root cause."""
+
+    line: int
+    rank: int
+    was_killed: bool
+
+
+@dataclass(kw_only=True)
+class JobSetup:
+    """The job's settings and environment, as far as the log shows them."""
+
+    vocabularies: set[int] = field(default_factory=set)
+    batch_sizes: set[int] = field(default_factory=set)
+    lengths: set[int] = field(default_factory=set)
+    torch_version: tuple[int, int] | None = None
+    script: str | None = None
+    launcher: str | None = None
+    is_windows: bool = False
+    has_expandable_segments: bool = False
+    lacks_expandable_segments: bool = False
+
+
+@dataclass(kw_only=True)
+class ParsedLog:
+    """All that was found, each list in the log's order. `is_whole` is false if skimming left something out."""
+
+    events: list[LoggedError]
+    progress: list[Progress]
+    trials: list[LoggedTrial]
+    resumes: list[Resume]
+    loss_lines: list[int]
+    blames: list[BlamedRank]
+    setup: JobSetup
+    last_exception: str | None
+    mentions_oom: bool
+    is_whole: bool
+    is_cut: bool
