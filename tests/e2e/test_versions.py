@@ -10,7 +10,7 @@ def posing_as(library, version, once_imported=None):
     """Changes the version just before oomwise's own callbacks for that import."""
     return f"""
 import sys
-from oomwise.boot.imports import _watcher
+from oomwise._base.import_hooks import _watcher
 pose = lambda _: setattr(sys.modules["{library}"], "__version__", "{version}")
 _watcher.waiting["{once_imported or library}"].insert(0, pose)
 """

@@ -18,7 +18,7 @@ from oomwise._base.versions import PROBE, require_version
 
 
 def arm() -> None:
-    """Wait for the job to import torch: scripts set CUDA variables at their top, so it must not be sooner."""
+    """Starts oomwise when the job imports torch, and no sooner: scripts set CUDA variables at their top."""
     folder, launch_id = os.environ.get(FOLDER_VARIABLE), os.environ.get(LAUNCH_VARIABLE)
     options = bool(os.environ.get(TRACE_VARIABLE)), bool(os.environ.get(LOGGERS_VARIABLE))
     if plan := os.environ.get(FIT_VARIABLE):
@@ -26,11 +26,14 @@ def arm() -> None:
     elif folder and launch_id:
         capacity, protects = os.environ.get(SIMULATE_VARIABLE), bool(os.environ.get(PROTECT_VARIABLE))
         frameworks.expect_imports(protects)
-        when_imported("torch", lambda _: _start_parts(folder, launch_id, options, capacity, protects))
+        when_imported("torch", lambda _: _start_features(folder, launch_id, options, capacity, protects))
 
 
-def _start_parts(folder: str, launch_id: str, options: tuple[bool, bool], capacity: str | None, protects: bool) -> None:
-    require_version(PROBE)  # the other parts are built on it
+def _start_features(
+    folder: str, launch_id: str, options: tuple[bool, bool], capacity: str | None, protects: bool
+) -> None:
+    """Starts each feature in a callback of its own, so that one that fails leaves the others on."""
+    require_version(PROBE)  # the other features are built on it
     when_imported("torch", lambda _: frameworks.attach(folder, launch_id, *options))
     if capacity:
         when_imported(

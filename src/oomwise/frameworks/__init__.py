@@ -1,63 +1,96 @@
-"""Attaches the probe to torch, and to each framework once the job has imported it."""
+"""Adapts oomwise to the libraries that a job uses. Each has one module or folder here, and its rows in `ADAPTERS`.
+
+An adapter is imported only after the job has imported its library, and only for a feature that is in use.
+"""
 
 import functools
 import importlib
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oomwise._base.import_hooks import expect, when_imported
 
 if TYPE_CHECKING:
     from oomwise.probe.events import Probe
 
-# Each framework's module that we patch, and the integration that does it.
-FRAMEWORKS = {
-    "deepspeed.runtime.engine": "deepspeed",
-    "optuna.study.study": "optuna",
-    "safetensors.torch": "safetensors",
-    "torch.distributed.elastic.multiprocessing.errors": "torchrun",
-    "torch.multiprocessing.spawn": "spawn",
-    "transformers.trainer_callback": "transformers",
-}
-# The same for each module whose `Trainer` can be protected.
-PROTECTED = {
-    "lightning.pytorch.trainer.trainer": "lightning",
-    "pytorch_lightning.trainer.trainer": "lightning",
-    "transformers.trainer": "hugging_face",
-}
+WATCH, TO_LOGGERS, PROTECT, FIT, BUDGET = "watch", "to-loggers", "protect", "fit", "BudgetSampler"
+
+
+class Adapter(NamedTuple):
+    """For `feature`, the `function` of our module `home` is called with `library_module` after its import."""
+
+    feature: str
+    library_module: str
+    home: str
+    function: str
+
+    def load(self) -> Any:
+        return importlib.import_module(f"{__name__}.{self.home}")
+
+
+_LOGGER_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
+ADAPTERS = (
+    Adapter(FIT, "accelerate", "accelerate", "allow_device_numbers"),
+    Adapter(BUDGET, "accelerate.data_loader", "accelerate", "let_sampler_shard_itself"),
+    Adapter(FIT, "bitsandbytes.optim.optimizer", "bitsandbytes", "count_paged_state"),
+    Adapter(WATCH, "deepspeed.runtime.engine", "deepspeed", "watch"),
+    Adapter(TO_LOGGERS, f"lightning.pytorch.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
+    Adapter(TO_LOGGERS, f"pytorch_lightning.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
+    Adapter(PROTECT, "lightning.pytorch.trainer.trainer", "lightning.protect", "install"),
+    Adapter(PROTECT, "pytorch_lightning.trainer.trainer", "lightning.protect", "install"),
+    Adapter(WATCH, "optuna.study.study", "optuna", "watch"),
+    Adapter(PROTECT, "optuna.study.study", "optuna", "protect"),
+    Adapter(WATCH, "safetensors.torch", "safetensors", "watch"),
+    Adapter(WATCH, "torch.distributed.elastic.multiprocessing.errors", "launchers", "watch_torchrun"),
+    Adapter(WATCH, "torch.multiprocessing.spawn", "launchers", "watch_spawn"),
+    Adapter(WATCH, "transformers.trainer_callback", "transformers.watch", "watch"),
+    Adapter(TO_LOGGERS, "transformers.trainer_callback", "transformers.watch", "send_metrics"),
+    Adapter(PROTECT, "transformers.trainer", "transformers.protect", "install"),
+    Adapter(FIT, "torch", "transformers.rehearse", "turn_hub_kernels_off"),  # they are chosen as transformers loads
+    Adapter(FIT, "transformers.generation.utils", "transformers.rehearse", "stop_at_generate"),
+    Adapter(FIT, "transformers.trainer", "transformers.rehearse", "shorten_accumulation"),
+)
+
+
+@functools.cache
+def enable(feature: str, *arguments: Any) -> None:
+    """Has each of the feature's adapters called after its library's import, with the module and these arguments."""
+
+    def call(adapter: Adapter, module: ModuleType) -> None:
+        getattr(adapter.load(), adapter.function)(module, *arguments)
+
+    for adapter in ADAPTERS:
+        if adapter.feature == feature:
+            when_imported(adapter.library_module, functools.partial(call, adapter))
 
 
 def expect_imports(protects: bool = False) -> None:
-    """Follows the frameworks' imports from their start, since any of them may be what imports torch."""
-    for name in [*FRAMEWORKS, *(PROTECTED if protects else ())]:
-        if "torch" not in sys.modules and name not in sys.modules:
+    """Follows the libraries' imports from their start, since any of them may be what imports torch."""
+    for feature, name, *_ in ADAPTERS if "torch" not in sys.modules else ():
+        if (feature == WATCH or (protects and feature == PROTECT)) and name not in sys.modules:
             expect(name)
 
 
 def attach(folder: str, launch_id: str, trace: bool, to_loggers: bool) -> "Probe":
+    """Starts recording this process into `folder`. torch must be imported already."""
     from oomwise.probe import events, hooks
 
     hooks.install()
-    _watch_frameworks()
+    enable(WATCH)
     if trace:
         hooks.start_allocation_history()
     if to_loggers:
-        importlib.import_module(f"{__name__}.loggers").install()
+        from oomwise.frameworks.common import memory_metrics
+
+        enable(TO_LOGGERS, memory_metrics.read, memory_metrics.barrier)
     probe = events.Probe(folder, launch_id, trace, to_loggers)
     events.state.probes = [*events.state.probes, probe]
     return probe
 
 
-def adapt_for_rehearsal(*parts: Any) -> None:
-    importlib.import_module(f"{__name__}.rehearsing").install(*parts)
-
-
-@functools.cache
-def _watch_frameworks() -> None:
-    for watched, integration in FRAMEWORKS.items():
-        when_imported(watched, functools.partial(_integrate, integration))
-
-
-def _integrate(integration: str, module: ModuleType) -> None:
-    importlib.import_module(f"{__name__}.{integration}").integrate(module)
+def adapt_for_rehearsal(*arguments: Any) -> None:
+    """Lets libraries run under `fit`. Each adapter gets the session's patches, its ledger and a way to give up."""
+    # Without triton, libraries fall back to torch's own operators, whose shapes `fit` can follow.
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    enable(FIT, *arguments)

@@ -1,39 +1,25 @@
-"""`oomwise.BudgetSampler`, with what each framework needs so as not to ignore it or shard it twice."""
+"""`oomwise.BudgetSampler`: the plain sampler, made safe to hand to a framework."""
 
 import functools
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, TypeVar
 
-import torch
-
+from oomwise import frameworks
 from oomwise._base.errors import OomwiseError
-from oomwise._base.import_hooks import when_imported
-from oomwise._base.patching import patch, shadowed
-from oomwise.cures.batches.sampler import Sampler
-from oomwise.probe.hooks import around
+from oomwise.cures.batches.sampler import BudgetBatchSampler
+from oomwise.frameworks.transformers.batches import train_dataloader
 from oomwise.probe.user_frames import frames_outward
 
 T = TypeVar("T")
-_LOADER_OPTIONS = (
-    "collate_fn",
-    "multiprocessing_context",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-)
 
 
-class BudgetSampler(Sampler):
-    __doc__ = Sampler.__doc__
+class BudgetSampler(BudgetBatchSampler):
+    __doc__ = BudgetBatchSampler.__doc__
 
     @property
     def sampler(self) -> "BudgetSampler":
-        """Lightning and Accelerate call `set_epoch` on a batch sampler's `sampler`."""
+        """This sampler, since Lightning and Accelerate call `set_epoch` on a batch sampler's `sampler`."""
         return self
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -47,37 +33,23 @@ class BudgetSampler(Sampler):
         return super().__iter__()
 
     def attach(self, trainer: T) -> T:
-        """Have a Hugging Face or sentence-transformers Trainer take its training batches from here."""
-        dataset = getattr(trainer, "train_dataset", None)
+        """Makes a Hugging Face or sentence-transformers Trainer train on this sampler's batches, and returns it."""
+        dataset: Any = getattr(trainer, "train_dataset", None)
         if not hasattr(trainer, "get_train_dataloader") or not hasattr(dataset, "__len__") or isinstance(dataset, dict):
-            raise OomwiseError("attach() needs a Trainer with one train_dataset of known length: or use a DataLoader")
-        if len(dataset) != len(self._table):  # type: ignore[arg-type]
-            counts = f"{len(self._table):,} lengths for {len(dataset):,} samples"  # type: ignore[arg-type]
-            raise OomwiseError(f"there are {counts}: take the lengths from trainer.train_dataset")
+            raise OomwiseError(
+                "attach() needs a Trainer with one train_dataset of known length: "
+                "for anything else, use DataLoader(dataset, batch_sampler=sampler)"
+            )
+        if len(dataset) != len(self._table):
+            raise OomwiseError(
+                f"the sampler has {len(self._table):,} lengths for {len(dataset):,} samples: "
+                "take the lengths from trainer.train_dataset"
+            )
         vars(trainer)["get_train_dataloader"] = functools.partial(self._train_dataloader, trainer)
         return trainer
 
     def _train_dataloader(self, trainer: Any) -> Any:
-        prepare = trainer.accelerator.prepare
-
-        def prepare_with_budget(loader: Any) -> Any:
-            options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-            return prepare(torch.utils.data.DataLoader(loader.dataset, batch_sampler=self, **options))
-
-        with shadowed(trainer.accelerator, "prepare", prepare_with_budget):
-            return type(trainer).get_train_dataloader(trainer)
+        return train_dataloader(trainer, self)  # pickled trainers name this method
 
 
-def _shard_made(_: object, shard: Any, *__: object) -> None:
-    """Accelerate would take every nth batch of a rank's share, and repeat some to even the ranks out."""
-    sampler = shard.batch_sampler
-    if isinstance(sampler, BudgetSampler):
-        sampler._ranks = shard.process_index, shard.num_processes
-        shard.process_index, shard.num_processes, shard.sampler = 0, 1, sampler
-
-
-def _integrate(data_loader: ModuleType) -> None:
-    patch(data_loader.BatchSamplerShard, "__init__", around(after=_shard_made))
-
-
-when_imported("accelerate.data_loader", _integrate)
+frameworks.enable(frameworks.BUDGET, BudgetSampler)

@@ -1,4 +1,4 @@
-"""ZeRO keeps what it offloads in buffers of its own, which no model or `torch.optim` optimizer leads to."""
+"""DeepSpeed: finds what ZeRO offloads to the host, in buffers that no model or `torch.optim` optimizer leads to."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -13,7 +13,7 @@ from oomwise.probe.hooks import around
 from oomwise.probe.tensors import find_tensors, read
 from oomwise.probe.tracker import Tracker
 
-# Stages 1 and 2 have the first names of each, and stage 3 the rest.
+# The private attributes of ZeRO's optimizers. Stages 1 and 2 have the first names of each role, and stage 3 the rest.
 _BUFFERS = {
     "parameters": (
         "single_partition_of_fp32_groups",
@@ -26,7 +26,7 @@ _BUFFERS = {
 _MOST_VALUES = 40_000
 
 
-def integrate(engine: ModuleType) -> None:
+def watch(engine: ModuleType) -> None:
     checkpoints.loaders[engine.__name__] = "deepspeed"
     patch(engine.DeepSpeedEngine, "__init__", around(after=_engine_made))
 

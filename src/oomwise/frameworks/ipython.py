@@ -1,4 +1,4 @@
-"""What `%load_ext oomwise` does inside the kernel: notes each cell that runs out of memory, and clears leftovers."""
+"""IPython: records each cell that runs out of memory, and frees what the shell keeps of earlier cells."""
 
 import contextlib
 import gc
@@ -27,7 +27,7 @@ def note_failed_cell(probe: Probe, error: BaseException | None) -> None:
 
 
 def _figures_in(error: BaseException) -> Figures:
-    """The message has the levels at the failure, which have moved since."""
+    """Returns the figures in the error's message. They are those at the failure, and memory has changed since."""
     with contextlib.suppress(OomwiseError):
         text = "".join(traceback.format_exception_only(error)).encode(errors="replace")
         for event in read_log(as_source(io.BytesIO(text), "the error")).events:
@@ -41,11 +41,11 @@ def take_inventory(probe: Probe) -> None:
 
 
 def clear_leftovers(shell: Any) -> dict[str, int]:
-    """Returns the bytes freed on each device."""
+    """Drops the last traceback and the cached outputs, empties caches, and returns the bytes freed on each device."""
     before = _bytes_in_use()
     _forget_last_error(shell)
     if shell.displayhook.do_full_cache:
-        # The shell's flush also resets these names where they are the user's.
+        # The shell's flush would also reset these names where the user has assigned them.
         own = {
             name: shell.user_ns[name]
             for name in _LAST_OUTPUT_NAMES
@@ -53,7 +53,7 @@ def clear_leftovers(shell: Any) -> dict[str, int]:
         }
         shell.displayhook.flush()
         shell.user_ns.update(own)
-    # The shell also notes each output among the names that it hides from `%who`.
+    # The shell also keeps each output among the names that it hides from `%who`.
     for name in [name for name in shell.user_ns_hidden if name.strip("_0123456789") == "" and name.startswith("_")]:
         if shell.user_ns.get(name) is not shell.user_ns_hidden[name]:
             shell.user_ns_hidden[name] = shell.user_ns.get(name) if name.strip("_") == "" else None
@@ -66,7 +66,7 @@ def clear_leftovers(shell: Any) -> dict[str, int]:
 
 
 def _forget_last_error(shell: Any) -> None:
-    """The shell's formatters keep the traceback too, so its frames are emptied as well."""
+    """Drops the last error, and clears its frames, since the shell's formatters keep the traceback too."""
     errors, seen = [getattr(sys, "last_value", None)], set()
     while errors:
         if (error := errors.pop()) is not None and id(error) not in seen:

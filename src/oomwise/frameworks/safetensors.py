@@ -1,4 +1,4 @@
-"""safetensors files are checkpoints too."""
+"""safetensors: records its loads and saves as those of a checkpoint."""
 
 from types import ModuleType
 
@@ -6,6 +6,6 @@ from oomwise._base.patching import patch
 from oomwise.probe.hooks import watch_load, watch_save
 
 
-def integrate(safetensors_torch: ModuleType) -> None:
+def watch(safetensors_torch: ModuleType) -> None:
     patch(safetensors_torch, "load_file", watch_load)
     patch(safetensors_torch, "save_file", watch_save)

@@ -1,6 +1,6 @@
-"""First on the job's PYTHONPATH. Arms the probe, then makes way for the sitecustomize that it hides.
+"""Starts oomwise in a process of the job, then runs the sitecustomize that this one hides on PYTHONPATH.
 
-Interpreters of any age run this, so it keeps to syntax that all of them read.
+Every interpreter that the job starts runs this file, so it keeps to syntax that old ones can read.
 """
 
 import os

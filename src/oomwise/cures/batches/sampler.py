@@ -17,7 +17,7 @@ from oomwise.cures.guard.modes import has_process_group
 _TRYING_STEPS = 2
 
 
-class Sampler(torch.utils.data.Sampler[list[int]]):
+class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
     """Shuffled batches that each stay under a budget. Give it to a DataLoader as `batch_sampler=`.
 
     lengths: one for each sample; for several text columns, a dict of those, or a row of lengths for each sample.

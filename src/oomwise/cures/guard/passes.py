@@ -156,7 +156,7 @@ class Passes:
         if with_batch:
             watched += moments.watch_batch(self.work.identity, self._batch)
         owners += [leaf for _, leaf in tree.leaves(self._batch) if tree.is_opaque(leaf)]
-        undos = [moments.save_random_state(self._devices), self.work.save_state()]
+        undos = [moments.save_random_state(self._devices), *self.work.save_state()]
         return moments.Moment(watched, self._habits.steady, undos, Attributes(owners))
 
     @contextlib.contextmanager

@@ -49,6 +49,6 @@ class BatchWork:
     def backward(self, loss: torch.Tensor, is_real: bool) -> None:
         loss.backward()
 
-    def save_state(self) -> Undo:
+    def save_state(self) -> list[Undo]:
         """For what a pass changes beyond gradients, buffers and random state."""
-        return lambda: None
+        return []

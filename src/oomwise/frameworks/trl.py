@@ -1,7 +1,8 @@
-"""TRL gathers counts from all ranks inside its loss, and keeps metrics for each call.
+"""TRL: keeps a protected trainer's metrics right when its loss runs several times for one batch.
 
-Each gather is made once in a step, in the pass that ends the batch, and carries the sums of the earlier parts. So
-that pass computes the whole batch's metrics, and the other ranks see no difference.
+TRL's losses gather counts from all ranks, and append to the metrics at each call. Here each gather is made once a
+step, in the pass that ends the batch, with the sums of the earlier parts added. So that pass computes the whole
+batch's metrics, and the other ranks see no difference.
 """
 
 import contextlib
@@ -10,28 +11,29 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from oomwise._base.patching import shadowed
+from oomwise._base.patching import Patches
 from oomwise.cures.guard import modes
 from oomwise.cures.guard.work import BatchWork, Undo
 
 
 def trainer_names(trainer: object) -> list[str]:
+    """Returns the names of the TRL classes that the trainer inherits from, the most specific first."""
     return [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
 
 
 def why_not_split(trainer: object) -> str | None:
-    """Only SFT gathers nothing but sums."""
+    """Returns why this trainer's batches cannot be split. Only SFT's can, since it gathers nothing but sums."""
     names = trainer_names(trainer)
-    return f"{names[0]} pairs or groups its rows" if names and "SFTTrainer" not in names else None
+    return f"{names[0]} pairs or groups its samples" if names and "SFTTrainer" not in names else None
 
 
-class Metrics:
+class TrlMetrics:
     def __init__(self, trainer: Any, work: BatchWork) -> None:
         self._trainer, self._work = trainer, weakref.proxy(work)
         self._gathered: list[Any] = []
-        self._carried: dict[int, Any] = {}
-        self._count = 0
-        self._start_afresh = self._save_metrics()
+        self._partial_sums: dict[int, Any] = {}
+        self._gathers_in_pass = 0
+        self._reset_metrics = self._save_metrics()
 
     def _save_metrics(self) -> Undo:
         attributes = vars(self._trainer)
@@ -47,34 +49,28 @@ class Metrics:
 
         return undo
 
-    def save_state(self) -> Undo:
-        restore_metrics, carried = self._save_metrics(), dict(self._carried)
-
-        def undo() -> None:
-            restore_metrics()
-            self._carried = dict(carried)
-
-        return undo
+    def save_state(self) -> list[Undo]:
+        partial_sums = dict(self._partial_sums)
+        return [self._save_metrics(), lambda: setattr(self, "_partial_sums", dict(partial_sums))]
 
     @contextlib.contextmanager
-    def one_pass(self, is_last: bool) -> Iterator[None]:
-        self._start_afresh()
-        self._count, accelerator = 0, self._trainer.accelerator
-        with contextlib.ExitStack() as stack:
+    def during_pass(self, is_last: bool) -> Iterator[None]:
+        self._reset_metrics()
+        self._gathers_in_pass, accelerator = 0, self._trainer.accelerator
+        with Patches() as patches:
             for name in ("gather", "gather_for_metrics"):
-                gather = functools.partial(self._gather, getattr(accelerator, name), is_last)
-                stack.enter_context(shadowed(accelerator, name, gather))
+                patches.set(accelerator, name, functools.partial(self._gather, getattr(accelerator, name), is_last))
             yield
 
     def _gather(self, original: Callable[..., Any], is_last: bool, value: Any, *args: Any, **kwargs: Any) -> Any:
-        if modes.Alone.is_lifted:  # one calls the other
+        if modes.Alone.is_lifted:  # `gather_for_metrics` calls `gather`
             return original(value, *args, **kwargs)
-        index, self._count = self._count, self._count + 1
+        index, self._gathers_in_pass = self._gathers_in_pass, self._gathers_in_pass + 1
         if index < len(self._gathered):
             return self._gathered[index]
-        total = self._carried[index] + value if index in self._carried else value
+        total = self._partial_sums[index] + value if index in self._partial_sums else value
         if not is_last:
-            self._carried[index] = total.detach()
+            self._partial_sums[index] = total.detach()
             return value
         with modes.with_the_other_ranks():
             for call_the_roll in self._work.roll_calls:

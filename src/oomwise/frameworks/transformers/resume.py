@@ -1,4 +1,4 @@
-"""Trainer resumes as it always does, but the files that it opens are streamed into place."""
+"""Streams a checkpoint's files into place when a protected Trainer resumes. The rest of resuming is Trainer's."""
 
 import contextlib
 import functools
@@ -8,27 +8,27 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from oomwise._base.patching import Function, patch, shadowed
+from oomwise._base.patching import Function, Patches, patch
 from oomwise._torch import private_api
 from oomwise.cures.checkpoints import models, optimizers
 from oomwise.cures.checkpoints.contents import Contents
 from oomwise.cures.checkpoints.stored import Store
-from oomwise.frameworks.protect import marks
+from oomwise.frameworks.common.protection_state import protection_of
 
 # The modules through which Trainer reads weights, and their names for the reader.
 _READERS = (("torch", "load"), ("safetensors.torch", "load_file"), ("transformers.trainer_utils", "safe_load_file"))
 
 
-def install(trainer_class: type, is_refused: Callable[[Any], object]) -> None:
+def install(trainer_class: type, why_unsupported: Callable[[Any], object]) -> None:
     def wrap(prefixes: tuple[str, ...], what: str, place: Function, original: Function) -> Function:
         def load(trainer: Any, checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-            mark = marks.mark_of(trainer)
-            if mark is None or checkpoint is None or is_refused(trainer):
+            protection = protection_of(trainer)
+            if protection is None or checkpoint is None or why_unsupported(trainer):
                 return original(trainer, checkpoint, *args, **kwargs)
             with _streaming(checkpoint, prefixes, functools.partial(place, trainer, *args, **kwargs)) as streamed:
                 result = original(trainer, checkpoint, *args, **kwargs)
             if streamed:
-                mark.say_once(f"streamed {what} from {checkpoint}, with no second copy in memory")
+                protection.say_once(f"streamed {what} from {checkpoint}, with no second copy in memory")
             return result
 
         return load
@@ -52,6 +52,7 @@ def _place_state(trainer: Any, *, store: Store, saved: Any) -> Any:
 
 @contextlib.contextmanager
 def _streaming(folder: str, prefixes: tuple[str, ...], place: Function) -> Iterator[list[Path]]:
+    """Within the block, reads the folder's files with these prefixes through `place`. Yields the files so read."""
     streamed: list[Path] = []
 
     def read(original: Function, source: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,8 +67,8 @@ def _streaming(folder: str, prefixes: tuple[str, ...], place: Function) -> Itera
             streamed.append(path)
             return place(store=store, saved=saved)
 
-    with contextlib.ExitStack() as stack:
+    with Patches() as patches:
         for module, name in ((sys.modules.get(module), name) for module, name in _READERS):
             if hasattr(module, name):
-                stack.enter_context(shadowed(module, name, functools.partial(read, getattr(module, name))))
+                patches.set(module, name, functools.partial(read, getattr(module, name)))
         yield streamed

@@ -1,4 +1,4 @@
-"""Makes the allocators give back what they do not use. Neither changes a number that the job computes."""
+"""Makes the CUDA allocator and malloc give back memory that they do not use. This changes no result."""
 
 import ctypes
 import functools
@@ -15,13 +15,15 @@ from oomwise._base.sizes import MIB, format_size
 from oomwise._torch import private_api
 from oomwise.allocator.settings import VARIABLE, VARIABLES
 from oomwise.cures.guard.recovery import release_caches
-from oomwise.frameworks.protect import marks
+from oomwise.frameworks.common.protection_state import process
 from oomwise.probe import accelerators
 from oomwise.probe.host_memory import HostMemory
 
 _EXPANDABLE = "expandable_segments:True"
+_TURNED_ON = "turned on expandable segments in the CUDA allocator, to prevent fragmentation"
 _CU_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102
-_TRIM_AFTER_BYTES, _NOTABLE_BYTES = 128 * MIB, 64 * MIB
+_TRIM_AFTER_BYTES, _REPORT_ABOVE_BYTES = 128 * MIB, 64 * MIB
+# The heap is checked at most this often, and takes at most this share of the run's time.
 _LEAST_GAP_S, _SHARE_OF_TIME = 0.1, 0.02
 
 
@@ -34,14 +36,14 @@ def install() -> None:
 
 
 def _has_own_settings() -> bool:
-    """Asked as late as can be, since scripts set these at their top."""
+    """Whether the job has configured the allocator. Ask as late as possible, since a script may do so itself."""
     return any(os.environ.get(name) for name in VARIABLES)
 
 
 def _expand_simulated(environment: dict[str, str]) -> None:
     if not _has_own_settings():
         environment[VARIABLE] = _EXPANDABLE
-        say("turned on expandable segments, against fragmentation")
+        say(_TURNED_ON)
 
 
 def _expand_cuda() -> None:
@@ -49,7 +51,7 @@ def _expand_cuda() -> None:
         # vLLM's sleep mode refuses them, and WSL reports support that it lacks.
         is_suitable = "vllm" not in sys.modules and not os.path.exists("/dev/dxg") and _driver_can_expand()
         if is_suitable and not _has_own_settings() and private_api.set_allocator_settings(_EXPANDABLE):
-            say("turned on expandable segments, against fragmentation")
+            say(_TURNED_ON)
 
 
 def _driver_can_expand() -> bool:
@@ -61,55 +63,55 @@ def _driver_can_expand() -> bool:
     )
 
 
-class _Trimmer:
-    """Trims only when the freed memory that is resident has grown: a step's own share is needed again at once."""
+class _HeapTrimmer:
+    """Trims malloc's heap after a step, but only when its free memory has grown: the rest is needed again at once."""
 
     def __init__(self) -> None:
-        self._shield = FaultBarrier("trimming malloc's heap")
-        self._due = 0.0
-        self._idle_bytes: int | None = None
-        self._has_spoken = False
+        self._barrier = FaultBarrier("trimming malloc's heap")
+        self._next_check_s = 0.0
+        self._baseline_bytes: int | None = None
+        self._has_reported = False
 
     def step_ended(self, *_: object) -> None:
-        if torch.compiler.is_dynamo_compiling() or not (marks.is_any_in_force() and self._shield.is_on):
+        if torch.compiler.is_dynamo_compiling() or not (process.is_protecting and self._barrier.is_on):
             return
-        began = time.monotonic()
-        if began >= self._due:
-            with self._shield:
+        start_s = time.monotonic()
+        if start_s >= self._next_check_s:
+            with self._barrier:
                 self._trim_if_grown()
-            self._due = time.monotonic() + max(_LEAST_GAP_S, (time.monotonic() - began) / _SHARE_OF_TIME)
+            self._next_check_s = time.monotonic() + max(_LEAST_GAP_S, (time.monotonic() - start_s) / _SHARE_OF_TIME)
 
     def _trim_if_grown(self) -> None:
-        idle_bytes = _idle_bytes()
-        if idle_bytes is None:
-            self._shield.is_on = False
-        elif self._idle_bytes is None or idle_bytes < self._idle_bytes:
-            self._idle_bytes = idle_bytes
-        elif idle_bytes - self._idle_bytes >= _TRIM_AFTER_BYTES:
-            returned_bytes = trim_malloc()
-            # Whatever the next step takes back is the new level.
-            self._idle_bytes = None
-            if returned_bytes >= _NOTABLE_BYTES and not self._has_spoken:
-                self._has_spoken = True
-                say(f"malloc held {format_size(returned_bytes)} that the job had freed; trimming it from now on")
+        free_bytes = _free_heap_bytes()
+        if free_bytes is None:
+            self._barrier.is_on = False
+        elif self._baseline_bytes is None or free_bytes < self._baseline_bytes:
+            self._baseline_bytes = free_bytes
+        elif free_bytes - self._baseline_bytes >= _TRIM_AFTER_BYTES:
+            returned_bytes = _trim_malloc()
+            # The free memory after the next step is the new baseline.
+            self._baseline_bytes = None
+            if returned_bytes >= _REPORT_ABOVE_BYTES and not self._has_reported:
+                self._has_reported = True
+                say(f"malloc held {format_size(returned_bytes)} of RAM that the job had freed; trimming it from now on")
 
 
-_trimmer = _Trimmer()
-private_api.hide_from_dynamo(_Trimmer.step_ended.__code__)
+_trimmer = _HeapTrimmer()
+private_api.hide_from_dynamo(_HeapTrimmer.step_ended.__code__)
 
 
-def _idle_bytes() -> int | None:
+def _free_heap_bytes() -> int | None:
     level = HostMemory().read(with_heap=True)[0]
     return None if level.allocated is None or level.reserved is None else level.reserved - level.allocated
 
 
-def trim_malloc() -> int:
-    """Returns the bytes that went back to the system."""
-    before = _idle_bytes()
-    if before is None:
+def _trim_malloc() -> int:
+    """Gives malloc's free memory back to the system, and returns how many bytes that was."""
+    before_bytes = _free_heap_bytes()
+    if before_bytes is None:
         return 0
     ctypes.CDLL(None).malloc_trim(0)
-    return max(0, before - (_idle_bytes() or 0))
+    return max(0, before_bytes - (_free_heap_bytes() or 0))
 
 
 @functools.cache
@@ -121,4 +123,4 @@ def release_between_trials() -> None:
     with FaultBarrier("releasing memory between trials"):
         _announce_releases()
         release_caches()
-        trim_malloc()
+        _trim_malloc()

@@ -1,0 +1,85 @@
+"""Which trainers are protected. The patches are on the trainers' classes, and leave all other trainers alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from oomwise._base.errors import OomwiseError, say
+from oomwise._base.versions import Requirement, require_version
+from oomwise.cures.guard.protector import Protector
+
+_ATTRIBUTE = "_oomwise_protection"
+
+
+@dataclass
+class _ProcessState:
+    protects_everything: bool = False
+    has_said_what_is_unprotected: bool = False
+    running_trainers: int = 0
+
+    @property
+    def is_protecting(self) -> bool:
+        """Whether the cures that belong to no one trainer apply now."""
+        return self.protects_everything or self.running_trainers > 0
+
+
+process = _ProcessState()
+
+
+class ProtectionState:
+    """What one protected trainer keeps between steps.
+
+    It is pickled empty, and calls `install(trainer_module)` when loaded, so that a spawned rank patches its classes.
+    """
+
+    def __init__(self, install: Callable[[str], None] | None = None, trainer_module: str = "") -> None:
+        if install is not None:
+            install(trainer_module)
+        self._arguments = install, trainer_module
+        self.training, self.evaluation = Protector(), Protector()
+        self._said: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProtectionState, self._arguments
+
+    def attach_to(self, owner: object) -> None:
+        vars(owner).setdefault(_ATTRIBUTE, self)
+
+    def say_once(self, message: str) -> None:
+        process.has_said_what_is_unprotected = True
+        if message not in self._said:
+            self._said.add(message)
+            say(message)
+
+
+def protection_of(trainer: Any) -> ProtectionState | None:
+    """Returns the trainer's state if it is protected: by itself, through its model, or by `--protect`."""
+    attributes = vars(trainer)
+    if _ATTRIBUTE not in attributes and (process.protects_everything or hasattr(attributes.get("model"), _ATTRIBUTE)):
+        ProtectionState().attach_to(trainer)
+    found: ProtectionState | None = attributes.get(_ATTRIBUTE)
+    return found
+
+
+@contextlib.contextmanager
+def trainer_running(protection: ProtectionState | None) -> Iterator[None]:
+    """Makes `process.is_protecting` true within the block, if the trainer is protected."""
+    process.running_trainers += protection is not None
+    try:
+        yield
+    finally:
+        process.running_trainers -= protection is not None
+
+
+def require_protectable(module: ModuleType, oldest: tuple[int, int]) -> None:
+    """Raises OomwiseError if the module's library is older than `oldest`."""
+    try:
+        require_version(Requirement("protection", module.__name__.partition(".")[0], oldest))
+    except OomwiseError:
+        process.has_said_what_is_unprotected = True
+        raise
+
+
+Mark, in_force = ProtectionState, trainer_running  # MOVED

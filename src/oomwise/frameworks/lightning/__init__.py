@@ -1,0 +1,1 @@
+"""Lightning, under both of its names: `lightning.pytorch` and `pytorch_lightning`."""

@@ -1,0 +1,1 @@
+"""Hugging Face transformers, on whose `Trainer` those of TRL and sentence-transformers are built."""
