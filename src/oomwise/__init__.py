@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from oomwise.cures.guard.guard import Guard
     from oomwise.cures.shared_data.share import share
     from oomwise.cures.trials.isolated import isolated
-    from oomwise.cures.trials.verdict import TrialOutOfMemory
+    from oomwise.cures.trials.out_of_memory import TrialOutOfMemory
     from oomwise.diagnose.findings import Finding, Report
     from oomwise.frameworks.budget import BudgetSampler
     from oomwise.frameworks.protect import protect
@@ -41,7 +41,7 @@ _HOMES = {
     "Guard": "oomwise.cures.guard.guard",
     "OomwiseError": "oomwise._base.errors",
     "Report": "oomwise.diagnose.findings",
-    "TrialOutOfMemory": "oomwise.cures.trials.verdict",
+    "TrialOutOfMemory": "oomwise.cures.trials.out_of_memory",
     "explain": "oomwise.api",
     "isolated": "oomwise.cures.trials.isolated",
     "load_checkpoint": "oomwise.cures.checkpoints.load",

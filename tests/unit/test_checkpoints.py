@@ -18,7 +18,7 @@ from torch import nn
 from two_ranks import on_two_ranks
 
 import oomwise
-from oomwise.cures.checkpoints import stored
+from oomwise.cures.checkpoints import lazy_tensors
 
 
 def training(seed=0):
@@ -122,7 +122,7 @@ def test_it_reads_what_people_have(tmp_path, name):
 )
 def test_any_view_comes_back_whatever_the_chunk(tmp_path, monkeypatch, seed, dtype, is_zip):
     generator = random.Random(seed)
-    monkeypatch.setattr(stored, "_CHUNK_BYTES", generator.choice([8, 100, MIB]))
+    monkeypatch.setattr(lazy_tensors, "_CHUNK_BYTES", generator.choice([8, 100, MIB]))
     base = (torch.randn(5, 6, 7) * 50).to(dtype)
     cuts = tuple(slice(generator.randrange(6), None, generator.randint(1, 3)) for _ in range(3))
     view = base[cuts].permute(generator.sample(range(3), 3))[None].expand(2, -1, -1, -1).conj()
@@ -155,14 +155,14 @@ def wider(objects):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (wider, r"has blocks.0.3.bias as 8, and the model as 9"),
+        (wider, r"has blocks.0.3.bias as 8, but the model has it as 9"),
         (lambda objects: objects["model"].add_module("extra", nn.Linear(1, 1)), "lacks extra.weight, extra.bias"),
-        (lambda objects: objects["model"].blocks.pop(0), "has no place for blocks.0.0.weight"),
+        (lambda objects: objects["model"].blocks.pop(0), "has blocks.0.0.weight.*which the model does not"),
         (lambda objects: objects.update(optimizer=torch.optim.SGD(objects["model"].parameters())), "another kind"),
         (lambda objects: objects["optimizer"].param_groups[0]["params"].reverse(), "has exp_avg of 13 × 8"),
         (lambda objects: objects["optimizer"].param_groups[0]["params"].pop(), r"groups of \[5\] parameters"),
         (lambda objects: objects.update(critic_optimizer=objects["optimizer"]), "has no 'critic_optimizer'"),
-        (lambda objects: objects.update(step=0), "take it from the result"),
+        (lambda objects: objects.update(step=0), "take the entry from the returned dict"),
     ],
 )
 def test_a_mismatch_is_named_before_anything_changes(tmp_path, change, message):
@@ -181,7 +181,7 @@ def test_a_mismatch_is_named_before_anything_changes(tmp_path, change, message):
 def test_optimizer_state_that_nobody_takes_is_a_warning(tmp_path):
     oomwise.save_checkpoint(tmp_path / "file", **train(training(), range(1)))
 
-    with pytest.warns(UserWarning, match="nothing took the optimizer state.*pass optimizer="):
+    with pytest.warns(UserWarning, match="optimizer state in .* was not loaded.*pass optimizer="):
         rest = oomwise.load_checkpoint(tmp_path / "file", model=training()["model"])
 
     assert rest["optimizer"]["state"][0]["exp_avg"].any()
@@ -343,7 +343,7 @@ except OSError as error:
 
     done = project.call([*(with_small_disk("disk", "1m") if is_disk else []), sys.executable, script, 1])
 
-    assert "the last checkpoint is whole: make room, or save elsewhere {'step': 1} ['last.pt']" in done.stdout, (
+    assert "previous checkpoint is intact: free space, or save elsewhere {'step': 1} ['last.pt']" in done.stdout, (
         done.stderr
     )
 

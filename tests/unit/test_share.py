@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
 import oomwise
-from oomwise.cures.shared_data import datasets
+from oomwise.cures.shared_data import dataset_lists
 from oomwise.frameworks.protect import marks, workers
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -61,7 +61,7 @@ def test_writing_is_a_clear_error(write):
 def test_bad_records_are_named():
     with pytest.raises(oomwise.OomwiseError, match="record 1 cannot be shared"):
         oomwise.share([0, lambda: 0])
-    with pytest.raises(oomwise.OomwiseError, match="got a str"):
+    with pytest.raises(oomwise.OomwiseError, match="got one str"):
         oomwise.share("train.jsonl")
 
 
@@ -96,12 +96,12 @@ def test_spawned_workers_map_the_same_memory_with_a_tiny_dev_shm(project):
     ],
 )
 def test_only_records_that_copy_faithfully_are_shared_unasked(make, is_found, monkeypatch):
-    monkeypatch.setattr(datasets, "_SMALLEST_BYTES", 1)
+    monkeypatch.setattr(dataset_lists, "_SMALLEST_BYTES", 1)
     common = {"settings": {"epoch": 0}, "live": torch.zeros(2, 2).share_memory_()}
 
     loader = DataLoader([make(common) for _ in range(1000)])
 
-    assert bool(list(datasets.large_lists(loader))) == is_found
+    assert bool(list(dataset_lists.large_lists(loader))) == is_found
 
 
 class Counting(torch.utils.data.Dataset):
@@ -123,7 +123,7 @@ class Counting(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("changes", [None, "all", "one", "the list"])
 def test_protected_workers_read_what_they_would_have(changes, monkeypatch, capfd):
-    monkeypatch.setattr(datasets, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(dataset_lists, "_SMALLEST_BYTES", 0)
     monkeypatch.setattr(workers, "_said", set())
     oomwise.frameworks.protect._patch_torch()
 
@@ -140,5 +140,5 @@ def test_protected_workers_read_what_they_would_have(changes, monkeypatch, capfd
 
     (expected, _), (found, kind) = epochs(None), epochs(marks.Mark())
 
-    assert found == expected and kind == ("list" if changes == "all" else "StandIn")
+    assert found == expected and kind == ("list" if changes == "all" else "CopyOnWriteList")
     assert capfd.readouterr().err.count("did not share" if changes == "all" else "shared `Counting.records`") == 1

@@ -1,4 +1,4 @@
-"""`oomwise.save_checkpoint`"""
+"""`oomwise.save_checkpoint`: writes to a temporary file beside the target, and then renames it."""
 
 import contextlib
 import os
@@ -15,22 +15,21 @@ from typing import Any
 import torch
 
 from oomwise._base.errors import OomwiseError
-from oomwise.cures.checkpoints import sharded
-from oomwise.cures.checkpoints.options import read_options
+from oomwise.cures.checkpoints import read_options, sharded, state_of
 
-_PARTIAL = ".oomwise-partial"
+_PARTIAL_SUFFIX = ".oomwise-partial"
 _ABANDONED_AFTER_S = 3600
 
 
-class NotSaved(OomwiseError, OSError):
-    """Also an OSError, as a failed write is anywhere else."""
+class CheckpointNotSaved(OomwiseError, OSError):
+    """The write failed. This is an OSError too, as any other failed write is."""
 
 
 def save_checkpoint(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None, /, **objects: Any) -> None:
-    """Write each object's `state_dict()`, or the value itself, as a file that `torch.load` reads.
+    """Save each object's `state_dict()`, or the value itself, to a file that `torch.load` can read.
 
-    The last checkpoint stays whole until the new one is. Sharded state goes to a folder, and every rank must call this.
-    The option `sync`, true by default, waits for the disk, so that a power cut leaves one of them whole too.
+    The previous checkpoint stays intact until the new one is complete. The option `sync`, true by default, waits for
+    the disk, so that this holds after a power cut too. A sharded model goes to a folder, and every rank must call this.
     """
     sync = read_options(options, sync=True)["sync"]
     if not objects:
@@ -41,37 +40,35 @@ def save_checkpoint(path: str | os.PathLike[str], options: Mapping[str, Any] | N
         return
     if target.exists() and not target.is_file():
         raise OomwiseError(f"{path} is not a regular file: pass the name of the file to write")
-    content = {key: _state_of(value) for key, value in objects.items()}
+    content = _nested_state(objects)
     try:
         _write(target, content, sync)
     except (OSError, RuntimeError) as error:
-        # torch's writer raises an error of its own when it then fails to close the file.
+        # After a failed write, torch cannot close the file either, and raises a RuntimeError on top.
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        kept = "; the last checkpoint is whole" if target.exists() else ""
-        failure = NotSaved(f"cannot write {path} ({cause.strerror}){kept}: make room, or save elsewhere")
+        kept = "; the previous checkpoint is intact" if target.exists() else ""
+        failure = CheckpointNotSaved(f"cannot write {path} ({cause.strerror}){kept}: free space, or save elsewhere")
         failure.errno = cause.errno
         raise failure from cause
     find_unsafe = getattr(torch.serialization, "get_unsafe_globals_in_checkpoint", None)
     if unsafe := find_unsafe and find_unsafe(target):
-        warnings.warn(f"oomwise: {path} holds a {unsafe[0]}, so loading it needs weights_only=False", stacklevel=2)
+        warnings.warn(f"oomwise: {path} contains {unsafe[0]}, so it loads only with weights_only=False", stacklevel=2)
 
 
-def _state_of(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
+def _nested_state(value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_state_of, value))
+        return type(value)(map(_nested_state, value))
     if type(value) is dict:
-        return {key: _state_of(one) for key, one in value.items()}
-    return value.state_dict() if hasattr(value, "state_dict") else value
+        return {key: _nested_state(one) for key, one in value.items()}
+    return state_of(value)
 
 
 def _write(target: Path, content: dict[str, Any], sync: bool) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(target.parent)
-    partial = target.with_name(f".{_host()}-{os.getpid()}-{threading.get_ident()}{_PARTIAL}")
+    partial = target.with_name(f".{_host()}-{os.getpid()}-{threading.get_ident()}{_PARTIAL_SUFFIX}")
     try:
         with open(partial, "wb") as file:
             torch.save(content, file)
@@ -90,13 +87,10 @@ def _host() -> str:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """What a kill left halfway. On another machine, only its age tells."""
-    for path in folder.glob(f".*-*-*{_PARTIAL}"):
+    """Removes the temporary files of saves that were killed. For those of another machine, only their age can tell."""
+    for path in folder.glob(f".*-*-*{_PARTIAL_SUFFIX}"):
         host, pid = path.name[1:].split("-")[:2]
         with contextlib.suppress(OSError, ValueError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S or (host == _host() and _has_ended(int(pid))):
+            has_ended = host == _host() and os.path.isdir("/proc/self") and not os.path.exists(f"/proc/{int(pid)}")
+            if has_ended or time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
                 path.unlink()
-
-
-def _has_ended(pid: int) -> bool:
-    return os.path.isdir("/proc/self") and not os.path.exists(f"/proc/{pid}")

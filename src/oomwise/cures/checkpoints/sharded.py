@@ -1,4 +1,4 @@
-"""State that is spread over ranks goes through `torch.distributed.checkpoint`, in that library's own folder."""
+"""Saves and loads state that is sharded over ranks, as a folder of `torch.distributed.checkpoint` (DCP)."""
 
 import contextlib
 import importlib
@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from oomwise._base.errors import OomwiseError
-from oomwise.cures.checkpoints.optimizers import is_optimizer
+from oomwise.cures.checkpoints import state_of
+from oomwise.cures.checkpoints.optimizer_state import is_optimizer
 from oomwise.cures.guard import modes, refusals
 
 _METADATA = ".metadata"
@@ -22,19 +23,20 @@ def has_sharded_state(objects: dict[str, Any]) -> bool:
     return any(refusals.name_sharding(module) not in (None, "DeepSpeed") for one in models for module in one.modules())
 
 
-def _beside(folder: Path, role: str) -> Path:
+def _hidden_sibling(folder: Path, role: str) -> Path:
     return folder.with_name(f".{folder.name}.{role}")
 
 
 def find_folder(path: Path) -> Path | None:
-    """A folder cannot be replaced in one move, and a kill between the two leaves the last one under another name."""
-    folder = path if path.exists() else _beside(path.resolve(), "previous")
+    """Returns the DCP folder at `path`, if any. A kill between the two renames of a save leaves it as `previous`."""
+    folder = path if path.exists() else _hidden_sibling(path.resolve(), "previous")
     return folder if (folder / _METADATA).is_file() else None
 
 
-def _libraries() -> tuple[Any, Any]:
-    name = "torch.distributed.checkpoint"
-    return importlib.import_module(name), importlib.import_module(f"{name}.state_dict")
+def _dcp() -> Any:
+    """Imports DCP on first use, since that is slow."""
+    importlib.import_module("torch.distributed.checkpoint.state_dict")
+    return importlib.import_module("torch.distributed.checkpoint")
 
 
 def _model_of(optimizer: Any, objects: dict[str, Any]) -> torch.nn.Module:
@@ -42,39 +44,37 @@ def _model_of(optimizer: Any, objects: dict[str, Any]) -> torch.nn.Module:
     for one in objects.values():
         if isinstance(one, torch.nn.Module) and any(parameter is first for parameter in one.parameters()):
             return one
-    raise OomwiseError("a sharded optimizer's state is named after its model's weights: pass that model too")
+    raise OomwiseError("a sharded optimizer's state is keyed by the names of its model's weights: pass that model too")
 
 
-def _state_of(value: Any, objects: dict[str, Any]) -> Any:
-    states = _libraries()[1]
+def _sharded_state_of(value: Any, objects: dict[str, Any]) -> Any:
     if isinstance(value, torch.nn.Module):
-        return states.get_model_state_dict(value)
+        return _dcp().state_dict.get_model_state_dict(value)
     if is_optimizer(value):
-        return states.get_optimizer_state_dict(_model_of(value, objects), value)
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    return value.state_dict() if hasattr(value, "state_dict") else value
+        return _dcp().state_dict.get_optimizer_state_dict(_model_of(value, objects), value)
+    return state_of(value)
 
 
 @contextlib.contextmanager
-def _in_one_line(what: str) -> Iterator[None]:
+def _one_line_errors(template: str) -> Iterator[None]:
+    """Replaces DCP's report of every rank's traceback with the first rank's reason."""
     try:
         yield
-    except _libraries()[0].CheckpointException as error:
+    except _dcp().CheckpointException as error:
         reason = str(next(iter(error.failures.values()))[0]).partition("\n")[0]
-        raise OomwiseError(what.format(reason)) from error
+        raise OomwiseError(template.format(reason)) from error
 
 
 def save(folder: Path, objects: dict[str, Any]) -> None:
     if folder.exists() and not (folder / _METADATA).is_file() and (folder.is_file() or any(folder.iterdir())):
-        raise OomwiseError(f"{folder} holds something else than a sharded checkpoint: pass a new name")
-    partial, previous = _beside(folder, "partial"), _beside(folder, "previous")
-    state = {key: _state_of(value, objects) for key, value in objects.items()}
+        raise OomwiseError(f"{folder} exists and is not a sharded checkpoint: save under another name")
+    partial, previous = _hidden_sibling(folder, "partial"), _hidden_sibling(folder, "previous")
+    state = {key: _sharded_state_of(value, objects) for key, value in objects.items()}
     if dist.get_rank() == 0:
         shutil.rmtree(partial, ignore_errors=True)
     dist.barrier()
-    with _in_one_line("cannot write the checkpoint ({}); the last one is whole: make room, or save elsewhere"):
-        _libraries()[0].save(state, checkpoint_id=partial)
+    with _one_line_errors("cannot save ({}); the previous checkpoint is intact: free space, or save elsewhere"):
+        _dcp().save(state, checkpoint_id=partial)
     if dist.get_rank() == 0:
         if folder.exists():
             shutil.rmtree(previous, ignore_errors=True)
@@ -85,46 +85,45 @@ def save(folder: Path, objects: dict[str, Any]) -> None:
 
 
 def load(folder: Path, objects: dict[str, Any], strict: bool) -> tuple[dict[str, Any], list[str]]:
-    """Returns the other entries, and the keys of optimizer state that nobody took, which is left unread."""
-    library, states = _libraries()
-    metadata = library.FileSystemReader(folder).read_metadata()
+    """Loads the objects. Returns the other entries, and the keys of optimizer state that was left unread."""
+    dcp = _dcp()
+    metadata = dcp.FileSystemReader(folder).read_metadata()
     paths = metadata.planner_data or {name: (name,) for name in metadata.state_dict_metadata}
     keys = list(dict.fromkeys(path[0] for path in paths.values()))
     if missing := [key for key in objects if key not in keys]:
-        raise OomwiseError(f"{folder} has no '{missing[0]}': name each object by a key of these: {', '.join(keys)}")
-    left_over = [
-        key for key in keys if key not in objects and (key, "param_groups") in {one[:2] for one in paths.values()}
-    ]
+        raise OomwiseError(f"{folder} has no '{missing[0]}': pass objects under its keys, which are {', '.join(keys)}")
+    optimizers = {path[0] for path in paths.values() if path[1:2] == ("param_groups",)}
+    unused_optimizers = [key for key in keys if key in optimizers and key not in objects]
     in_place = {key: one for key, one in objects.items() if isinstance(one, torch.nn.Module) or is_optimizer(one)}
-    state = {key: _state_of(value, objects) for key, value in in_place.items()}
-    others = [name for name, path in paths.items() if path[0] not in (*in_place, *left_over)]
+    state = {key: _sharded_state_of(value, objects) for key, value in in_place.items()}
+    others = [name for name, path in paths.items() if path[0] not in (*in_place, *unused_optimizers)]
     state |= {name: _placeholder(metadata.state_dict_metadata[name]) for name in others}
-    with _in_one_line("the checkpoint does not fit ({}): build the model and optimizer as they were when it was saved"):
-        library.load(state, checkpoint_id=folder, planner=library.DefaultLoadPlanner(allow_partial_load=not strict))
-    rest = _nested({paths[name]: state[name] for name in others})
+    with _one_line_errors("the checkpoint does not match ({}): build the model and optimizer as they were saved"):
+        dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=not strict))
+    rest = _unflatten({paths[name]: state[name] for name in others})
     for key, target in objects.items():
         if isinstance(target, torch.nn.Module):
-            states.set_model_state_dict(target, state[key])
+            dcp.state_dict.set_model_state_dict(target, state[key])
         elif key in in_place:
-            states.set_optimizer_state_dict(_model_of(target, objects), target, state[key])
+            dcp.state_dict.set_optimizer_state_dict(_model_of(target, objects), target, state[key])
         elif isinstance(target, torch.Tensor):
             target.detach().copy_(rest.pop(key))
         else:
             (target.set_state if isinstance(target, torch.Generator) else target.load_state_dict)(rest.pop(key))
-    return rest, left_over
+    return rest, unused_optimizers
 
 
 def _placeholder(entry: Any) -> Any:
     return torch.empty(entry.size, dtype=entry.properties.dtype) if hasattr(entry, "properties") else None
 
 
-def _nested(values: dict[tuple[Any, ...], Any]) -> Any:
-    """The library turns a dict's keys into strings, so whole numbers are the indices of a list."""
+def _unflatten(values: dict[tuple[Any, ...], Any]) -> Any:
+    """Rebuilds nested dicts and lists from paths. DCP makes every dict key a string, so an int is a list's index."""
     if () in values:
         return values[()]
     groups: dict[Any, dict[tuple[Any, ...], Any]] = {}
     for path, value in values.items():
         groups.setdefault(path[0], {})[path[1:]] = value
     if groups and all(isinstance(key, int) for key in groups):
-        return [_nested(groups[index]) for index in sorted(groups)]
-    return {key: _nested(group) for key, group in groups.items()}
+        return [_unflatten(groups[index]) for index in sorted(groups)]
+    return {key: _unflatten(group) for key, group in groups.items()}

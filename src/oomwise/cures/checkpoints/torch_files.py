@@ -16,9 +16,9 @@ import torch
 
 from oomwise._base.errors import OomwiseError
 from oomwise._torch import private_api
-from oomwise.cures.checkpoints.stored import Store, damaged, read_into
+from oomwise.cures.checkpoints.lazy_tensors import LazyTensors, damaged, read_into
 
-# These check or convert their data as they are rebuilt.
+# These kinds of tensor check or convert their data as they are unpickled, so they cannot be meta tensors.
 _NEEDS_DATA = re.compile(rb"_rebuild_(sparse|qtensor|nested|device_tensor|wrapper_subclass)")
 _ZIP_HEADER = struct.Struct("<26xHH")
 _LEGACY_PICKLES = 5
@@ -26,45 +26,43 @@ _LEGACY_COUNT_BYTES = 8
 
 
 class _CannotStream(Exception):
-    pass
+    """The file has to be read whole. The message says why."""
 
 
 class TorchFile:
-    def __init__(self, store: Store, file: io.FileIO, weights_only: bool) -> None:
-        self._store, self._file, self._weights_only = store, file, weights_only
+    def __init__(self, tensors: LazyTensors, file: io.FileIO, weights_only: bool) -> None:
+        self._tensors, self._file, self._weights_only = tensors, file, weights_only
         self._pickle = b""
         self._offsets: dict[str, int] = {}
-        self._is_streamed = True
 
-    def outline(self) -> Any:
-        """The file's content, with its tensors unread."""
+    def read_structure(self) -> Any:
+        """Returns the file's content, with a meta tensor for each tensor unless the file has to be read whole."""
         try:
             try:
-                return self._outline()
+                return self._read_lazily()
             except _CannotStream as reason:
-                self._is_streamed, self._pickle = False, b""
+                self._pickle = b""
                 self._file.seek(0)
                 content = torch.load(self._file, map_location="cpu", weights_only=self._weights_only)
-                warnings.warn(f"oomwise: {self._file.name} was read whole, since {reason}", stacklevel=5)
+                warnings.warn(f"oomwise: {self._file.name} was read whole, because {reason}", stacklevel=5)
                 return content
         except (OomwiseError, MemoryError, Warning):
             raise
         except Exception as error:
             if unsafe := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
                 raise OomwiseError(
-                    f"{self._file.name} holds a {unsafe[1]}, and loading that can run code: "
-                    "if you trust the file, pass the options {'weights_only': False}"
+                    f"{self._file.name} contains {unsafe[1]}, and unpickling that can run code: "
+                    "if you trust the file, pass {'weights_only': False} after the path"
                 ) from error
-            raise damaged(
-                self._file.name, f"{type(error).__name__}: {str(error).partition(chr(10))[0][:80]}"
-            ) from error
+            first_line = str(error).partition("\n")[0]
+            raise damaged(self._file.name, f"{type(error).__name__}: {first_line[:80]}") from error
 
-    def with_tensors_in_use(self) -> Any:
-        """The content again, in which each tensor that is still referred to is real. None if there is none.
+    def read_tensors_in_use(self) -> Any:
+        """Unpickles the content again, with real data in the tensors that are still referred to. None if none is.
 
-        That keeps ties between them, and reaches those inside any object.
+        Unlike reading them one by one, this keeps their shared storages, and reaches tensors inside any object.
         """
-        needed = self._store.offsets_in_use(self._file) if self._is_streamed else None
+        needed = self._tensors.offsets_in_use(self._file)
         if not needed:
             return None
 
@@ -78,7 +76,7 @@ class TorchFile:
 
         return self._unpickle(storage_for)[0]
 
-    def _outline(self) -> Any:
+    def _read_lazily(self) -> Any:
         self._file.seek(0)
         legacy_keys, start = (None, 0) if self._file.read(4) == b"PK\x03\x04" else self._index_legacy()
         if legacy_keys is None:
@@ -93,7 +91,7 @@ class TorchFile:
             self._offsets[key] = start + _LEGACY_COUNT_BYTES
             start = self._offsets[key] + storages[key].nbytes()
         for key, storage in storages.items():
-            self._store.note(storage, self._file, self._offsets[key])
+            self._tensors.register(storage, self._file, self._offsets[key])
         return content
 
     def _index_zip(self) -> None:
@@ -112,7 +110,10 @@ class TorchFile:
                 self._offsets[name.removeprefix("data/")] = start
 
     def _index_legacy(self) -> tuple[list[str], int]:
-        """Five pickles, of which the fourth is the content and the fifth its storages' keys. Then those storages."""
+        """Returns the storages' keys and the offset of their data.
+
+        The file starts with five pickles: the fourth is the content, and the fifth lists the keys.
+        """
         ends = [0]
         with open(self._file.fileno(), "rb", closefd=False) as buffered:
             buffered.seek(0)
@@ -129,17 +130,15 @@ class TorchFile:
         def load_storage(identity: Any) -> Any:
             _, kind, key, _, elements, *view = identity
             if any(view):
-                raise _CannotStream("it is from a version of torch that saved views of storages")
+                raise _CannotStream("an old version of torch saved it with views of storages")
             dtype = private_api.dtype_of_storage_type(kind)
             if key not in storages:
                 storages[key] = storage_for(key, elements * dtype.itemsize)
             return private_api.typed_storage(storages[key], dtype)
 
         base: Any = private_api.weights_only_unpickler() if self._weights_only else pickle.Unpickler
-        unpickler = _with_storages(base)(io.BytesIO(self._pickle), encoding="utf-8")
+        # Set on the instance, since a class is freed only by the garbage collector and would keep the storages alive.
+        subclass = type("Unpickler", (base,), {"persistent_load": lambda self, identity: self.load_storage(identity)})
+        unpickler = subclass(io.BytesIO(self._pickle), encoding="utf-8")
         unpickler.load_storage = load_storage
         return unpickler.load(), storages
-
-
-def _with_storages(base: type) -> Any:
-    return type("Unpickler", (base,), {"persistent_load": lambda self, identity: self.load_storage(identity)})

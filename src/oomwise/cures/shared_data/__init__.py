@@ -1,1 +1,1 @@
-"""Records in one buffer, which workers read without copying."""
+"""Packs records into one buffer, which DataLoader workers read without copying it."""

@@ -1,1 +1,1 @@
-"""Calls that each run in a process of their own."""
+"""Runs each trial of a search in a process of its own, so that what it leaks ends with it."""

@@ -1,14 +1,18 @@
-"""Forks safely, where that can be done."""
+"""Tells whether a fork is safe, prepares the parent for one, and repairs in the child what it breaks."""
 
 import contextlib
 import ctypes
+import gc
+import importlib
+import io
 import multiprocessing
 import os
 import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -16,49 +20,36 @@ _DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/ac
 _OPENMP = re.compile(r"/\S*/lib[gi]?omp[^/\s]*\.so\S*$", re.MULTILINE)
 _OMP_PAUSE = "omp_pause_resource_all"
 _PR_SET_PDEATHSIG, _OMP_PAUSE_SOFT = 1, 1
+_FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+# Libraries that are slow to import, and whose import does not start a GPU's driver.
+_SLOW = {"torch", "transformers", "datasets", "optuna", "lightning", "pytorch_lightning", "numpy", "sklearn"}
+_tried_imports: set[str] = set()
 
 
-def can_use_devices_after_fork(opens_nvml: bool = False) -> bool:
-    """Even `torch.cuda.is_available()` starts the driver, and a child that was forked after that cannot use it.
+def can_use_devices_after_fork(allow_nvml: bool = False) -> bool:
+    """Whether no GPU driver has started here. Even `torch.cuda.is_available()` starts it, which spoils later forks.
 
-    NVML is harmless, but opens the same device files as the driver does, all but one.
+    NVML is harmless, but it opens all but one of the device files that the driver does.
     """
     if sys.platform != "linux":
         return False
-    torch, readers = sys.modules.get("torch"), sys.modules.get("oomwise.probe.accelerators")
-    if readers and readers.simulated.device is not None:
+    torch, accelerators = sys.modules.get("torch"), sys.modules.get("oomwise.probe.accelerators")
+    if accelerators and accelerators.simulated.device is not None:
         return True
     if torch and torch.cuda.is_initialized():
         return False
     for descriptor in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
-            if os.readlink(descriptor).startswith(_DRIVER_FILES if opens_nvml else (*_DRIVER_FILES, "/dev/nvidia")):
+            if os.readlink(descriptor).startswith(_DRIVER_FILES if allow_nvml else (*_DRIVER_FILES, "/dev/nvidia")):
                 return False
     return True
 
 
-def fork(task: Callable[[], object]) -> BaseProcess:
-    """The child ends when the task does, or when the calling thread does."""
-    _stop_openmp_threads()
-    process = multiprocessing.get_context("fork").Process(target=_run, args=(task, os.getpid()))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
-        process.start()
-    return process
-
-
 def would_hang_after_fork() -> bool:
-    """Older wheels of torch bring a GNU OpenMP that cannot stop its threads."""
+    """Whether torch uses several threads of a GNU OpenMP that cannot stop them, as in its older wheels."""
     torch = sys.modules.get("torch")
     runtimes = (runtime for path, runtime in _openmp_runtimes().items() if "/torch/lib/libgomp" in path)
     return bool(torch and torch.get_num_threads() > 1) and not all(hasattr(one, _OMP_PAUSE) for one in runtimes)
-
-
-def _stop_openmp_threads() -> None:
-    """A child would wait for ever for the threads of a pool that it has only the memory of. They restart on demand."""
-    for runtime in _openmp_runtimes().values():
-        if hasattr(runtime, _OMP_PAUSE):
-            getattr(runtime, _OMP_PAUSE)(_OMP_PAUSE_SOFT)
 
 
 def _openmp_runtimes() -> dict[str, ctypes.CDLL]:
@@ -70,22 +61,83 @@ def _openmp_runtimes() -> dict[str, ctypes.CDLL]:
     return runtimes
 
 
-def _run(task: Callable[[], object], parent_pid: int) -> None:
-    code = 1
+def slow_modules() -> list[str]:
+    """Returns the imported modules that are worth preloading."""
+    return [name for name in list(sys.modules) if name.partition(".")[0] in _SLOW]
+
+
+def preload(names: Iterable[str] = ()) -> None:
+    """Imports these modules and the probe once, before forking, so that each trial need not import them again."""
+    new = [name for name in names if name not in _tried_imports and name not in sys.modules]
+    _tried_imports.update(new)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in new:
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+    if "torch" in sys.modules:
+        from oomwise.probe import hooks  # noqa: F401
+
+
+def fork(task: Callable[[], object]) -> BaseProcess:
+    """Runs the task in a forked child, which is killed if the calling thread ends first."""
+    # The child would wait forever for OpenMP threads that it does not have. Once stopped, they restart on demand.
+    for runtime in _openmp_runtimes().values():
+        if hasattr(runtime, _OMP_PAUSE):
+            getattr(runtime, _OMP_PAUSE)(_OMP_PAUSE_SOFT)
+    process = multiprocessing.get_context("fork").Process(target=_run_child, args=(task, os.getpid()))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+        process.start()
+    return process
+
+
+def _run_child(task: Callable[[], object], parent_pid: int) -> None:
+    exit_code = 1
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == parent_pid:
             task()
-            code = 0
+            exit_code = 0
     finally:
-        leave(code)
+        exit_child(exit_code)
 
 
-def leave(code: int) -> None:
-    """Without the parent's exit handlers, and without waiting for threads that exist only there."""
+def exit_child(exit_code: int) -> None:
+    """Exits without running the parent's exit handlers, or waiting for threads that exist only there."""
     try:
         for child in multiprocessing.active_children():
             child.terminate()
     finally:
-        os._exit(code)
+        os._exit(exit_code)
+
+
+leave = exit_child  # MOVED
+
+
+class InheritedResources:
+    """The parent's open files and thread pools, which a forked child cannot use as they are."""
+
+    def __init__(self) -> None:
+        wanted = (*_FILE_TYPES, ThreadPoolExecutor)
+        found = [one for one in gc.get_objects() if type(one) in wanted]
+        self._files = [one for one in found if type(one) in _FILE_TYPES]
+        self._pools = [one for one in found if type(one) is ThreadPoolExecutor]
+
+    def flush_files(self) -> None:
+        """Call before a fork, or every child writes the same buffer, and as a child ends, or its own is lost."""
+        for file in self._files:
+            with contextlib.suppress(OSError, ValueError):
+                if file.writable():
+                    file.flush()
+
+    def reset_pools(self) -> None:
+        """Makes each pool start new workers. A child has its bookkeeping without its threads, and would hang."""
+        for pool in self._pools:
+            new = vars(ThreadPoolExecutor())
+            names = ("_threads", "_work_queue", "_idle_semaphore", "_shutdown_lock")
+            vars(pool).update({name: new[name] for name in names if name in new})
+        for name in ("joblib.externals.loky.reusable_executor", "loky.reusable_executor"):
+            if module := sys.modules.get(name):
+                vars(module)["_parents_executor"], vars(module)["_executor"] = vars(module).get("_executor"), None

@@ -1,4 +1,4 @@
-"""`oomwise.isolated`"""
+"""`oomwise.isolated`, and the parent's side of each call: it starts the process, serves it, and takes the outcome."""
 
 import contextlib
 import functools
@@ -17,122 +17,124 @@ import psutil
 
 from oomwise._base.errors import OomwiseError
 from oomwise._torch import random_state
-from oomwise.cures.trials import forking, inheritance, libraries, messages, template
-from oomwise.cures.trials.child import Child
-from oomwise.cures.trials.remote import Residents
-from oomwise.cures.trials.verdict import Witness
+from oomwise.cures.trials import fork_server, forking, serialization
+from oomwise.cures.trials.child import TrialChild
+from oomwise.cures.trials.optuna_proxy import ProxyServer
+from oomwise.cures.trials.out_of_memory import TrialMonitor
 from oomwise.supervise.cgroups import find_cgroup
 from oomwise.supervise.killers import Killers
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _POLL_S = 0.05
-# Another thread's child must not inherit this one's end of the pipe.
-_starting = threading.Lock()
+# Held while forking, so that another thread's child does not inherit this child's end of the pipe.
+_fork_lock = threading.Lock()
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception from a trial's process. Its text is the traceback there."""
 
 
 def isolated(function: Callable[P, R], *, fresh: bool | None = None) -> Callable[P, R]:
     """Run each call of `function` in a process of its own, so that whatever it leaks ends with it.
 
     Results, exceptions, output and the global random state come back, and Optuna's trials work as before. Other side
-    effects, such as appending to a list, do not. A call that runs out of memory raises `TrialOutOfMemory`.
+    effects, such as appending to a list, are lost. A call that runs out of memory raises `TrialOutOfMemory`.
 
-    The process is a fork of this one, or with `fresh` a new interpreter that gets the function pickled. By default it
-    is fresh where a fork could not use the GPU.
+    The process is a fork of this one. With `fresh=True` it comes from a new interpreter, and the function is pickled.
+    That is also the default where a forked process could not use the GPU.
     """
     if not callable(function):
-        raise OomwiseError(f"isolated() got a {type(function).__name__}: pass the function, without calling it")
+        raise OomwiseError(f"isolated() needs a function, not {type(function).__name__}: pass it without calling it")
     if os.name != "posix":
         raise OomwiseError("isolated() needs Linux or macOS: on Windows, run it under WSL")
 
     @functools.wraps(function)
     def call_in_a_process(*args: P.args, **kwargs: P.kwargs) -> R:
-        # multiprocessing does not let a pool's worker fork.
+        # multiprocessing does not let a daemon, such as a pool's worker, fork.
         cannot_fork = current_process().daemon or forking.would_hang_after_fork()
         is_fresh = cannot_fork or (not forking.can_use_devices_after_fork() if fresh is None else fresh)
         with tempfile.TemporaryDirectory(prefix="oomwise-trial-") as folder:
-            result: R = _Trial(functools.partial(function, *args, **kwargs), folder).run(is_fresh)
+            result: R = _IsolatedCall(functools.partial(function, *args, **kwargs), folder).run(is_fresh)
             return result
 
     return call_in_a_process
 
 
-class _Trial:
+class _IsolatedCall:
     def __init__(self, call: "functools.partial[Any]", folder: str) -> None:
         self._call, self._folder = call, folder
-        self._residents, self._witness = Residents(), Witness(folder)
-        self._captured = [
-            name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")
-        ]
+        self._proxies, self._monitor = ProxyServer(), TrialMonitor(folder)
+        self._captured = [one for one in ("stdout", "stderr") if getattr(sys, one) is not getattr(sys, f"__{one}__")]
 
     def run(self, is_fresh: bool) -> Any:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         with Killers(find_cgroup()) as killers:
-            ours, process = self._start_fresh() if is_fresh else self._start_forked()
+            connection, process = self._start_fresh() if is_fresh else self._start_forked()
             try:
-                ending = self._follow(ours, process)
+                outcome = self._serve(connection, process)
             except BaseException:
                 _kill_tree(process.pid)
                 raise
             finally:
                 process.join()
-                ours.close()
+                connection.close()
                 pid, exit_code = process.pid, process.exitcode
                 process.close()
-            if ending is None:
-                raise self._explain_silence(exit_code, pid, killers)
-        kind, value, traceback_text, state, modules = ending
+            if outcome is None:
+                raise self._explain_exit(exit_code, pid, killers)
+        kind, value, traceback_text, state, new_modules = outcome
         if is_fresh:
-            libraries.used_by_trials.update(dict.fromkeys(modules))
-        else:  # not a library that the parent has left alone: the trial may set its options first
-            libraries.preload([name for name in modules if name.partition(".")[0] in sys.modules])
+            fork_server.trial_modules.update(dict.fromkeys(new_modules))
+        else:  # only parts of libraries that the parent has imported: a trial may set another's options first
+            forking.preload([name for name in new_modules if name.partition(".")[0] in sys.modules])
         random_state.restore(state, is_new_process=False)
         if kind == "result":
             return value
-        error = messages.rebuilt(value, traceback_text)
+        value.__cause__ = RemoteTraceback(f"\n{traceback_text.rstrip()}")
         if kind == "oom":
-            raise self._witness.out_of_memory(str(error).partition("\n")[0]) from error
-        raise error
+            raise self._monitor.explain_oom(value) from value
+        raise value
 
     def _start_forked(self) -> tuple[Connection, Any]:
-        libraries.preload([])
-        self._residents.find_all([*self._call.args, *self._call.keywords.values()])
-        state, belongings = random_state.read(), inheritance.Belongings()
-        belongings.flush()
+        forking.preload()
+        self._proxies.register_all([*self._call.args, *self._call.keywords.values()])
+        state, resources = random_state.read(), forking.InheritedResources()
+        resources.flush_files()
 
         def run_child() -> None:
-            _starting.release()
+            _fork_lock.release()
             ours.close()
-            child = Child(theirs, self._folder, self._captured)
-            child.visitors.adopt(self._residents)
-            random_state.restore(state, is_new_process=False)  # Python reseeds its own in a fork
-            belongings.restart_pools()
+            child = TrialChild(theirs, self._folder, self._captured)
+            child.proxies.convert_inherited(self._proxies)
+            random_state.restore(state, is_new_process=False)  # Python reseeds `random` in a forked child
+            resources.reset_pools()
             child.run(lambda: self._call)
-            belongings.flush()
+            resources.flush_files()
 
-        with _starting:
+        with _fork_lock:
             ours, theirs = Pipe()
             with theirs:
                 return ours, forking.fork(run_child)
 
     def _start_fresh(self) -> tuple[Connection, Any]:
         try:
-            call = messages.dumps(self._call, self._residents.number_of, going_home=False)
+            call = serialization.dumps(self._call, self._proxies.proxy_id)
         except Exception as error:
             raise OomwiseError(
-                f"the function cannot be sent to a fresh process ({error}): make that object inside the function"
+                f"the function cannot be pickled for a new process ({error}): create that object inside the function"
             ) from error
-        (ours, theirs), process = Pipe(), template.Template.take()
+        (ours, theirs), server = Pipe(), fork_server.ForkServer.acquire()
         with theirs:
-            process.start(template.order_for(self._folder, self._captured, call), theirs)
-        return ours, process
+            server.start(fork_server.TrialRequest(call, self._folder, self._captured), theirs)
+        return ours, server
 
-    def _follow(self, connection: Connection, process: Any) -> tuple[Any, ...] | None:
-        """Serves the trial until its last message. None if it ended without one."""
+    def _serve(self, connection: Connection, process: Any) -> tuple[Any, ...] | None:
+        """Handles the child's messages, and returns its last one. Returns None if it ended without sending that."""
         while True:
-            self._witness.look_at(process.pid)
-            # Its workers hold the pipe open, so its end must be asked for.
+            self._monitor.sample(process.pid)
+            # Its DataLoader workers may hold the pipe open, so its death does not always show as the pipe's end.
             if not connection.poll(_POLL_S):
                 if process.is_alive() or connection.poll():
                     continue
@@ -141,30 +143,30 @@ class _Trial:
                 data = connection.recv_bytes()
             except (EOFError, OSError):
                 return None
-            kind, *content = message = messages.loads(data, self._residents.object_of)
+            kind, *content = serialization.loads(data, self._proxies.resolve)
             if kind == "output":
                 getattr(sys, content[0]).write(content[1])
             elif kind == "log":
                 logging.root.handle(logging.makeLogRecord(content[0]))
-            elif kind == "ask":
+            elif kind == "request":
                 with contextlib.suppress(ConnectionError):
-                    connection.send_bytes(self._answer(*content))
+                    connection.send_bytes(self._reply(*content))
             else:
-                return tuple(message)
+                return kind, *content
 
-    def _answer(self, *question: Any) -> bytes:
+    def _reply(self, *request: Any) -> bytes:
         try:
-            return messages.dumps(self._residents.answer(*question), self._residents.number_of, going_home=False)
+            return serialization.dumps(self._proxies.reply(*request), self._proxies.proxy_id)
         except Exception as error:
-            return messages.dumps(("error", error), self._residents.number_of, going_home=False)
+            return serialization.dumps(("error", error), self._proxies.proxy_id)
 
-    def _explain_silence(self, exit_code: int, pid: int, killers: Killers) -> Exception:
+    def _explain_exit(self, exit_code: int, pid: int, killers: Killers) -> Exception:
         if exit_code >= 0:
             return OomwiseError(f"the trial's process exited with code {exit_code} and no result: see its output")
         name = signal.Signals(-exit_code).name
         if name in ("SIGKILL", "SIGTERM"):  # earlyoom sends SIGTERM first
-            return self._witness.killed(name, killers.identify(name, [pid], None))
-        return OomwiseError(f"the trial's process crashed with {name}: call the function directly to debug it")
+            return self._monitor.explain_kill(name, killers.identify(name, [pid], None))
+        return OomwiseError(f"the trial's process crashed with {name}: to debug it, run without isolated()")
 
 
 def _kill_tree(pid: int) -> None:
