@@ -127,7 +127,7 @@ def test_each_ending_is_named(fresh, work, error, message):
     ],
 )
 def test_a_kill_is_blamed_on_memory_no_more_surely_than_the_system_does(monkeypatch, killer, message, confidences):
-    monkeypatch.setattr("oomwise.supervise.killers.Killers.identify", lambda *_: killer)
+    monkeypatch.setattr("oomwise.supervise.kill_reasons.KillDetector.identify", lambda *_: killer)
 
     with pytest.raises(oomwise.TrialOutOfMemory, match=message) as raised:
         oomwise.isolated(lambda: os.kill(os.getpid(), signal.SIGKILL))()

@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader, Subset
 
 import oomwise
 from oomwise.cures.shared_data import dataset_lists
-from oomwise.frameworks.protect import marks, workers
+from oomwise.frameworks import protect
+from oomwise.frameworks.common import dataloader_workers
+from oomwise.frameworks.common.protection_state import ProtectionState, trainer_running
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
 RECORDS = st.recursive(
@@ -124,21 +126,21 @@ class Counting(torch.utils.data.Dataset):
 @pytest.mark.parametrize("changes", [None, "all", "one", "the list"])
 def test_protected_workers_read_what_they_would_have(changes, monkeypatch, capfd):
     monkeypatch.setattr(dataset_lists, "_SMALLEST_BYTES", 0)
-    monkeypatch.setattr(workers, "_said", set())
-    oomwise.frameworks.protect._patch_torch()
+    monkeypatch.setattr(dataloader_workers, "_said", set())
+    protect._patch_torch()
 
-    def epochs(mark):
+    def epochs(protection):
         data = Counting(changes)
         loader, found = DataLoader(Subset(data, range(2000)), 2, sampler=[7, 1, 7, 2, 7, 7], num_workers=1), []
         for _ in range(2):
-            with marks.in_force(mark):
+            with trainer_running(protection):
                 batches = list(loader)
             found += [(reads.tolist(), indices.tolist()) for reads, indices, _ in batches]
             data.records[1]["index"] = 99
         assert type(data.records) is list
         return found, batches[0][2][0]
 
-    (expected, _), (found, kind) = epochs(None), epochs(marks.Mark())
+    (expected, _), (found, kind) = epochs(None), epochs(ProtectionState())
 
     assert found == expected and kind == ("list" if changes == "all" else "CopyOnWriteList")
     assert capfd.readouterr().err.count("did not share" if changes == "all" else "shared `Counting.records`") == 1

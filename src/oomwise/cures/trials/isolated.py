@@ -22,7 +22,7 @@ from oomwise.cures.trials.child import TrialChild
 from oomwise.cures.trials.optuna_proxy import ProxyServer
 from oomwise.cures.trials.out_of_memory import TrialMonitor
 from oomwise.supervise.cgroups import find_cgroup
-from oomwise.supervise.killers import Killers
+from oomwise.supervise.kill_reasons import KillDetector
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -70,7 +70,7 @@ class _IsolatedCall:
     def run(self, is_fresh: bool) -> Any:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
-        with Killers(find_cgroup()) as killers:
+        with KillDetector(find_cgroup()) as kills:
             connection, process = self._start_fresh() if is_fresh else self._start_forked()
             try:
                 outcome = self._serve(connection, process)
@@ -83,7 +83,7 @@ class _IsolatedCall:
                 pid, exit_code = process.pid, process.exitcode
                 process.close()
             if outcome is None:
-                raise self._explain_exit(exit_code, pid, killers)
+                raise self._explain_exit(exit_code, pid, kills)
         kind, value, traceback_text, state, new_modules = outcome
         if is_fresh:
             fork_server.trial_modules.update(dict.fromkeys(new_modules))
@@ -160,12 +160,12 @@ class _IsolatedCall:
         except Exception as error:
             return serialization.dumps(("error", error), self._proxies.proxy_id)
 
-    def _explain_exit(self, exit_code: int, pid: int, killers: Killers) -> Exception:
+    def _explain_exit(self, exit_code: int, pid: int, kills: KillDetector) -> Exception:
         if exit_code >= 0:
             return OomwiseError(f"the trial's process exited with code {exit_code} and no result: see its output")
         name = signal.Signals(-exit_code).name
         if name in ("SIGKILL", "SIGTERM"):  # earlyoom sends SIGTERM first
-            return self._monitor.explain_kill(name, killers.identify(name, [pid], None))
+            return self._monitor.explain_kill(name, kills.identify(name, [pid], None))
         return OomwiseError(f"the trial's process crashed with {name}: to debug it, run without isolated()")
 
 
