@@ -68,6 +68,8 @@ FORMS = {
     "bzip2": lambda log: bz2.compress(log.encode()),
     "xz": lambda log: lzma.compress(log.encode()),
     "notebook": notebook,
+    "truncated notebook": lambda log: notebook(log)[:-30],
+    "fenced notebook": lambda log: f"```json\n{notebook(log)}\n```",
 }
 PREFIXES = [
     "> ",

@@ -23,8 +23,8 @@ def _read_blocks(source: Source) -> Iterator[bytes]:
     start = list(itertools.islice(blocks, 1))
     if notebooks.may_be_notebook("".join(decode_text(start))):
         start += itertools.islice(blocks, notebooks.LARGEST_BYTES // BLOCK_BYTES)
-        output = notebooks.notebook_output("".join(decode_text(start)))
-        if output is not None:
+        is_complete = sum(map(len, start)) <= notebooks.LARGEST_BYTES
+        if is_complete and (output := notebooks.notebook_output("".join(decode_text(start)))) is not None:
             if not output.strip():
                 raise OomwiseError(f"{source.name} is a notebook with no output: save it while it shows the error")
             return iter(functools.partial(io.BytesIO(output.encode(errors="replace")).read, BLOCK_BYTES), b"")
@@ -33,7 +33,10 @@ def _read_blocks(source: Source) -> Iterator[bytes]:
 
 def read_log(source: Source) -> ParsedLog:
     excerpts = skim(_read_blocks(source))
-    log = SearchableLog([line for text in decode_text(excerpts) for line in clean_lines(text)])
+    lines = [line for text in decode_text(excerpts) for line in clean_lines(text)]
+    has_all_lines = len(excerpts) == 1
+    del excerpts  # several MiB, which need not be held beside the searchable copies
+    log = SearchableLog(lines)
     errors, has_all_errors = find_errors(log)
     if source.is_cut and not any(error.sign.where for error in errors):
         raise source.cut_error()
@@ -50,6 +53,6 @@ def read_log(source: Source) -> ParsedLog:
         setup=job_context.read_setup(log),
         last_exception=exceptions[-1][1] if exceptions else None,
         mentions_oom=mentions_oom(log.squeezed.text, log.lowered.text),
-        is_whole=len(excerpts) == 1 and has_all_errors,
+        is_whole=has_all_lines and has_all_errors,
         is_cut=source.is_cut,
     )

@@ -8,20 +8,22 @@ from oomwise._base.sizes import MIB
 
 LARGEST_BYTES = 24 * MIB
 
-_START = re.compile(r'\W*\{\s*"(?:cells|nbformat|nbformat_minor|metadata)"\s*:')
+_START = re.compile(r'\A\W*\{\s*"(?:nbformat|nbformat_minor|metadata)"\s*:|\{\s*"cells"\s*:')
+_CELL_SOURCE = re.compile(r'"source":\s*\[(?:\s*"[^"\\]*(?:\\.[^"\\]*)*",?)*\s*\]')
 
 
 def may_be_notebook(head: str) -> bool:
-    return _START.match(head[:200]) is not None
+    return _START.search(head[:200]) is not None
 
 
 def notebook_output(text: str) -> str | None:
-    """Returns the output of all cells, or None if `text` is not a complete notebook."""
+    """Returns the output of all cells, or None if `text` is not a notebook."""
     try:
         cells = json.loads(text)["cells"]
         return "".join(part for cell in cells for output in cell.get("outputs", ()) for part in _parts(output))
     except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-        return None
+        # A truncated or hand-edited notebook is not valid JSON, but still reads as a log once its source is gone.
+        return _CELL_SOURCE.sub("", text) if '"cell_type"' in text else None
 
 
 def _parts(output: dict[str, object]) -> Iterator[str]:
