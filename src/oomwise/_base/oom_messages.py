@@ -32,16 +32,20 @@ class MessageKind(enum.Enum):
 class KnownMessage(NamedTuple):
     """One row of the table.
 
-    `where` is the memory that ran out, or None if the message is not an OOM. `anchor` is a word that every match
-    contains, which is faster to find than `pattern`. `says` is the sentence shown to the user.
+    `where` is the memory that ran out, or None if the message is not an OOM. `says` is the sentence shown to the user.
+    `anchor` is text that every match contains, and is faster to find than `regex`. With no `regex`, it is the pattern.
     """
 
     name: str
     kind: MessageKind
     where: str | None
     anchor: str
-    pattern: str
     says: str
+    regex: str = ""
+
+    @property
+    def pattern(self) -> str:
+        return self.regex or self.anchor
 
     @property
     def is_kill(self) -> bool:
@@ -59,12 +63,6 @@ class KnownMessage(NamedTuple):
         return self.is_kill and self.name != "worker"
 
 
-def _row(
-    name: str, kind: MessageKind, where: str | None, anchor: str, says: str, pattern: str | None = None
-) -> KnownMessage:
-    return KnownMessage(name, kind, where, anchor, pattern or anchor, says)
-
-
 _OOM = "outofmemory"
 _DRIVER = (
     r"(?:_|runtime|driver|failedwith|malloc(?:failed)?)?(?:error|failure|warning)?[^a-z]{0,12}"
@@ -73,9 +71,10 @@ _DRIVER = (
 _NO_SPACE = "nospaceleftondevice"
 _SIGKILL = "A process was ended by SIGKILL"
 
-_Kind = MessageKind
+_row, _Kind = KnownMessage, MessageKind
 # fmt: off
-_DEVICES = (
+KNOWN_MESSAGES = (
+    # GPUs
     _row("cuda", _Kind.ALLOCATOR, "cuda", _OOM, "PyTorch's CUDA allocator refused a request",
          r"cuda(?:error:)?outofmemory[.:,!]?(?=tried|allocationwas)"),
     _row("hip", _Kind.ALLOCATOR, "hip", _OOM, "PyTorch's ROCm allocator refused a request",
@@ -110,9 +109,7 @@ _DEVICES = (
     _row("hipblas", _Kind.SUSPECT, "hip", "hipblas_status_alloc_failed", "hipBLAS failed to allocate"),
     _row("cudnn-algorithm", _Kind.SUSPECT, "cuda", "unabletofindavalidcudnnalgorithm",
          "cuDNN found no algorithm, which happens when there is no memory for its workspace"),
-)
-
-_HOST = (
+    # The host
     _row("cpu", _Kind.ALLOCATOR, "host", "defaultcpuallocator:", "PyTorch's CPU allocator was refused memory",
          r"defaultcpuallocator:(?:cantallocate|notenough)memory"),
     _row("cpu-old", _Kind.ALLOCATOR, "host", "torch:notenoughmemory", "PyTorch's CPU allocator was refused memory"),
@@ -132,9 +129,7 @@ _HOST = (
     _row("paging-file", _Kind.REFUSED, "host", "pagingfileistoosmall", "Windows had no RAM or paging file left"),
     _row("paging-file", _Kind.REFUSED, "host", "1455", "Windows had no RAM or paging file left",
          r"winerror1455\]|errorcode:<1455>|\(oserror1455\)"),
-)
-
-_KILLS = (
+    # Kills
     _row("kernel", _Kind.KILLED, "host", "outofmemory:kill", "The kernel's OOM killer ended a process",
          r"outofmemory:kill(?:ed)?process"),
     _row("kernel", _Kind.KILLED, "host", "kill", "The kernel's OOM killer ended a process",
@@ -175,9 +170,7 @@ _KILLS = (
     _row("shell", _Kind.SIGKILL, "host", "killed", _SIGKILL,
          r"^(?:.{0,300}?(?:\d+ |\]\+? *|tasks? [\d,-]+: ))?Killed(?:: 9)?(?:\W{0,3}$|  +\S| +\S*(?:python|torchrun))"
          r"|^(?:zsh: |\d+ )killed +\S"),
-)
-
-_SHARED_MEMORY = (
+    # Shared memory
     _row("bus-error", _Kind.REFUSED, "shm", "killedbysignal:buserror", "A DataLoader worker died of a bus error"),
     _row("bus-error", _Kind.REFUSED, "shm", "unexpectedbuserrorencountered", "A DataLoader worker died of a bus error"),
     _row("shm-file", _Kind.REFUSED, "shm", "unabletoallocatesharedmemory", "/dev/shm had no room for a tensor"),
@@ -187,17 +180,12 @@ _SHARED_MEMORY = (
     _row("nccl-shm", _Kind.REFUSED, "shm", "failedtoextend/dev/shm", "/dev/shm had no room for NCCL"),
     _row("nccl-shm", _Kind.REFUSED, "shm", _NO_SPACE, "/dev/shm had no room for NCCL",
          rf"ncclwarncalltoposix_fallocatefailed:{_NO_SPACE}"),
-)
-
-# These count only where no row above recognises the wording that follows the type.
-_BY_TYPE = (
+    # By type alone. These count only where no row above recognises the wording.
     _row(BY_TYPE, _Kind.REFUSED, "cuda", "outofmemoryerror", "PyTorch raised OutOfMemoryError",
          r"torch\.(?:cuda\.)?outofmemoryerror(?![,)])"),  # but not as an argument in a line of source
     _row(BY_TYPE, _Kind.REFUSED, "cuda", "outofmemoryerror", "PyTorch raised OutOfMemoryError",
          r"^OutOfMemoryError(?::|$)"),  # as IPython and rich print it
-)
-
-_OTHERS = (
+    # Not OOMs
     _row("time-limit", _Kind.STOPPED, None, "dueto",
          "The scheduler ended the job for its time limit, a preemption or a failed node, not for memory.",
          r"dueto(?:timelimit|preemption|nodefailure|jobrequeue)"),
@@ -260,8 +248,6 @@ _OTHERS = (
          r"failed\(exitcode:(?!-9\))-?\d|exitswithreturncode=(?!-9)-?\d"),
 )
 # fmt: on
-
-KNOWN_MESSAGES = _DEVICES + _HOST + _KILLS + _SHARED_MEMORY + _BY_TYPE + _OTHERS
 
 # The words, as printed, that mark a part of a huge log as worth parsing. Each key costs a pass over the whole log, so
 # only common messages are covered. Where a key has longer forms, one of those must occur too.

@@ -22,9 +22,9 @@ from oomwise.cli.progress import showing_progress
 @click.option("--all", "everything", is_flag=True, help="Show every finding and note in full.")
 @click.argument("source", required=False, type=ANY_PATH, metavar="[RECORDING | LOG | SNAPSHOT | -]")
 def explain(as_json: bool, html: str | None, follow: bool, everything: bool, source: str | None) -> None:
-    """Find the cause of an OOM in a recording, a log, a CUDA snapshot or a pasted error (-).
+    """Find the cause of an OOM in a recording, log or snapshot.
 
-    With no argument, it reads the latest recording under .oomwise/.
+    Pass - to paste an error. With no argument, it reads the latest recording under .oomwise/.
     """
     from oomwise.api.diagnosis import diagnose_path
 

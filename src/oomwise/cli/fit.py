@@ -23,7 +23,7 @@ _DOES_NOT_FIT = 1
 def fit(
     gpu: str | None, context: str, steps: int | None, show_output: bool, as_json: bool, words: tuple[str, ...]
 ) -> int:
-    """Predict whether a training script fits on a GPU, without using one.
+    """Predict whether a script fits on a GPU, without using one.
 
     It exits with 1 if the script does not fit.
     """

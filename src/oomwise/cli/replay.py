@@ -14,7 +14,7 @@ from oomwise.cli.progress import showing_progress
 @json_option
 @click.argument("snapshot", type=ANY_PATH)
 def replay(capacity: str | None, conf: str | None, as_json: bool, snapshot: str) -> None:
-    """Replay a CUDA snapshot to find the allocator settings under which it fits."""
+    """Try other allocator settings on a CUDA snapshot."""
     from oomwise.allocator.settings import parse_settings
     from oomwise.diagnose.snapshots.replays import replay_snapshot
     from oomwise.evidence.snapshots import read_snapshot

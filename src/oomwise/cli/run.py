@@ -69,7 +69,7 @@ def run(
     strict: bool,
     words: tuple[str, ...],
 ) -> int:
-    """Run a training job unchanged, and report the cause of any memory problem.
+    """Run a training job unchanged, and diagnose its memory problems.
 
     Everything after the script, the module or -- is passed to the job. A SIZE is written as 16GiB or 500MiB.
     """
