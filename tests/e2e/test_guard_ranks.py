@@ -89,7 +89,7 @@ except Exception as error:
 """,
     )
 
-    assert first["error"] == "OomwiseError" and "talks to other ranks" in second["notes"][-1]
+    assert first["error"] == "OomwiseError" and "communicates with other ranks" in second["notes"][-1]
 
 
 @pytest.mark.variant(after=1)

@@ -26,6 +26,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import oomwise
+from oomwise.cures.guard.guard import StepRunner
+from oomwise.cures.guard.work import BatchWork, PassKind, PassResult
 
 EARLIER, BATCH = language_batch(seed=1), language_batch()
 ACTIVATIONS_DOMINATE = language_batch(rows=8, length=96)
@@ -358,7 +360,7 @@ def test_a_rare_class_with_a_weight_of_its_own():
     assert run_both_ways(deep_net(), loss_of, batches, 0.75) < 1e-5
 
 
-def test_state_that_is_carried_in_an_attribute():
+def test_state_that_is_carried_in_an_attribute(capfd):
     def loss_of(model, batch):
         output, (hidden, cell) = model.rnn(model.net(batch), getattr(model, "carried", None))
         model.carried = hidden.detach(), cell.detach()
@@ -367,6 +369,25 @@ def test_state_that_is_carried_in_an_attribute():
     model = nn.ModuleDict({"net": deep_net(*deep_net()[:8]), "rnn": nn.LSTM(8, 2, batch_first=True)})
 
     assert run_both_ways(model, loss_of, lambda: [inputs(0), inputs(1), inputs(2)], 0.8) == 0
+    assert "the model stores its batch in `ModuleDict.carried`, so the batch cannot be split" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", [lambda value: ("recall", value), lambda value: ({"recall": value},)])
+def test_a_logged_value_that_was_averaged_unchecked_is_named(arguments, capfd):
+    model, batch = deep_net(), torch.randn(8, 8)
+
+    class Step(BatchWork):
+        def forward(self, part, kind):
+            loss = refusing(lambda rows: model(rows).square().mean(), 4, len)(part)
+            recall = float(kind is not PassKind.CHECK)
+            return PassResult(loss, {"logged": [("log", arguments(recall), {})]})
+
+        def backward(self, loss, is_real):
+            loss.backward()
+
+    StepRunner().run([model], Step(), batch)
+
+    assert "the logged value `recall` was averaged over the parts, which is wrong for a ratio" in capfd.readouterr().err
 
 
 def test_a_gradient_penalty_is_split_every_time():
@@ -484,7 +505,7 @@ def test_an_optimizer_that_steps_in_backward_is_never_run_twice():
     with pytest.raises(torch.OutOfMemoryError) as raised:
         oomwise.Guard(model).backward(lambda batch: model(batch).sum(), torch.randn(4, 8))
 
-    assert len(steps) == 1 and "an optimizer steps inside it" in raised.value.__notes__[-1]
+    assert len(steps) == 1 and "an optimizer steps during" in raised.value.__notes__[-1]
 
 
 def test_an_error_wrapped_by_data_parallel_counts():

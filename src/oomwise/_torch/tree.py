@@ -13,12 +13,12 @@ _ATOMS = (str, bytes, int, float)
 
 
 def is_column(node: object) -> bool:
-    """A list of plain values is one leaf, since it can be long."""
+    """Whether this is a list of plain values. Such a list counts as one leaf, since it can be long."""
     return type(node) is list and bool(node) and isinstance(node[0], _ATOMS) and type(node[-1]) is type(node[0])
 
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
-    """None for a leaf."""
+    """Returns a container's keys and values, or None for a leaf."""
     if isinstance(node, torch.Tensor) or is_column(node):
         return None
     if isinstance(node, Mapping):
@@ -31,40 +31,40 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
 
 
 def is_opaque(leaf: object) -> bool:
-    """An object of a class of the user's own, such as a graph with its features."""
+    """Whether this leaf is an object with attributes of its own, such as a graph with its features."""
     return type(getattr(leaf, "__dict__", None)) is dict and not (isinstance(leaf, torch.Tensor) or callable(leaf))
 
 
 def rebuild(node: Any, entries: list[tuple[Any, Any]]) -> Any:
-    """A new container of the node's type."""
-    twin: Any
+    """Returns a new container of the node's type, with these entries."""
+    new: Any
     if isinstance(node, tuple):
         values = [value for _, value in entries]
         # A subclass's constructor may take anything. Those that are written in C take the values.
         is_python_class = type(node).__flags__ & _HEAP_TYPE and not hasattr(node, "n_fields")
-        twin = tuple.__new__(type(node), values) if is_python_class else type(node)(values)
-        getattr(twin, "__dict__", {}).update(getattr(node, "__dict__", {}))
-        return twin
+        new = tuple.__new__(type(node), values) if is_python_class else type(node)(values)
+        getattr(new, "__dict__", {}).update(getattr(node, "__dict__", {}))
+        return new
     if isinstance(node, list):
-        twin = [] if type(node) is list else copy.copy(node)
-        twin[:] = [value for _, value in entries]
-        return twin
+        new = [] if type(node) is list else copy.copy(node)
+        new[:] = [value for _, value in entries]
+        return new
     if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
         return dict(entries)
-    twin = copy.copy(node)
-    if isinstance(twin, MutableMapping):  # its entries may be in a dict that the copy shares
-        attributes = getattr(twin, "__dict__", {})
+    new = copy.copy(node)
+    if isinstance(new, MutableMapping):  # its entries may be in a dict that the copy shares
+        attributes = getattr(new, "__dict__", {})
         attributes.update({name: copy.copy(one) for name, one in attributes.items() if isinstance(one, dict)})
     for key, value in entries:
-        if isinstance(twin, MutableMapping):
-            twin[key] = value
+        if isinstance(new, MutableMapping):
+            new[key] = value
         else:
-            object.__setattr__(twin, key, value)  # it may be frozen
-    return twin
+            object.__setattr__(new, key, value)  # it may be frozen
+    return new
 
 
 def leaves(node: Any, path: Path = (), stop: Container[Path] = ()) -> Iterator[tuple[Path, Any]]:
-    """Whatever is at a path in `stop` counts as a leaf."""
+    """Yields each leaf with its path. Whatever is at a path in `stop` counts as a leaf."""
     entries = None if path in stop else children(node)
     if entries is None:
         yield path, node
@@ -77,6 +77,7 @@ def tensors(node: Any) -> list[tuple[Path, torch.Tensor]]:
 
 
 def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = (), stop: Container[Path] = ()) -> Any:
+    """Returns a copy with `change(path, leaf)` in place of each leaf."""
     entries = None if path in stop else children(node)
     if entries is None:
         return change(path, node)
@@ -84,7 +85,7 @@ def transform(node: Any, change: Callable[[Path, Any], Any], path: Path = (), st
 
 
 def uneven_lists(nodes: list[Any], path: Path = ()) -> Iterator[Path]:
-    """Where these nests have lists of different lengths, as they do with one record for each row."""
+    """Yields the paths at which these trees have lists of different lengths, such as one record for each row."""
     if all(type(node) is list for node in nodes) and len(set(map(len, nodes))) > 1:
         yield path
         return
@@ -95,7 +96,7 @@ def uneven_lists(nodes: list[Any], path: Path = ()) -> Iterator[Path]:
 
 
 def in_new_containers(node: Any) -> Any:
-    """Losses pop labels from their batch and add features to it, so each pass gets containers of its own."""
+    """Returns the same leaves in new containers, since losses pop labels from their batch and add features to it."""
     return transform(node, lambda _, leaf: list(leaf) if is_column(leaf) else leaf)
 
 

@@ -9,8 +9,8 @@ import torch
 from oomwise import frameworks
 from oomwise._base.errors import OomwiseError, say
 from oomwise._base.patching import patch
-from oomwise.cures.guard import refusals
-from oomwise.cures.guard.protector import Protector
+from oomwise.cures.guard import distributed
+from oomwise.cures.guard.guard import StepRunner
 from oomwise.frameworks.common import allocators, dataloader_workers
 from oomwise.frameworks.common.protection_state import ProtectionState, process
 from oomwise.probe.events import notify
@@ -67,13 +67,13 @@ def _patch_torch() -> None:
 
 def _advise_on_plain_loop(*_: object) -> None:
     """Shows, once, what to add to a loop of the user's own, whose steps cannot be run again from outside."""
-    if process.has_said_what_is_unprotected or Protector.steps_in_progress:
+    if process.has_said_what_is_unprotected or StepRunner.steps_in_progress:
         return
     process.has_said_what_is_unprotected = True
     models: list[torch.nn.Module] = []
     notify(Tracker.models_wanted, models)
-    if name := refusals.find_unsupported(modules_under(*models)):
-        say(f"{refusals.describe_refusal(name)}; the run is still watched")
+    if reason := distributed.why_unsupported(modules_under(*models)):
+        say(f"{reason}; the run is still watched")
         return
     where = f" at {location}" if (location := user_location()) else ""
     say(f"--protect cannot retry the backward pass{where}, which is in a plain loop. To protect it, add:")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from oomwise._base.patching import Patches
-from oomwise.cures.guard import modes
+from oomwise.cures.guard import distributed
 from oomwise.cures.guard.work import BatchWork, Undo
 
 
@@ -63,7 +63,7 @@ class TrlMetrics:
             yield
 
     def _gather(self, original: Callable[..., Any], is_last: bool, value: Any, *args: Any, **kwargs: Any) -> Any:
-        if modes.Alone.is_lifted:  # `gather_for_metrics` calls `gather`
+        if distributed.NoCollectives.is_suspended:  # `gather_for_metrics` calls `gather`
             return original(value, *args, **kwargs)
         index, self._gathers_in_pass = self._gathers_in_pass, self._gathers_in_pass + 1
         if index < len(self._gathered):
@@ -72,8 +72,8 @@ class TrlMetrics:
         if not is_last:
             self._partial_sums[index] = total.detach()
             return value
-        with modes.with_the_other_ranks():
-            for call_the_roll in self._work.roll_calls:
-                call_the_roll()
+        with distributed.allow_collectives():
+            for check_peers in self._work.peer_checks:
+                check_peers()
             self._gathered.append(original(total, *args, **kwargs))
         return self._gathered[index]

@@ -1,1 +1,1 @@
-"""Batches that all cost about the same."""
+"""Forms batches that each stay under a budget of tokens or bytes."""

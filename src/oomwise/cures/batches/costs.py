@@ -1,4 +1,4 @@
-"""What one row of a given length costs, in tokens or in measured bytes."""
+"""Estimates what one row of a given length costs: its tokens, or the bytes measured on the model."""
 
 import itertools
 import weakref
@@ -10,9 +10,10 @@ import torch
 
 from oomwise._base.errors import OomwiseError
 from oomwise._torch import private_api, tree
-from oomwise.cures.guard import modes, moments, recovery
-from oomwise.cures.guard.attributes import Attributes
-from oomwise.cures.guard.sketches import Sketcher
+from oomwise.cures.guard import recovery
+from oomwise.cures.guard.gradients import GradientProjection
+from oomwise.cures.guard.recompute import uncompiled
+from oomwise.cures.guard.rollback import Snapshot, buffers_of
 from oomwise.probe import events, tensors
 
 # Odd sizes, so that no activation is shaped like a weight.
@@ -23,6 +24,8 @@ LossAt = Callable[[int, int], torch.Tensor]
 
 
 class Cost(NamedTuple):
+    """The cost of one row, as a polynomial in its length."""
+
     fixed: float
     linear: float
     quadratic: float
@@ -34,8 +37,8 @@ class Cost(NamedTuple):
 TOKENS = Cost(0, 1, 0)
 
 
-class _Peak(private_api.CompilerFriendlyMode):
-    """Of the bytes that operators make, on any device. Gradients and casts of weights do not grow with the batch."""
+class _ActivationPeak(private_api.CompilerFriendlyMode):
+    """Measures the peak of the operators' outputs. It skips gradients and casts of weights, which do not grow."""
 
     def __init__(self, weights: list[torch.nn.Parameter]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -57,7 +60,7 @@ class _Peak(private_api.CompilerFriendlyMode):
 
 
 def measure(model: torch.nn.Module, loss_at: LossAt | None, longest: int) -> Cost:
-    """Runs forward and backward at three lengths, and leaves the model, its gradients and the random state alone."""
+    """Fits a cost to passes at three lengths. The model, its gradients and the random state stay as they were."""
     top = max(_SHORTEST_MEASURED, min(longest, _LONGEST_MEASURED)) if longest > _SHORTEST_MEASURED else max(longest, 3)
     while True:
         lengths = sorted({max(1, top // 4) | 1, max(1, top // 2) | 1, top})
@@ -68,8 +71,9 @@ def measure(model: torch.nn.Module, loss_at: LossAt | None, longest: int) -> Cos
             if is_oom and top > _SHORTEST_MEASURED:
                 top //= 2
             elif loss_at is None and not is_oom:
+                first_line = str(error).partition("\n")[0]
                 raise OomwiseError(
-                    f"the model's cost could not be measured on {top} token ids ({str(error).partition(chr(10))[0]}): "
+                    f"could not run the model on {top} token ids to measure its memory ({first_line}): "
                     "pass loss_at=lambda rows, length: ..., which returns the loss of a batch of that size"
                 ) from error
             else:
@@ -79,27 +83,24 @@ def measure(model: torch.nn.Module, loss_at: LossAt | None, longest: int) -> Cos
 
 def _peak_bytes(model: torch.nn.Module, loss_at: LossAt | None, length: int) -> int:
     weights, modules = list(model.parameters()), list(model.modules())
-    undo = moments.save_random_state({weight.device for weight in weights})
-    moment, sketcher = (
-        moments.Moment(list(moments.watch_buffers(modules)), set(), [undo], Attributes(modules)),
-        Sketcher(),
-    )
+    snapshot = Snapshot(list(buffers_of(modules)), modules, {weight.device for weight in weights}, set())
+    gradients = GradientProjection()
     modes_before = [module.training for module in modules]
     try:
-        sketcher.include([weight for weight in weights if weight.requires_grad])
+        gradients.divert([weight for weight in weights if weight.requires_grad])
         model.train()
-        with events.unobserved(), modes.uncompiled(), torch.enable_grad(), _Peak(weights) as peak:
+        with events.unobserved(), uncompiled(), torch.enable_grad(), _ActivationPeak(weights) as peak:
             (loss_at(_ROWS, length) if loss_at else _loss_on_tokens(model, length)).backward()
         return int(peak.bytes)
     finally:
-        sketcher.put_back()
-        moment.restore()
+        gradients.restore()
+        snapshot.restore()
         for module, was_training in zip(modules, modes_before, strict=True):
             module.training = was_training
 
 
 def _loss_on_tokens(model: Any, length: int) -> torch.Tensor:
-    """One row is padded, since attention without a mask can take a cheaper kernel than real batches get."""
+    """Returns a loss on dummy tokens. One row is padded, since attention without a mask can use a cheaper kernel."""
     ids = torch.ones(_ROWS, length, dtype=torch.long, device=next(model.parameters()).device)
     mask = torch.ones_like(ids)
     mask[0, -1] = length == 1
@@ -115,7 +116,7 @@ def _loss_on_tokens(model: Any, length: int) -> torch.Tensor:
 
 
 def _fit(lengths: list[int], row_bytes: list[float]) -> Cost:
-    """The closest curve with no negative term, raised until it covers every point."""
+    """Returns the closest polynomial with no negative term, scaled up until it covers every point."""
     measured, powers = np.array(row_bytes), np.vander(np.array(lengths, float), 3, increasing=True)
     curves = []
     for terms in (list(some) for count in (1, 2, 3) for some in itertools.combinations(range(3), count)):

@@ -1,4 +1,4 @@
-"""Reads the samples' lengths, and names a sample that is over the budget alone."""
+"""Reads and validates the samples' lengths."""
 
 import bisect
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ def read_lengths(lengths: Any) -> Lengths:
     if not table.size:
         raise OomwiseError(f"there are no lengths: {how}")
     if table.ndim != 2 or table.dtype.kind not in "iuf" or not (table >= 0).all() or (table % 1 != 0).any():
-        raise OomwiseError(f"the lengths are not all whole numbers from 0: {how}")
+        raise OomwiseError(f"the lengths are not all whole numbers of 0 or more: {how}")
     names = list(map(repr, lengths)) if isinstance(lengths, Mapping) else list(map(str, range(table.shape[1])))
     return Lengths(names, np.maximum(table.astype(np.int64), 1))
 
@@ -38,6 +38,7 @@ def _as_array(values: Any) -> Any:
 
 
 def check_each_fits(lengths: Lengths, cost: Cost, budget: float, describe: Callable[[float], str]) -> None:
+    """Raises OomwiseError if a sample alone is over the budget, and names the longest length that would fit."""
     table = lengths.table
     costs = cost.at(table.astype(float)).sum(axis=1)
     over = table[costs > budget]

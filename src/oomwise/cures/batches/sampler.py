@@ -1,4 +1,4 @@
-"""The sampler behind `oomwise.BudgetSampler`."""
+"""The part of `oomwise.BudgetSampler` that knows no framework."""
 
 import zlib
 from collections.abc import Iterator
@@ -11,18 +11,18 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import format_size, parse_size
 from oomwise.cures.batches import costs, plan
 from oomwise.cures.batches.lengths import check_each_fits, read_lengths
-from oomwise.cures.guard.modes import has_process_group
+from oomwise.cures.guard.distributed import has_process_group
 
-# The optimizer's state is there only from the second step.
-_TRYING_STEPS = 2
+# `costliest_first` covers two steps, since the optimizer's state exists only from the second.
+_COSTLIEST_STEPS = 2
 
 
 class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
-    """Shuffled batches that each stay under a budget. Give it to a DataLoader as `batch_sampler=`.
+    """Yields shuffled batches that each stay under a budget. Give it to a DataLoader as `batch_sampler=`.
 
     lengths: one for each sample; for several text columns, a dict of those, or a row of lengths for each sample.
     max_tokens: the budget, in padded tokens over all columns.
-    max_bytes: or the budget for a step's activations, as measured on `model`.
+    max_bytes: in place of max_tokens, the budget for a step's activations, as measured on `model`.
     loss_at: `loss_at(rows, length)` returns the loss of such a batch, for a model that does not take token ids.
     max_rows: a further limit on each batch.
     costliest_first: start each epoch with its largest batches, so that a run fails at once or never.
@@ -47,14 +47,16 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
             raise OomwiseError("BudgetSampler needs one budget: pass max_tokens=, or max_bytes= with model=")
         budget = parse_size(str(max_bytes)) if max_tokens is None else max_tokens
         if not budget > 0 or not (max_rows is None or max_rows > 0):
-            raise OomwiseError("a budget must be above 0: raise it")
+            raise OomwiseError("max_tokens, max_bytes and max_rows must be above 0: raise the one that is not")
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
-            raise OomwiseError(f"rank={rank} and world_size={world_size} do not go together: pass both, or neither")
-        known = read_lengths(lengths)
-        self._table = known.table
+            raise OomwiseError(
+                f"rank={rank} and world_size={world_size} do not go together: pass a rank below world_size, or neither"
+            )
+        sample_lengths = read_lengths(lengths)
+        self._table = sample_lengths.table
         self._cost = costs.TOKENS if model is None else costs.measure(model, loss_at, int(self._table.max()))
         check_each_fits(
-            known, self._cost, budget, (lambda cost: f"{cost:.0f} tokens") if model is None else format_size
+            sample_lengths, self._cost, budget, (lambda cost: f"{cost:.0f} tokens") if model is None else format_size
         )
         self._cells = plan.find_cells(self._table, self._cost, budget, max_rows)
         self._seed, self._costliest_first = seed, costliest_first
@@ -62,7 +64,7 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
         self._epoch = self._batches_given = self._resume_at = 0
 
     def _rank_and_size(self) -> tuple[int, int]:
-        """Asked anew each time, since a framework may start its process group after the sampler is made."""
+        """Returns the rank and the world size as they are now: the process group may start after the sampler."""
         if self._ranks is None and has_process_group():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return self._ranks or (0, 1)
@@ -80,7 +82,7 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
         if self._costliest_first:
             longest = np.maximum.reduceat(self._table[samples], bounds[:-1]).astype(float)
             batch_costs = np.diff(bounds) * self._cost.at(longest).sum(axis=1)
-            first = np.argsort(-batch_costs, kind="stable")[: _TRYING_STEPS * ranks]
+            first = np.argsort(-batch_costs, kind="stable")[: _COSTLIEST_STEPS * ranks]
             order = np.concatenate([first, order[~np.isin(order, first)]])
         self._batches_given, self._resume_at = self._resume_at, 0
         for batch in order[rank::ranks][self._batches_given :]:
@@ -96,7 +98,7 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
         return zlib.crc32(plan.batch_bounds(self._cells, self._rank_and_size()[1]), zlib.crc32(self._cells.of_sample))
 
     def state_dict(self) -> dict[str, int]:
-        """Workers fetch ahead, so with them `batches` is past what was trained on: set it, or save between epochs."""
+        """Returns the position in the data. Workers fetch ahead, so with them set `batches`, or save between epochs."""
         return {
             "seed": int(self._seed),
             "epoch": self._epoch,
@@ -107,7 +109,7 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state.get("plan") != self._fingerprint():
             raise OomwiseError(
-                "this state is from other lengths, another budget or other ranks: use set_epoch() instead"
+                "this state was saved with other lengths, another budget or another world size: use set_epoch() instead"
             )
         self._seed, self._epoch = state["seed"], state["epoch"]
         self._batches_given = self._resume_at = state["batches"]

@@ -1,8 +1,9 @@
-"""The ways in which a batch may be made of rows. Which one is right is for the separability check to show."""
+"""Reads a batch: the ways in which it may be made of rows, and whether one of its shape has failed before."""
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,12 @@ from oomwise._base.wording import describe_shape
 from oomwise._torch import tree
 
 Rows = Sequence[int]
-BY_DIMENSION, OWN = "dimension", "the user's own"
+BY_DIMENSION, CUSTOM = "dimension", "custom"
 # A shorter list of like tensors is more often (inputs, targets, weights) than a list of samples.
 _FEWEST_LISTED_SAMPLES = 4
+_MOST_FAILED_SHAPES = 128
+# A failure is forgotten after this, since memory can come back, as when another process leaves the device.
+_REMEMBERED_S = 600.0
 
 
 class Layout(NamedTuple):
@@ -21,18 +25,17 @@ class Layout(NamedTuple):
     rows: int
     take: Callable[[Rows], Any]
 
-    def look(self, rows: Rows) -> Any:
-        """For reading only: neighbouring rows come as views, which need no memory."""
-        return self.take(_Viewed(rows[0], rows[-1] + 1) if list(rows) == list(range(rows[0], rows[-1] + 1)) else rows)
+    def view(self, rows: Rows) -> Any:
+        """Returns these rows for reading only. Neighbouring rows come as views, which need no memory."""
+        return self.take(_ViewRows(rows) if list(rows) == list(range(rows[0], rows[-1] + 1)) else rows)
 
 
-class _Viewed(list[int]):
-    def __init__(self, start: int, stop: int) -> None:
-        super().__init__(range(start, stop))
+class _ViewRows(list[int]):
+    """Consecutive rows that may be taken as a slice, without a copy."""
 
 
 def layouts_of(batch: Any) -> list[Layout]:
-    """The likelier one first."""
+    """Returns the possible layouts, the likeliest first. The separability check shows which one is right."""
     leading = _leading_sizes(batch)
     by_dimension = [Layout(BY_DIMENSION, size, functools.partial(_take, batch, size, False)) for size in leading[:1]]
     lengths = sorted(set(_sample_list_lengths(batch)), reverse=True)
@@ -47,7 +50,7 @@ def _length(leaf: Any) -> int | None:
 
 
 def _leading_sizes(batch: Any) -> list[int]:
-    """The commonest first; of equally common ones, that of the leaf with the most dimensions."""
+    """Returns the leaves' first dimensions, the commonest first. Ties go to the leaf with the most dimensions."""
     sized = [leaf for _, leaf in tree.leaves(batch) if _length(leaf) is not None]
     sized.sort(key=lambda leaf: -len(getattr(leaf, "shape", ())))
     return [size for size, _ in collections.Counter(_length(leaf) or 0 for leaf in sized).most_common()]
@@ -56,16 +59,16 @@ def _leading_sizes(batch: Any) -> list[int]:
 def _is_sample_list(node: Any) -> bool:
     if not isinstance(node, (list, tuple)) or hasattr(node, "_fields") or len(node) < 2:
         return False
-    return len({_kind(item) for item in node}) == 1
+    return len({_structure(item) for item in node}) == 1
 
 
-def _kind(sample: Any) -> object:
+def _structure(sample: Any) -> object:
     parts = tree.leaves(sample)
     return tuple((path, type(leaf), getattr(leaf, "dtype", None), getattr(leaf, "ndim", None)) for path, leaf in parts)
 
 
 def _sample_list_lengths(node: Any, depth: int = 0) -> Iterator[int]:
-    """A list of samples may be one of a pair of such lists, but what lies deeper in it is a sample's own."""
+    """Yields the length of each list that may be a list of samples, at most two such lists deep."""
     entries = tree.children(node)
     if entries is not None and _is_sample_list(node):
         yield len(entries)
@@ -75,7 +78,7 @@ def _sample_list_lengths(node: Any, depth: int = 0) -> Iterator[int]:
 
 
 def _take(node: Any, count: int, by_list: bool, rows: Rows) -> Any:
-    """What does not have one entry for each row is shared by all rows."""
+    """Returns these rows of a batch of `count`. What does not have one entry for each row is passed on whole."""
     entries = tree.children(node)
     if entries is None:
         if _length(node) != count:
@@ -84,7 +87,7 @@ def _take(node: Any, count: int, by_list: bool, rows: Rows) -> Any:
             return [node[row] for row in rows]
         if getattr(node, "is_sparse", False):
             return node.index_select(0, torch.tensor(list(rows), device=node.device))
-        return node[rows[0] : rows[-1] + 1] if isinstance(rows, _Viewed) else node[list(rows)]
+        return node[rows[0] : rows[-1] + 1] if isinstance(rows, _ViewRows) else node[list(rows)]
     if len(entries) == count and _is_sample_list(node):
         holds_rows = any(_length(leaf) == count for _, leaf in tree.leaves(node))
         if by_list or not holds_rows:
@@ -98,10 +101,49 @@ def shape_of(leaf: Any) -> tuple[int, ...]:
     return (len(leaf),) if tree.is_column(leaf) else tuple(getattr(leaf, "shape", ()))
 
 
-def describe(batch: Any) -> str:
-    """Its largest tensor, as in `batch['input_ids'] of 16 × 512`."""
+def describe_batch(batch: Any) -> str:
+    """Describes the batch by its largest tensor, as in `batch['input_ids'] of 16 × 512`."""
     sized = [entry for entry in tree.tensors(batch) if entry[1].dim()]
     if not sized:
         return "a batch with no tensors"
     path, largest = max(sized, key=lambda entry: entry[1].numel())
     return f"{tree.name_of(path)} of {describe_shape(list(shape_of(largest)))}"
+
+
+class BatchShape(NamedTuple):
+    kind: Hashable
+    dimensions: tuple[int, ...]
+
+
+def batch_shape(identity: Hashable, batch: Any) -> BatchShape:
+    """Returns the batch's structure and sizes. A string at its top level is part of the structure: it names a task."""
+    leaves = [(path, leaf, shape_of(leaf)) for path, leaf in tree.leaves(batch)]
+    structure = tuple(
+        (path, leaf if len(path) == 1 and isinstance(leaf, str) else len(shape)) for path, leaf, shape in leaves
+    )
+    return BatchShape((identity, structure), tuple(size for _, _, shape in leaves for size in shape))
+
+
+class FailedShapes:
+    """The shapes that did not fit, so that a batch at least as large is not even tried."""
+
+    def __init__(self) -> None:
+        self._failures: collections.deque[tuple[BatchShape, int, float]] = collections.deque(maxlen=_MOST_FAILED_SHAPES)
+
+    def __bool__(self) -> bool:
+        return bool(self._failures)
+
+    def add(self, shape: BatchShape, windows: int) -> None:
+        if shape.dimensions:
+            self._failures.append((shape, windows, time.monotonic()))
+
+    def will_fail(self, shape: BatchShape, windows: int) -> bool:
+        while self._failures and time.monotonic() - self._failures[0][2] > _REMEMBERED_S:
+            self._failures.popleft()
+        return any(
+            windows <= tried and failed.kind == shape.kind and all(map(int.__ge__, shape.dimensions, failed.dimensions))
+            for failed, tried, _ in self._failures
+        )
+
+    def forget(self) -> None:
+        self._failures.clear()

@@ -1,6 +1,7 @@
 """Runs one pass at a time over a batch or some of its rows. A pass that fails leaves no trace but its error."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -10,40 +11,43 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomwise._torch import private_api, tree
-from oomwise.cures.guard import modes, moments, recovery
-from oomwise.cures.guard.attributes import Attributes
-from oomwise.cures.guard.comparison import NotSeparable, Trial
-from oomwise.cures.guard.ledger import Additions, Ledger, leaves_under
-from oomwise.cures.guard.recompute import Recomputation
-from oomwise.cures.guard.sketches import Sketcher
-from oomwise.cures.guard.work import BatchWork, PassKind, PassResult, Unrepeatable
+from oomwise.cures.guard import distributed
+from oomwise.cures.guard.gradients import Additions, GradientProjection, PartialGradients, leaves_under
+from oomwise.cures.guard.merging import TF32, CheckResult
+from oomwise.cures.guard.recompute import Recomputation, uncompiled
+from oomwise.cures.guard.recovery import drain_autograd, drop_traceback, is_oom, retry_on_oom
+from oomwise.cures.guard.rollback import Snapshot, buffers_of, host_copy, tensors_of_batch
+from oomwise.cures.guard.work import BatchWork, CannotRetry, NotSeparable, PassKind, PassResult
 from oomwise.probe import events
 from oomwise.probe.tracker import Tracker
 
 Take = Callable[[], Any]
-_STEPS_OPTIMIZER = "an optimizer steps inside it, and a step cannot be taken back"
+_OPTIMIZER_STEPPED = "an optimizer steps during the forward or backward pass, which cannot be undone"
+_DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
 
 
 @dataclass
-class Habits:
-    """What earlier steps have shown. `outside_leaves` get gradients without being parameters of the model."""
+class StepCache:
+    """What earlier steps have found out, and is too slow to find at every step."""
 
-    ledger: Ledger = field(default_factory=Ledger)
-    steady: set[Hashable] = field(default_factory=set)
+    gradients: PartialGradients = field(default_factory=PartialGradients)
+    read_only: set[Hashable] = field(default_factory=set)
+    # The identities of the work whose graph has been walked, and of that which has run on a whole batch.
     walked: set[Hashable] = field(default_factory=set)
-    watched_whole: set[Hashable] = field(default_factory=set)
-    stateful: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
+    run_whole: set[Hashable] = field(default_factory=set)
+    stateful_modules: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
+    # Tensors that get gradients without being parameters of the model.
     outside_leaves: weakref.WeakValueDictionary[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
 
 
-class Failed(NamedTuple):
+class FailedPass(NamedTuple):
     additions: Additions
     reached_backward: bool
 
 
-class Passes:
-    def __init__(self, habits: Habits, work: BatchWork, modules: list[torch.nn.Module], batch: Any) -> None:
-        self._habits, self.work, self.modules = habits, work, modules
+class PassRunner:
+    def __init__(self, cache: StepCache, work: BatchWork, modules: list[torch.nn.Module], batch: Any) -> None:
+        self._cache, self.work, self.modules = cache, work, modules
         self._batch, self._batch_tensors = tree.in_new_containers(batch), tree.tensors(batch)
         self._parameters = {id(one): one for one in private_api.own_parameters(*modules)}
         self._with_buffers = list(filter(private_api.own_buffers, modules))
@@ -55,124 +59,126 @@ class Passes:
         self.failures = 0
 
     def leaves(self) -> list[torch.Tensor]:
-        outside = [*self._habits.outside_leaves.values(), *(one for _, one in self._batch_tensors if one.is_leaf)]
+        """Returns the tensors that are known to get gradients."""
+        outside = [*self._cache.outside_leaves.values(), *(one for _, one in self._batch_tensors if one.is_leaf)]
         return [one for one in (*self._parameters.values(), *outside) if one.requires_grad] if self.work.trains else []
 
-    def run(self, take: Take, role: PassKind, share: float, windows: int, left_out: Additions) -> PassResult | Failed:
-        """A pass for real. `left_out` is what failed passes over these rows have added to gradients already."""
-        ledger, moment = self._habits.ledger, None
-        ledger.open(self.leaves())
+    def run(
+        self, take: Take, kind: PassKind, loss_weight: float, windows: int, already_added: Additions
+    ) -> PassResult | FailedPass:
+        """Runs a pass whose gradients count, skipping what failed passes over these rows have `already_added`."""
+        gradients, snapshot = self._cache.gradients, None
+        gradients.start_pass(self.leaves())
         try:
-            with self._precautions(windows), ledger.leaving_out(left_out, self.leaves() if left_out else []):
-                moment = self._moment(role is PassKind.WHOLE)
-                outcome = self._forward(take, role, windows, moment)
-                if self._loss is not None and share:
+            with self._pass_context(windows), gradients.skipping(already_added, self.leaves() if already_added else []):
+                snapshot = self._snapshot(kind is PassKind.WHOLE)
+                result = self._forward(take, kind, windows, snapshot)
+                if self._loss is not None and loss_weight:
                     if self._find_outside_leaves(self._loss):
-                        ledger.open(self.leaves())
-                    self.work.backward(self._loss if share == 1 else self._loss * share, is_real=True)
+                        gradients.start_pass(self.leaves())
+                    self.work.backward(self._loss if loss_weight == 1 else self._loss * loss_weight, is_real=True)
         except Exception as error:
-            if not self.is_noted_as_oom(error):
+            if not self.record_if_oom(error):
                 raise
         else:
             self._loss = None
-            if role is PassKind.WHOLE:
-                recovery.retry_on_oom(moment.learn_what_is_steady)
-                self._habits.stateful.update(
-                    one for one in moment.attributes.owners_that_changed() if isinstance(one, torch.nn.Module)
+            if kind is PassKind.WHOLE:
+                retry_on_oom(snapshot.update_read_only)
+                self._cache.stateful_modules.update(
+                    one for one in snapshot.attributes.owners_that_changed() if isinstance(one, torch.nn.Module)
                 )
-                self._habits.watched_whole.add(self.work.identity)
-            return outcome
-        outcome = PassResult(None)
-        return self._clean_up(moment)
+                self._cache.run_whole.add(self.work.identity)
+            return result
+        result = PassResult(None)  # frees the failed pass's outputs
+        return self._clean_up(snapshot)
 
-    def _clean_up(self, moment: moments.Moment | None) -> Failed:
+    def _clean_up(self, snapshot: Snapshot | None) -> FailedPass:
         reached_backward = self._loss is not None
         unknown = [] if self._loss is None else list(map(weakref.ref, self._unknown_leaves(self._loss)))
         self._loss = None
-        additions = self._habits.ledger.close_after_failure()
-        recovery.drain_autograd()
+        additions = self._cache.gradients.end_failed_pass()
+        drain_autograd()
         if self._has_stepped:
-            raise Unrepeatable(_STEPS_OPTIMIZER)
+            raise CannotRetry(_OPTIMIZER_STEPPED)
         if any((leaf := reference()) is not None and leaf.grad is not None for reference in unknown):
-            raise Unrepeatable("the loss has begun to train a tensor outside the model, which may have its gradient")
-        if moment is not None:
-            recovery.retry_on_oom(moment.restore)
-        return Failed(additions, reached_backward)
+            raise CannotRetry("the failed pass may have added to the gradient of a tensor outside the model")
+        if snapshot is not None:
+            retry_on_oom(snapshot.restore)
+        return FailedPass(additions, reached_backward)
 
-    def try_out(self, take: Take, with_gradients: bool, windows: int) -> Trial | None:
-        """A pass with dropout off that leaves nothing behind. None if it does not fit."""
-        moment, sketcher, mode = recovery.retry_on_oom(lambda: self._moment(False)), Sketcher(), modes.WithoutDropout()
-        outcome, objection = None, None
+    def run_check(self, take: Take, with_gradients: bool, windows: int) -> CheckResult | None:
+        """Runs a pass with dropout off, and undoes all that it did. Returns None if it does not fit."""
+        snapshot = retry_on_oom(lambda: self._snapshot(False))
+        projection, mode = GradientProjection(), _WithoutDropout()
+        result, objection = None, None
         try:
-            sketcher.include(self.leaves())
-            with events.unobserved(), self._precautions(windows=1), mode, torch.set_grad_enabled(with_gradients):
-                outcome = tree.transform(self._forward(take, PassKind.TRIAL, windows, moment), _to_host)
+            projection.divert(self.leaves())
+            with events.unobserved(), self._pass_context(windows=1), mode, torch.set_grad_enabled(with_gradients):
+                result = tree.transform(self._forward(take, PassKind.CHECK, windows, snapshot), _to_host)
                 if self._loss is not None and with_gradients:
                     self._find_outside_leaves(self._loss)
-                    sketcher.include(self.leaves())
+                    projection.divert(self.leaves())
                     self.work.backward(self._loss, is_real=False)
-            if buffer := moment.changed_buffer():
-                objection = f"each pass changes {buffer}"
+            if buffer := snapshot.changed_buffer():
+                objection = f"each forward pass changes {buffer}"
         except Exception as error:
-            outcome = None
-            if isinstance(error, Unrepeatable):
+            result = None
+            if isinstance(error, CannotRetry):
                 objection = str(error)
-            elif not self.is_noted_as_oom(error):
-                objection = f"it raises {type(error).__name__} on a part of the batch"
+            elif not self.record_if_oom(error):
+                objection = f"the step raises {type(error).__name__} on a part of the batch"
         finally:
             self._loss = None
-            sketcher.put_back()
-        attribute_shapes = moment.attributes.shapes()
-        recovery.drain_autograd()
-        recovery.retry_on_oom(moment.restore)
+            projection.restore()
+        attribute_shapes = snapshot.attributes.shapes()
+        drain_autograd()
+        retry_on_oom(snapshot.restore)
         if objection:
             raise NotSeparable(objection)
-        return None if outcome is None else Trial(outcome, sketcher.result(), mode.precisions, attribute_shapes)
+        return None if result is None else CheckResult(result, projection.result(), mode.precisions, attribute_shapes)
 
-    def _forward(self, take: Take, role: PassKind, windows: int, moment: moments.Moment) -> PassResult:
+    def _forward(self, take: Take, kind: PassKind, windows: int, snapshot: Snapshot) -> PassResult:
         def rerun() -> None:
-            later = self._moment(False)
+            later = self._snapshot(False)
             try:
-                moment.restore()
-                self.work.forward(take(), role)
+                snapshot.restore()
+                self.work.forward(take(), kind)
             finally:
-                recovery.retry_on_oom(later.restore)
+                retry_on_oom(later.restore)
 
-        with Recomputation(windows, rerun, self._lasting()).recording() if windows else contextlib.nullcontext():
-            outcome = self.work.forward(take(), role)
-        detached: PassResult = tree.detached(outcome)
-        self._loss = outcome.loss if self.work.trains else None
+        with Recomputation(windows, rerun, self._model_tensors()).recording() if windows else contextlib.nullcontext():
+            result = self.work.forward(take(), kind)
+        detached: PassResult = tree.detached(result)
+        self._loss = result.loss if self.work.trains else None
         return detached
 
-    def _lasting(self) -> list[torch.Tensor]:
-        buffers = (one.tensor for one in moments.watch_buffers(self._with_buffers))
-        return [*self._parameters.values(), *buffers]
+    def _model_tensors(self) -> list[torch.Tensor]:
+        return [*self._parameters.values(), *(one.tensor for one in buffers_of(self._with_buffers))]
 
-    def _moment(self, with_batch: bool) -> moments.Moment:
-        watched = list(moments.watch_buffers(self._with_buffers))
+    def _snapshot(self, with_batch: bool) -> Snapshot:
+        tensors = list(buffers_of(self._with_buffers))
         # Looking at every module's attributes is too slow for every step.
-        is_new = self.work.is_rescuing or self.work.identity not in self._habits.watched_whole
-        owners: list[Any] = list(self.modules if is_new else self._habits.stateful)
+        is_new = self.work.is_rescuing or self.work.identity not in self._cache.run_whole
+        owners: list[Any] = list(self.modules if is_new else self._cache.stateful_modules)
         if with_batch:
-            watched += moments.watch_batch(self.work.identity, self._batch)
+            tensors += tensors_of_batch(self.work.identity, self._batch)
         owners += [leaf for _, leaf in tree.leaves(self._batch) if tree.is_opaque(leaf)]
-        undos = [moments.save_random_state(self._devices), *self.work.save_state()]
-        return moments.Moment(watched, self._habits.steady, undos, Attributes(owners))
+        return Snapshot(tensors, owners, self._devices, self._cache.read_only, self.work.save_state())
 
     @contextlib.contextmanager
-    def _precautions(self, windows: int) -> Iterator[None]:
+    def _pass_context(self, windows: int) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(self._optimizer_steps))
+            stack.enter_context(register_optimizer_step_pre_hook(self._on_optimizer_step))
             if windows:
-                stack.enter_context(modes.uncompiled())
+                stack.enter_context(uncompiled())
             if self.work.is_rescuing:
-                stack.enter_context(modes.alone())
+                stack.enter_context(distributed.forbid_collectives())
             yield
 
-    def _optimizer_steps(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if any(id(one) in self._parameters for group in optimizer.param_groups for one in group["params"]):
             if self.work.is_rescuing:
-                raise Unrepeatable(_STEPS_OPTIMIZER)
+                raise CannotRetry(_OPTIMIZER_STEPPED)
             self._has_stepped = True
 
     def _unknown_leaves(self, loss: torch.Tensor) -> list[torch.Tensor]:
@@ -180,25 +186,74 @@ class Passes:
         return [leaf for leaf in leaves_under(loss) if id(leaf) not in known]
 
     def _find_outside_leaves(self, loss: torch.Tensor) -> bool:
-        """Walking the graph is too slow for every step."""
-        if self.work.identity in self._habits.walked and not self.work.is_rescuing:
+        """Returns whether the graph has new leaves outside the model. It looks only at first, and in rescues."""
+        if self.work.identity in self._cache.walked and not self.work.is_rescuing:
             return False
-        self._habits.walked.add(self.work.identity)
+        self._cache.walked.add(self.work.identity)
         found = self._unknown_leaves(loss)
-        self._habits.outside_leaves.update({id(leaf): leaf for leaf in found})
+        self._cache.outside_leaves.update({id(leaf): leaf for leaf in found})
         return bool(found)
 
-    def is_noted_as_oom(self, error: Exception) -> bool:
-        if not recovery.is_oom(error):
+    def record_if_oom(self, error: Exception) -> bool:
+        """Returns whether the error is an OOM. If so, it records it and frees what its traceback holds."""
+        if not is_oom(error):
             return False
         events.notify(Tracker.error_raised, error)
         events.notify(Tracker.rescue_started)
         self.failures, self.work.is_rescuing = self.failures + 1, True
-        text = recovery.let_go_of_frames(error)
+        text = drop_traceback(error)
         if self.first_error is None:
             self.first_error, self.first_traceback = error, text
         return True
 
 
 def _to_host(_: tree.Path, leaf: Any) -> Any:
-    return moments.host_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
+    return host_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+
+class _WithoutDropout(private_api.CompilerFriendlyMode):
+    """Turns every dropout off, and notes the precisions that the operators compute in.
+
+    `eval()` would miss functional dropout, and hide what makes the rows depend on each other in training.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.precisions: set[object] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name, rates = _dropout_of(op)
+        if name == "aten::bernoulli_":
+            return args[0].fill_(1)
+        for index, argument in rates:
+            if index < len(args):
+                args = (*args[:index], 0.0, *args[index + 1 :])
+            elif argument in kwargs:
+                kwargs[argument] = 0.0
+        result = op(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, torch.Tensor):
+            self.precisions.add(TF32 if _may_use_tf32(name, first) else first.dtype)
+        return result
+
+
+def _may_use_tf32(name: str, result: torch.Tensor) -> bool:
+    """Whether the operator may have computed in TF32: cuDNN does by default, and matrix products when allowed to."""
+    if not (result.is_cuda and result.dtype is torch.float32):
+        return False
+    matmul = torch.backends.cuda.matmul
+    has_new_switch = hasattr(torch.backends, "fp32_precision")
+    return (
+        "convolution" in name
+        or "cudnn" in name
+        or bool(matmul.fp32_precision == TF32 if has_new_switch else matmul.allow_tf32)
+    )
+
+
+@functools.cache
+def _dropout_of(op: Any) -> tuple[str, list[tuple[int, str]]]:
+    """Returns the operator's name, and the positions and names of its dropout rates."""
+    name, arguments = private_api.signature_of(op)
+    names = ("p",) if name.endswith("dropout") else _DROPOUT_ARGUMENTS
+    return name, [(index, argument) for index, argument in enumerate(arguments) if argument in names]

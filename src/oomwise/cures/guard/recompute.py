@@ -6,6 +6,7 @@ forward passes.
 """
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +15,12 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from oomwise._torch import private_api
-from oomwise.cures.guard.work import Unrepeatable
+from oomwise.cures.guard.work import CannotRetry
 
 # One node of the graph saves several tensors, and asks for them in rising order.
 _MOST_SAVED_BY_A_NODE = 16
 _SAMPLES_PER_DIMENSION = 3
-_DIFFERS = "a second forward pass gave other values than the first, so it cannot stand in for it"
+_DIFFERS = "a second forward pass gave other values than the first, so activations cannot be recomputed"
 
 
 class _Slot:
@@ -37,11 +38,11 @@ class _WindowIsFull(Exception):
 
 
 class Recomputation:
-    """`rerun` runs the forward pass again from the same state. `lasting` tensors stay in memory anyway."""
+    """`rerun` runs the forward pass again from the same state. `resident` tensors, such as weights, are not dropped."""
 
-    def __init__(self, windows: int, rerun: Callable[[], object], lasting: list[torch.Tensor]) -> None:
+    def __init__(self, windows: int, rerun: Callable[[], object], resident: list[torch.Tensor]) -> None:
         self._windows, self._rerun = windows, rerun
-        self._lasting = set(map(_storage_key, lasting))
+        self._resident = set(map(_storage_key, resident))
         self._slots: list[weakref.ref[_Slot]] = []
         self._sizes_bytes: list[int] = []
 
@@ -50,7 +51,7 @@ class Recomputation:
 
     def _pack(self, tensor: torch.Tensor) -> _Slot:
         key = _storage_key(tensor)
-        is_kept = key is None or key in self._lasting or tensor.dim() == 0
+        is_kept = key is None or key in self._resident or tensor.dim() == 0
         index, plain = len(self._slots), tensor.detach()
         slot = _Slot(index, None, plain) if is_kept else _Slot(index, _sample(plain), None)
         self._slots.append(weakref.ref(slot))
@@ -65,6 +66,7 @@ class Recomputation:
         return slot.tensor
 
     def _window_for(self, wanted: _Slot) -> dict[int, _Slot]:
+        """Returns the slots to recompute along with this one: those that the backward pass will ask for next."""
         dropped = [slot for reference in self._slots if (slot := reference()) and slot.sample is not None]
         end = wanted.index + _MOST_SAVED_BY_A_NODE
         for slot in dropped:
@@ -96,13 +98,13 @@ class Recomputation:
             with contextlib.suppress(_WindowIsFull), torch.enable_grad(), saved_tensors_hooks(keep, _refuse):
                 self._rerun()
             if not all(_agree(slot.sample, samples.get(index)) for index, slot in window.items()):
-                raise Unrepeatable(_DIFFERS)
+                raise CannotRetry(_DIFFERS)
         finally:
-            window.clear()  # whatever the step has kept of this pass keeps `keep` alive
+            window.clear()  # any graph that the step has kept from this pass keeps `keep` alive
 
 
 def _refuse(_: Any) -> torch.Tensor:
-    raise Unrepeatable("the loss takes gradients itself, so its activations cannot be recomputed")
+    raise CannotRetry("the loss function computes gradients itself, so its activations cannot be recomputed")
 
 
 def _storage_key(tensor: torch.Tensor) -> int | None:
@@ -111,13 +113,13 @@ def _storage_key(tensor: torch.Tensor) -> int | None:
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """A few elements from all over."""
+    """Returns a few evenly spaced elements, by which a recomputed tensor can be compared with the original."""
     steps = tuple(slice(None, None, max(1, -(-size // _SAMPLES_PER_DIMENSION))) for size in tensor.shape)
     return tensor[steps].clone()
 
 
 def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    """A generator of the user's own, or a counter, is beyond restoring. Atomic additions vary in their rounding."""
+    """Whether two samples are equal up to rounding. A user's own generator or counter would make them differ."""
     if first is None or second is None or first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not first.is_floating_point():
@@ -126,3 +128,11 @@ def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
     first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
     return not first.numel() or bool((first - second).abs().max() <= tolerance * first.abs().max())
+
+
+def uncompiled() -> contextlib.AbstractContextManager[object]:
+    """Turns `torch.compile` off in a block: a compiled graph saves all activations at once, and hides its dropout."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+        return stance
+    return contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Recognises a failed allocation, and gives back all that the failed pass held."""
+"""Frees the memory that a failed pass held, so that it can be tried again."""
 
 import contextlib
 import gc
@@ -18,27 +18,30 @@ _TRIES = 4
 
 
 def is_oom(error: BaseException) -> bool:
-    """Whether a retry with less memory can help. It cannot where /dev/shm is full."""
+    """Whether this is an OOM that a retry with less memory can cure, which a full /dev/shm is not."""
     oom = oom_of(error)
     return oom is not None and oom.device != SHARED_MEMORY
 
 
-def let_go_of_frames(error: BaseException) -> str:
-    """A traceback holds every activation of the failed pass. Returns it as text."""
+def drop_traceback(error: BaseException) -> str:
+    """Takes the traceback off the error, since it holds every activation of the pass, and returns it as text."""
     frames = [entry for entry in traceback.extract_tb(error.__traceback__) if not is_own_file(entry.filename)]
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return "".join(traceback.format_list(frames))
 
 
 def drain_autograd() -> None:
-    """A failed backward pass leaves tasks in this thread's queue. They hold its graph until the next pass."""
+    """Runs an empty backward pass. That clears the tasks which a failed one left queued, and frees their graph."""
     with contextlib.suppress(RuntimeError, MemoryError), torch.inference_mode(False), torch.enable_grad():
         start = torch.zeros(0, requires_grad=True, device="cpu")
         torch.autograd.grad(start.view(0), start, start.detach())
 
 
 def release_caches(thoroughly: bool = True) -> bool:
-    """Returns whether it found garbage. A full collection takes a fifth of a second once a framework is loaded."""
+    """Collects garbage, empties the devices' caches, and returns whether there was garbage.
+
+    A thorough collection takes a fifth of a second once a framework is loaded.
+    """
     found = gc.collect(2 if thoroughly else 1)
     for backend in accelerators.built_backends().values():
         if backend.is_initialized():
@@ -49,7 +52,7 @@ def release_caches(thoroughly: bool = True) -> bool:
 
 
 def retry_on_oom(action: Callable[[], T]) -> T:
-    """For small work of our own that can safely be done again."""
+    """Returns `action()`, releasing caches and calling it again after an OOM. It must be safe to repeat."""
     for failures in range(_TRIES - 1):
         try:
             return action()

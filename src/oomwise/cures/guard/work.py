@@ -1,4 +1,4 @@
-"""What is to be done with one batch, in the terms that let it be done again, or in parts."""
+"""The work to be done on one batch, in a form that can be run again, or on a part of the batch."""
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
@@ -9,46 +9,48 @@ import torch
 Undo = Callable[[], None]
 
 
-class Unrepeatable(Exception):
-    """No further pass can be right. The message says why, as a clause."""
+class CannotRetry(Exception):
+    """No further pass could give the right result. The message says why, as a clause."""
+
+
+class NotSeparable(Exception):
+    """The batch must not be split. The message says why, as a clause."""
 
 
 class PassResult(NamedTuple):
-    """`outputs` is a nest of all else that the pass gives. Those of a batch's parts are merged."""
+    """`outputs` is all else that the pass gives, in any nesting. Those of a batch's parts are merged."""
 
     loss: torch.Tensor | None
     outputs: Any = None
 
 
 class PassKind(enum.Enum):
-    """What a pass covers. When the last part runs, every other row has had its pass."""
-
     WHOLE = enum.auto()
     PART = enum.auto()
-    LAST_PART = enum.auto()
-    TRIAL = enum.auto()
+    LAST_PART = enum.auto()  # every other row has had its pass
+    CHECK = enum.auto()  # of the separability check, whose results are discarded
 
 
 class BatchWork:
-    """Each framework has a subclass."""
+    """The forward and backward pass of one batch. `Guard` and each framework have a subclass."""
 
     trains = True
     # Two batches with the same identity and the same structure are taken to run the same code.
     identity: Hashable = None
     why_not_split: str | None = None
     step: int | None = None
-    # Set from outside: whether the plain pass is out of the question, what to call before a collective, and how the
-    # parts are merged, if there are any.
-    is_rescuing = False
-    roll_calls: Sequence[Callable[[], None]] = ()
-    rules: dict[tuple[Any, ...], str] | None = None
 
-    def forward(self, part: Any, role: PassKind) -> PassResult:
+    # The runner sets the rest.
+    is_rescuing = False  # the batch has run out of memory, or is known to be too large
+    peer_checks: Sequence[Callable[[], None]] = ()  # to be called before any collective
+    merge_rules: dict[tuple[Any, ...], str] | None = None  # once the batch is split
+
+    def forward(self, part: Any, kind: PassKind) -> PassResult:
         raise NotImplementedError
 
     def backward(self, loss: torch.Tensor, is_real: bool) -> None:
-        loss.backward()
+        raise NotImplementedError
 
     def save_state(self) -> list[Undo]:
-        """For what a pass changes beyond gradients, buffers and random state."""
+        """Returns functions that restore whatever a pass changes besides gradients, buffers and random state."""
         return []

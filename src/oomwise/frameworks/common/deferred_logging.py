@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from oomwise._base.patching import Patches
-from oomwise.cures.guard import modes
+from oomwise.cures.guard import distributed
 from oomwise.cures.guard.work import PassKind
 
 Calls = list[tuple[str, tuple[Any, ...], dict[str, Any]]]
@@ -31,7 +31,7 @@ class DeferredLogging:
         def recorder(name: str) -> Callable[..., None]:
             def record(*args: Any, **kwargs: Any) -> None:
                 calls.append((name, args, kwargs))
-                if kind is PassKind.WHOLE and not modes.has_peers():
+                if kind is PassKind.WHOLE and not distributed.has_peers():
                     self.flush(calls)
 
             return torch.compiler.disable(record) if "torch._dynamo" in sys.modules else record

@@ -8,7 +8,7 @@ from typing import Any
 
 from oomwise._base.errors import OomwiseError, say
 from oomwise._base.versions import Requirement, require_version
-from oomwise.cures.guard.protector import Protector
+from oomwise.cures.guard.guard import StepRunner
 
 _ATTRIBUTE = "_oomwise_protection"
 
@@ -38,7 +38,7 @@ class ProtectionState:
         if install is not None:
             install(trainer_module)
         self._arguments = install, trainer_module
-        self.training, self.evaluation = Protector(), Protector()
+        self.training, self.evaluation = StepRunner(), StepRunner()
         self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:

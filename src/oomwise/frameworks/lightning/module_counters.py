@@ -9,7 +9,7 @@ import torch
 
 from oomwise._base.sizes import MIB
 from oomwise._torch import tree
-from oomwise.cures.guard.shares import UNSEEN
+from oomwise.cures.guard.merging import ALL_ZERO
 from oomwise.cures.guard.work import Undo
 from oomwise.probe.user_frames import is_user_module
 
@@ -150,7 +150,7 @@ class ModuleCounters:
     def rewind(self, rules: dict[tree.Path, str]) -> None:
         """Resets the counters to their values before the step, which each part must see as the whole batch would."""
         for path, entry in self._first_values().items():
-            if rules.get(path, UNSEEN) != UNSEEN:
+            if rules.get(path, ALL_ZERO) != ALL_ZERO:
                 entry.restore()
 
     def merge_parts(self, merged: dict[str, Any], rules: dict[tree.Path, str]) -> None:
@@ -160,7 +160,7 @@ class ModuleCounters:
             first[path].restore()
             first[path].value.extend(items.tolist() if are_numbers else items)
         for path, amount in merged["added"].items():
-            if path in first and rules[path] != UNSEEN:
+            if path in first and rules[path] != ALL_ZERO:
                 first[path].holder[first[path].key] = first[path].content + amount
 
 

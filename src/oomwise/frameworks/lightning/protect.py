@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from oomwise._base.patching import Function, Patches, patch, patched
-from oomwise.cures.guard import refusals
-from oomwise.cures.guard.protector import Protector
-from oomwise.cures.guard.work import BatchWork, PassKind, PassResult, Undo, Unrepeatable
+from oomwise.cures.guard import distributed
+from oomwise.cures.guard.guard import StepRunner
+from oomwise.cures.guard.work import BatchWork, CannotRetry, PassKind, PassResult, Undo
 from oomwise.frameworks.common.deferred_logging import DeferredLogging
 from oomwise.frameworks.common.protection_state import (
     ProtectionState,
@@ -45,7 +45,7 @@ def why_unsupported(trainer: Any) -> str | None:
         for kind in type(trainer.strategy).__mro__
         if kind.__name__ in _UNSUPPORTED_STRATEGIES
     )
-    return next(map(refusals.describe_refusal, names), None)
+    return next(map(distributed.describe_unsupported, names), None)
 
 
 def _wrap_run_stage(original: Function) -> Function:
@@ -53,7 +53,7 @@ def _wrap_run_stage(original: Function) -> Function:
         protection = protection_of(trainer)
         with trainer_running(protection), Patches() as patches:
             if protection and (
-                reason := why_unsupported(trainer) or protection.training.refusal(trainer.strategy.model)
+                reason := why_unsupported(trainer) or protection.training.why_unsupported(trainer.strategy.model)
             ):
                 protection.say_once(f"{reason}; training goes on without protection")
             elif protection:
@@ -105,9 +105,9 @@ class _LightningWork(BatchWork):
     def _call(self, part: Any) -> PassResult:
         raise NotImplementedError
 
-    def run(self, protector: Protector, batch: Any) -> PassResult:
-        loss, outputs = protector.run([self._trainer.strategy.model], self, batch)
-        if self.rules is not None:
+    def run(self, runner: StepRunner, batch: Any) -> PassResult:
+        loss, outputs = runner.run([self._trainer.strategy.model], self, batch)
+        if self.merge_rules is not None:
             self._counters.merge_parts(outputs["counters"], self._counter_rules())
             for index, value in outputs["metrics"].items():
                 self._metrics[index]._forward_cache = value
@@ -116,7 +116,7 @@ class _LightningWork(BatchWork):
         return PassResult(loss, outputs["returned"])
 
     def _counter_rules(self) -> dict[Any, str]:
-        return {path[-1]: rule for path, rule in (self.rules or {}).items() if path[1:3] == ("counters", "added")}
+        return {path[-1]: rule for path, rule in (self.merge_rules or {}).items() if path[1:3] == ("counters", "added")}
 
     def forward(self, part: Any, kind: PassKind) -> PassResult:
         self._counters.rewind(self._counter_rules())
@@ -170,7 +170,7 @@ class _TrainingStep(_LightningWork):
     def _call(self, part: Any) -> PassResult:
         hook = type(self._module).on_before_zero_grad
         if self._has_called_hook and "lightning" not in hook.__module__.partition(".")[0]:
-            raise Unrepeatable("on_before_zero_grad has already run, and may have changed the model")
+            raise CannotRetry("on_before_zero_grad has already run, and may have changed the model")
         result = self._loop._training_step({**self._kwargs, "batch": part})
         return PassResult(result.closure_loss, result.extra)
 

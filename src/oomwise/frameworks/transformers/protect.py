@@ -15,8 +15,8 @@ import torch
 
 from oomwise._base.patching import Function, Patches, patch, patched
 from oomwise._torch import tree
-from oomwise.cures.guard import modes, refusals
-from oomwise.cures.guard.protector import Protector
+from oomwise.cures.guard import distributed
+from oomwise.cures.guard.guard import StepRunner
 from oomwise.cures.guard.work import BatchWork, PassKind, PassResult, Undo
 from oomwise.frameworks import trl
 from oomwise.frameworks.common.allocators import release_between_trials
@@ -56,7 +56,7 @@ def why_unsupported(trainer: Any) -> str | None:
         "XLA": trainer.args.device.type == "xla",
     }
     if name := next((name for name, is_on in in_use.items() if is_on), None):
-        return refusals.describe_refusal(name)
+        return distributed.describe_unsupported(name)
     if getattr(accelerator, "has_lomo_optimizer", False):
         return "a step under LOMO cannot be protected, since it changes the weights during the backward pass"
     return None
@@ -75,7 +75,7 @@ def _drop_last_trial(trainer: Any, trial: object = None, *_: object) -> None:
 
 def _usable_protection(trainer: Any, model: torch.nn.Module) -> ProtectionState | None:
     protection = protection_of(trainer)
-    if protection is None or not (reason := why_unsupported(trainer) or protection.training.refusal(model)):
+    if protection is None or not (reason := why_unsupported(trainer) or protection.training.why_unsupported(model)):
         return protection
     protection.say_once(f"{reason}; training goes on without protection")
     return None
@@ -145,7 +145,7 @@ def _counting_items_once(trainer: Any, batch: Any) -> Iterator[None]:
 
     def count(_: object, device: object) -> object:
         if not counts and original is not None:
-            with modes.with_the_other_ranks():
+            with distributed.allow_collectives():
                 counts.append(original([batch], device))
         return counts[0]
 
@@ -161,12 +161,12 @@ class _TrainerWork(BatchWork):
         self._logging = DeferredLogging(trainer, _LOGGING_METHODS)
         self.why_not_split = trl.why_not_split(trainer)
 
-    def run(self, protector: Protector, model: torch.nn.Module, inputs: Any) -> PassResult:
+    def run(self, runner: StepRunner, model: torch.nn.Module, inputs: Any) -> PassResult:
         # A loss of sentence-transformers may have weights of its own.
         losses = tree.leaves(getattr(self._trainer, "loss", None))
         roots = [model, *(loss for _, loss in losses if isinstance(loss, torch.nn.Module))]
         with patched(self._trainer, "_prepare_inputs", lambda prepared: prepared):  # some trainers count its calls
-            result = protector.run(roots, self, inputs)
+            result = runner.run(roots, self, inputs)
         self._logging.flush(result.outputs["logged"])
         return PassResult(result.loss, result.outputs["returned"])
 

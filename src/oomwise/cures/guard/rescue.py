@@ -1,0 +1,176 @@
+"""Gets one batch through in the cheapest way that is still right: as it is, again, in parts, or recomputed."""
+
+import functools
+from collections import deque
+from typing import Any, NamedTuple
+
+from oomwise._torch import tree
+from oomwise.cures.guard.gradients import Additions
+from oomwise.cures.guard.layouts import BatchShape, FailedShapes, batch_shape, describe_batch
+from oomwise.cures.guard.merging import LOSS, SAME, merge
+from oomwise.cures.guard.passes import FailedPass, PassRunner
+from oomwise.cures.guard.recovery import release_caches, retry_on_oom
+from oomwise.cures.guard.separability import CheckRows, SeparabilityCheck, Split
+from oomwise.cures.guard.work import CannotRetry, NotSeparable, PassKind, PassResult
+from oomwise.evidence.records import Rescue
+
+# With W windows, 1/W of the activations is in memory at a time. 0 windows means no recomputation.
+_WINDOWS = (3, 8, 24, 72)
+# More windows do nothing for a forward pass, which keeps no activations under any of them.
+_MOST_FORWARD_FAILURES = 2
+
+
+class _Part(NamedTuple):
+    rows: range | None  # None for the whole batch
+    already_added: Additions = frozenset()
+
+
+class BatchRescue:
+    def __init__(self, passes: PassRunner, check: SeparabilityCheck, failed_shapes: FailedShapes, batch: Any) -> None:
+        self._passes, self._separability, self._failed_shapes = passes, check, failed_shapes
+        self._original_batch: list[Any] = [batch]  # emptied after the first pass
+        self.batch = tree.in_new_containers(batch)
+        self._pending = deque([_Part(None)])
+        self._done: list[tuple[range | None, PassResult]] = []
+        self._has_skipped = self._has_retried = False
+        self._forward_failures = self._windows_used = self._windows_tried = 0
+        self._split: Split | None = None
+        self._why_not_split: str | None = None
+        self._averaged_unchecked: list[str] = []
+
+    def run(self) -> PassResult:
+        """Returns the whole batch's result, or raises CannotRetry when no way is left."""
+        while self._pending:
+            if self._run_as_is() or self._halve() or self._recompute():
+                continue
+            if not self._has_skipped:
+                raise CannotRetry(self._describe_what_does_not_fit())
+            # What failed at an earlier step may fit now, so try what was skipped before giving up.
+            self._failed_shapes.forget()
+            self._separability.forget_objections()
+            self._has_skipped, self._why_not_split = False, None
+        return self._done[0][1] if self._split is None else retry_on_oom(self._merge)
+
+    def _run_as_is(self) -> bool:
+        if self._is_known_to_fail(0):
+            return False
+        if self._attempt(0):
+            return True
+        if not self._has_retried:
+            self._has_retried = True
+            release_caches(thoroughly=False)
+            if self._attempt(0) or (release_caches() and self._attempt(0)):
+                return True
+        self._failed_shapes.add(self._shape(), 0)
+        return False
+
+    def _halve(self) -> bool:
+        if self._split is None and self._why_not_split is None:
+            try:
+                self._split = self._separability.find_split(self._passes, self.batch)
+                self._passes.work.merge_rules = self._split.rules
+            except NotSeparable as objection:
+                self._why_not_split = f"{objection}, so the batch cannot be split"
+        if self._split is None:
+            return False
+        part = self._pending[0]
+        rows = range(self._split.layout.rows) if part.rows is None else part.rows
+        if len(rows) == 1:
+            return False
+        middle = -(-len(rows) // 2)
+        self._pending[0] = part._replace(rows=rows[middle:])
+        self._pending.appendleft(part._replace(rows=rows[:middle]))
+        return True
+
+    def _recompute(self) -> bool:
+        self._forward_failures = 0
+        for windows in _WINDOWS if self._passes.work.trains else ():
+            if self._forward_failures < _MOST_FORWARD_FAILURES and not self._is_known_to_fail(windows):
+                self._windows_tried = max(self._windows_tried, windows)
+                if self._attempt(windows):
+                    self._windows_used = max(self._windows_used, windows)
+                    return True
+                self._failed_shapes.add(self._shape(), windows)
+        return False
+
+    def _is_known_to_fail(self, windows: int) -> bool:
+        if not (self._failed_shapes and self._failed_shapes.will_fail(self._shape(), windows)):
+            return False
+        self._has_skipped = self._passes.work.is_rescuing = True
+        self._original_batch.clear()
+        return True
+
+    def _shape(self) -> BatchShape:
+        return retry_on_oom(lambda: batch_shape(self._passes.work.identity, self._view(self._pending[0].rows)))
+
+    def _view(self, rows: range | None) -> Any:
+        return self.batch if rows is None or self._split is None else self._split.layout.view(rows)
+
+    def _take(self, rows: range | None) -> Any:
+        if rows is None or self._split is None:
+            return tree.in_new_containers(self.batch)
+        return self._split.layout.take(rows)
+
+    def _attempt(self, windows: int) -> bool:
+        """Runs one pass over the next part, and returns whether it fitted."""
+        rows, already_added = self._pending[0]
+        # The first pass gets the caller's own object, as it would without us.
+        take = self._original_batch.pop if self._original_batch else functools.partial(self._take, rows)
+        rule = self._split.rules.get(LOSS, SAME) if self._split else SAME
+        loss_weight = 1.0 if rows is None else retry_on_oom(lambda: self._weight(rule, rows))
+        kind = PassKind.WHOLE if rows is None else PassKind.LAST_PART if len(self._pending) == 1 else PassKind.PART
+        result = self._passes.run(take, kind, loss_weight, windows, already_added)
+        self._original_batch.clear()
+        if isinstance(result, FailedPass):
+            self._pending[0] = _Part(rows, already_added | result.additions)
+            self._forward_failures += not result.reached_backward
+            return False
+        self._done.append((self._pending.popleft().rows, result))
+        return True
+
+    def _weight(self, rule: str, rows: range | None) -> float:
+        assert self._split is not None and rows is not None
+        return 1.0 if rule == SAME else self._split.weights.of(rule, rows, range(self._split.layout.rows))
+
+    def _merge(self) -> PassResult:
+        assert self._split is not None
+        parts, results = zip(*self._done, strict=True)
+        merged, self._averaged_unchecked = merge(
+            results, self._split.rules, lambda rule: [self._weight(rule, rows) for rows in parts]
+        )
+        return PassResult(*merged)
+
+    def as_record(self) -> Rescue:
+        return Rescue(0, 0, len(self._done), self._windows_used, self._passes.failures, not self._passes.work.trains)
+
+    def describe(self) -> str:
+        """Says how large the batch was and what got it through."""
+        ways = [f"split its {self._split.layout.rows:,} rows into {len(self._done):,} parts"] if self._split else []
+        if self._windows_used:
+            ways.append(f"recomputed activations, keeping 1/{self._windows_used} of them at a time")
+        text = f"{describe_batch(self.batch)}; {' and '.join(ways) or 'released caches and ran it again'}"
+        if self._windows_used and self._split is None:
+            text += f" ({self._why_not_split})"
+        if names := list(dict.fromkeys(self._averaged_unchecked)):
+            verb = "was" if len(names) == 1 else "were"
+            text += f"; {' and '.join(names)} {verb} averaged over the parts, which is wrong for a ratio"
+        return text
+
+    def describe_attempts(self) -> str:
+        """Returns sentences on what was tried in vain, each with a space before it."""
+        tried = ["releasing caches"] * (self._passes.failures > 1) + ["splitting it"] * (self._split is not None)
+        if self._windows_tried:
+            tried.append(f"recomputing activations with as little as 1/{self._windows_tried} of them in memory")
+        text = f" Tried: {', '.join(tried)}." if tried else ""
+        return f"{text} {why[0].upper()}{why[1:]}." if (why := self._why_not_split) else text
+
+    def _describe_what_does_not_fit(self) -> str:
+        rows = self._pending[0].rows
+        size = describe_batch(retry_on_oom(lambda: self._view(rows)))
+        layout = self._split.layout if self._split else next(iter(self._separability.layouts(self.batch)), None)
+        longest = retry_on_oom(lambda: CheckRows(layout).longest_row()) if layout else None
+        if rows is not None:
+            padded = f"; it is padded to the length of sample {longest}" if longest not in (None, rows[0]) else ""
+            return f"sample {rows[0]} of the batch, counting from 0, does not fit alone ({size}){padded}"
+        culprit = "" if longest is None else f"; its longest sample is number {longest}, counting from 0"
+        return f"the batch does not fit ({size}){culprit}"
