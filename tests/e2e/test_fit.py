@@ -124,6 +124,22 @@ def test_it_keeps_what_cuda_keeps_and_not_what_the_cpu_would(project):
 
 
 @pytest.mark.variant
+def test_an_optimizer_that_runs_the_passes_in_a_closure_still_has_its_phase(project):
+    report = fit(
+        project,
+        """
+        model = nn.Linear(4096, 4096, bias=False).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            optimizer.step(lambda: model(torch.ones(4096).cuda()).sum().backward())
+            optimizer.zero_grad()
+        """,
+    )
+
+    assert (report["peak_phase"], report["roles"]["optimizer temporaries"]) == ("optimizer", 64 * MIB)
+
+
+@pytest.mark.variant
 def test_a_script_with_no_optimizer_and_no_cuda_is_judged_on_its_peak(project):
     report = fit(project, "with torch.no_grad():\n    nn.Linear(4096, 4096, bias=False)(torch.ones(1024, 4096))")
 

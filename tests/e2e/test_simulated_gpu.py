@@ -21,7 +21,7 @@ def square(width=1024):
     return nn.Linear(width, width, bias=False)
 
 
-def test_the_model_and_what_comes_of_it_are_charged_and_data_is_not(tmp_path):
+def test_the_model_and_what_comes_of_it_are_on_the_device_and_data_is_not(tmp_path):
     torch.save(torch.ones(MIB), tmp_path / "saved.pt")
 
     class Files(torch.utils.data.Dataset):
@@ -139,7 +139,7 @@ def test_a_full_device_gets_its_cause(project, cause):
 
     assert (result.causes[0], result.finding["where"]) == (cause, "simulated")
     assert "simulated GPU of 100 MiB" in result.report["outcome"]
-    assert "oomwise/rehearse" not in result.stderr or sys.version_info < (3, 11)  # 3.10 keeps a wrapper's frame
+    assert "oomwise/simulate" not in result.stderr or sys.version_info < (3, 11)  # 3.10 keeps a wrapper's frame
     if cause == "device-full":
         assert "activations" in result.finding["evidence"][0] and "batch of 4,096" in result.finding["fix"]
         assert "checkpoint" in result.finding["fix"] and "autocast" not in result.finding["fix"]

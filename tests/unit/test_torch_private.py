@@ -100,9 +100,9 @@ def test_saved_values_do_not_recompute_a_checkpoint():
 
 
 def test_any_optimizer_was_made(project):
-    check = "print(torch_private.any_optimizer_was_made())"
+    check = "print(private_api.any_optimizer_was_made())"
     source = (
-        f"import torch\nfrom oomwise.probe import torch_private\n{check}\ntorch.optim.AdamW([torch.ones(1)])\n{check}"
+        f"import torch\nfrom oomwise._torch import private_api\n{check}\ntorch.optim.AdamW([torch.ones(1)])\n{check}"
     )
 
     assert project.call([sys.executable, "-c", source]).stdout == "False\nTrue\n"

@@ -1,4 +1,4 @@
-"""Call a function right after the job has imported a module, without importing it ourselves."""
+"""Calls a function right after the job has imported a module, without importing it ourselves."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from oomwise._base.errors import OomwiseError
 Callback = Callable[[ModuleType], object]
 
 
-class _Watcher:
+class _ImportWatcher:
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callback]] = {}
         self._searching: set[str] = set()
@@ -35,7 +35,7 @@ class _Watcher:
         return spec
 
     def _follow(self, loader: Any, name: str) -> None:
-        """Patch the loader in place: swapping it would show in the module's `__spec__`."""
+        """Runs the callbacks after the loader has run the module. Replacing the loader would show in `__spec__`."""
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
@@ -51,21 +51,20 @@ class _Watcher:
         loader.exec_module = exec_module
 
 
-_watcher = _Watcher()
+_watcher = _ImportWatcher()
 
 
 def _call(callback: Callback, module: ModuleType) -> None:
     try:
         callback(module)
     except Exception as error:
-        problem = (
-            f"warning: {error}" if isinstance(error, OomwiseError) else f"cannot watch {module.__name__} ({error!r})"
-        )
+        problem = str(error) if isinstance(error, OomwiseError) else f"cannot watch {module.__name__} ({error!r})"
         with contextlib.suppress(Exception):
-            sys.stderr.write(f"oomwise: {problem}; the job goes on\n")
+            sys.stderr.write(f"oomwise: warning: {problem}; the job goes on\n")
 
 
 def when_imported(name: str, callback: Callback) -> None:
+    """Calls `callback` with the module once it is imported, which may be now. An error in it is only a warning."""
     if name in sys.modules and name not in _watcher.waiting:
         _call(callback, sys.modules[name])
         return
@@ -74,7 +73,7 @@ def when_imported(name: str, callback: Callback) -> None:
 
 
 def expect(name: str) -> None:
-    """Follow the module's import from its start, so that a callback added halfway waits for its end."""
+    """Watches the module's import from its start, so that a callback added halfway waits for its end."""
     _watcher.waiting.setdefault(name, [])
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. tests/test_torch_private.py pins each one."""
+"""Wraps PyTorch's private API for the probe and the cures. tests/unit/test_torch_private.py tests each use."""
 
 import functools
 import importlib
@@ -28,7 +28,7 @@ def is_jit_tracing() -> bool:
 
 
 def hide_from_dynamo(code: CodeType) -> None:
-    """Dynamo will not compile a frame of this code on its own. It still compiles what the frame calls."""
+    """Stops Dynamo from compiling frames of this code on their own. It still compiles what they call."""
     frames = _C._dynamo.eval_frame
     if hasattr(frames, "skip_code"):  # before 2.7
         frames.skip_code(code)
@@ -38,7 +38,7 @@ def hide_from_dynamo(code: CodeType) -> None:
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:
-    """The same for every view of one allocation, and equal to `StorageWeakRef.cdata`."""
+    """Returns a number that is the same for every view of one allocation, and equals `StorageWeakRef.cdata`."""
     return int(storage._cdata)
 
 
@@ -48,12 +48,12 @@ is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors share the storage; the Python object that we hold is one more."""
+    """Returns how many tensors share the storage, not counting the Python object that we hold."""
     return max(1, int(_C._storage_Use_Count(storage._cdata)) - 1)
 
 
 def sparse_parts(tensor: Any) -> list[torch.Tensor]:
-    """The dense tensors inside a sparse one. The public `values()` refuses a gradient, which is uncoalesced."""
+    """Returns the dense tensors inside a sparse one. The public `values()` refuses an uncoalesced gradient."""
     with torch.no_grad():
         if tensor.layout is torch.sparse_coo:
             return [tensor._indices(), tensor._values()]
@@ -61,6 +61,7 @@ def sparse_parts(tensor: Any) -> list[torch.Tensor]:
 
 
 def write_count(tensor: torch.Tensor) -> int:
+    """Returns how often the tensor has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -85,7 +86,7 @@ current_backward_id: Callable[[], int] = _C._current_graph_task_id
 
 
 class CompilerFriendlyMode(TorchDispatchMode):
-    """A plain dispatch mode turns `torch.compile` off for the frames that it meets, for good."""
+    """A dispatch mode that leaves `torch.compile` on. A plain one turns it off for good in the frames it meets."""
 
     supports_higher_order_operators = True
 
@@ -95,20 +96,20 @@ class CompilerFriendlyMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against the compiler would import it, at a moment when memory is short
+        return False  # skipping Dynamo would import it, at a moment when memory is short
 
     def __init_subclass__(cls) -> None:
         hide_from_dynamo(cls.__torch_dispatch__.__code__)
 
 
 def signature_of(op: Any) -> tuple[str, list[str]]:
-    """An operator's name and those of its arguments."""
+    """Returns an operator's name and the names of its arguments."""
     schema = getattr(op, "_schema", None)
     return (schema.name, [argument.name for argument in schema.arguments]) if schema else ("", [])
 
 
 def forward_without_reducer(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What DDP's `forward` does, less everything that involves the other ranks."""
+    """Runs DDP's `forward` without anything that involves the other ranks."""
     if ddp.device_ids:
         device = torch.device(ddp.device_type, ddp.device_ids[0])
         [args], [kwargs] = importlib.import_module("torch.distributed.utils")._to_kwargs(args, kwargs, device, False)
@@ -116,7 +117,7 @@ def forward_without_reducer(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def ddp_extension(ddp: Any) -> str | None:
-    """A feature that only DDP's own reducer carries out."""
+    """Returns the name of a feature in use that only DDP's own reducer carries out, if there is one."""
     features = {
         "a communication hook": getattr(ddp, "_comm_hooks", None),
         "join()": ddp._join_config.enable,
@@ -132,7 +133,7 @@ def _saved_names(node_type: Any) -> list[str]:
 
 
 def saved_values(node: Any) -> Iterator[object]:
-    """What an autograd node keeps for backward, as packed: unpacking would run hooks and recompute checkpoints."""
+    """Yields what an autograd node saved for backward, still packed: unpacking would recompute checkpoints."""
     for name in _saved_names(node.__class__):
         try:
             saved = getattr(node, name)
@@ -144,7 +145,7 @@ def saved_values(node: Any) -> Iterator[object]:
 
 
 def any_optimizer_was_made() -> bool:
-    """An optimizer's class has its `step` hooked when the first instance is made."""
+    """Returns whether any optimizer was ever made. The first instance of a class hooks that class's `step`."""
     classes: list[Any] = [torch.optim.Optimizer]
     for cls in classes:
         classes += cls.__subclasses__()
@@ -156,12 +157,12 @@ def worker_pids(loader_iterator: object) -> list[int]:
 
 
 def when_started(backend: Any, callback: Callable[[], object]) -> None:
-    """Run `callback` once the job itself has initialised `torch.cuda` or `torch.xpu`."""
+    """Runs `callback` once the job itself has initialised `torch.cuda` or `torch.xpu`."""
     backend._lazy_call(callback)
 
 
 def attach_cuda_oom_observer(observer: Callable[[int, int, int, int], object]) -> None:
-    """Initialises CUDA. The observer gets the device, the request, the allowed bytes and the free bytes."""
+    """Has CUDA call `observer(device, requested, allowed, free)` at each OOM. This initialises CUDA."""
     _C._cuda_attach_out_of_memory_observer(observer)
 
 
@@ -180,7 +181,7 @@ def weights_only_unpickler() -> type:
 
 
 def dtype_of_storage_type(kind: Any) -> torch.dtype:
-    """The public `dtype` of a class such as `torch.FloatStorage` warns that it is deprecated."""
+    """Returns the dtype of a class such as `torch.FloatStorage`, whose public `dtype` warns of deprecation."""
     dtype: torch.dtype = getattr(kind, "_dtype", torch.uint8)
     return dtype
 
@@ -190,18 +191,18 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> object:
 
 
 def has_own_loading(module: torch.nn.Module) -> bool:
-    """torch's norms have their own too, but only to fill in what old files lack."""
+    """Returns whether the module customises `load_state_dict`. torch's norms do not count: they only fill gaps."""
     method = type(module)._load_from_state_dict
     return bool(module._load_state_dict_pre_hooks) or not method.__module__.startswith("torch.nn.modules.")
 
 
 def copy_versions(source: object, state_dict: Any) -> None:
-    """Each module's version travels on the state dict, and tells its loading hooks what to convert."""
+    """Copies the modules' versions to another state dict. They tell loading hooks what to convert."""
     state_dict._metadata = getattr(source, "_metadata", None)
 
 
 def set_allocator_settings(settings: str) -> bool:
-    """Returns False, and leaves them, if the job has set some itself."""
+    """Applies the settings and returns True, unless the job has set some itself."""
     if getattr(_C, "_accelerator_getAllocatorSettings", str)():
         return False
     (getattr(_C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(settings)

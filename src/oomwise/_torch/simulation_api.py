@@ -1,9 +1,10 @@
-"""The private API of PyTorch that only a rehearsal needs. tests/test_torch_private.py pins it."""
+"""Wraps PyTorch's private API for the simulated GPU and `fit`. tests/unit/test_torch_private.py tests it."""
 
 import contextlib
 import importlib
 import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,7 +25,12 @@ _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # the compiler is off, and the guard against it would import it
+        return False  # Dynamo is off already, and skipping it would import it
+
+
+def memory_module(snapshot: Function) -> object:
+    """Returns a stand-in for `torch.cuda.memory` from which `private_api.allocator_snapshot` can read."""
+    return SimpleNamespace(_snapshot=snapshot)
 
 
 def schema_of(op: Any) -> Any:
@@ -32,7 +38,7 @@ def schema_of(op: Any) -> Any:
 
 
 def is_composite(op: Any) -> bool:
-    """Whether it is only other operators in a row, with no kernel of its own."""
+    """Returns whether the operator only calls other operators, and has no kernel of its own."""
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
     keys = ("CPU", "CompositeExplicitAutograd")
     return bool(_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE)) and not any(
@@ -49,13 +55,13 @@ def is_in_backward() -> bool:
 
 
 def default_device() -> torch.device | None:
-    """As set by `torch.set_default_device` or `with torch.device(...)`."""
+    """Returns the device set by `torch.set_default_device` or `with torch.device(...)`, if any."""
     modes = (_C._get_function_stack_at(index) for index in reversed(range(_C._len_torch_function_stack())))
     return next((mode.device for mode in modes if isinstance(mode, DeviceContext)), None)
 
 
 def wrap_factory(patches: Patches, name: str, replacement: Function) -> None:
-    """TorchScript and `with torch.device(...)` both know torch's functions by identity."""
+    """Wraps `torch.<name>` so that TorchScript and `with torch.device(...)`, which go by identity, still know it."""
     _device_constructors()  # it keeps its first answer
     builtins = importlib.import_module("torch.jit._builtins")
     operator = builtins._find_builtin(getattr(torch, name))
@@ -65,7 +71,7 @@ def wrap_factory(patches: Patches, name: str, replacement: Function) -> None:
 
 
 def accept_device_numbers(patches: Patches) -> None:
-    """`Module.to(0)` parses its arguments in C++, which knows of no GPU for a bare number."""
+    """Makes `Module.to(0)` mean `cuda:0`. Its arguments are parsed in C++, which would find no GPU."""
 
     def parse(original: Function, *args: Any, **kwargs: Any) -> Any:
         if args and type(args[0]) is int:
@@ -78,14 +84,14 @@ def accept_device_numbers(patches: Patches) -> None:
 
 
 def turn_compiler_off(patches: Patches) -> None:
-    """Compiled code allocates out of a dispatch mode's sight. The compiler is slow to import, so wait for that."""
+    """Makes `torch.compile` run eagerly, since a dispatch mode cannot see what compiled code allocates."""
 
     def run_eagerly(frames: Any) -> None:
         if patches.are_on:
             patches.set(frames, "_stance", frames.DynamoStance("force_eager"))
 
     if hasattr(torch.compiler, "set_stance"):
-        when_imported("torch._dynamo.eval_frame", run_eagerly)
+        when_imported("torch._dynamo.eval_frame", run_eagerly)  # it is slow to import
     else:  # before 2.6, when its import also refused our stand-ins for streams
         patches.enter_context(importlib.import_module("torch._dynamo.config").patch(disable=True))
 
@@ -100,6 +106,7 @@ def without_autocast() -> Any:
 
 @contextlib.contextmanager
 def replacing_kernels() -> Iterator[None]:
+    """Silences the warning that torch gives when a kernel is overridden."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -1,1 +1,1 @@
-"""Inside the job: steps, phases, shapes, device counters, and who holds what."""
+"""Runs inside the job, and records its steps, its memory and what holds that memory."""

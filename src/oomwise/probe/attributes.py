@@ -28,7 +28,7 @@ def class_attribute(cls: type, name: str) -> Any:
 
 
 def attributes(value: object) -> dict[Any, Any]:
-    """The entries of an instance's `__dict__` and `__slots__`, as a new dict."""
+    """Returns the entries of an instance's `__dict__` and `__slots__`, as a new dict."""
     found: dict[Any, Any] = {}
     cls = type(value)
     descriptor = class_attribute(cls, "__dict__")
@@ -48,7 +48,7 @@ def attributes(value: object) -> dict[Any, Any]:
 
 
 def frame_variables(frame: FrameType) -> dict[str, Any]:
-    """A function's variables; none for a module or a class body."""
+    """Returns a function's local variables, and nothing for a module or a class body."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return {}
@@ -77,5 +77,5 @@ def _asks_for_its_locals(code: CodeType) -> bool:
 
 
 def function_name(code: CodeType) -> str:
-    """`Trainer.evaluate`, without the functions that it is nested in."""
+    """Returns a name such as `Trainer.evaluate`, without the functions that it is nested in."""
     return str(getattr(code, "co_qualname", code.co_name)).rpartition("<locals>.")[2]

@@ -17,14 +17,13 @@ from oomwise._base.sizes import KIB, MIB
 from oomwise._torch import private_api
 from oomwise.evidence.records import Checkpoint, Levels, SourceSite
 from oomwise.probe.accelerators import device_of
-from oomwise.probe.holders.walk import CheckpointMarks
-from oomwise.probe.inputs import shape_of
-from oomwise.probe.meter import raise_peaks
-from oomwise.probe.models import Models
+from oomwise.probe.holders.finder import HolderFinder
+from oomwise.probe.holders.walk import CheckpointTensors
+from oomwise.probe.meter import update_peaks
+from oomwise.probe.models import ModelRegistry
 from oomwise.probe.statements import calls_that_restore, statement_of, without_literals
-from oomwise.probe.surveyor import Surveyor
-from oomwise.probe.tensors import find_tensors, storages
-from oomwise.probe.throttle import Throttle
+from oomwise.probe.tensors import find_tensors, shape_of, storages
+from oomwise.probe.timeline import Throttle
 from oomwise.probe.user_frames import calling_user_frame, format_location, frames_outward, user_frame, user_location
 
 _SMALLEST_BYTES = 8 * MIB
@@ -32,7 +31,7 @@ _HEAD_BYTES = 64 * KIB
 # The names of the tensors come first in a file of torch's or of safetensors'.
 _CHECKPOINT_WORDS = (b"weight", b"param_groups", b"exp_avg", b"momentum_buffer", b"state_dict")
 _MOST_VALUES = 80_000
-_DEEPEST_NEST = 8
+_DEEPEST_NESTING = 8
 _MOST_FOLLOWED = 8
 _STEPS_FOLLOWED = 3
 
@@ -41,7 +40,7 @@ loaders: dict[str, str] = {}
 
 
 @dataclass
-class _Loaded:
+class _LoadedStorage:
     ref: StorageWeakRef
     device: str
     size_bytes: int
@@ -50,18 +49,18 @@ class _Loaded:
 
 
 @dataclass
-class _Followed:
+class _FollowedLoad:
     record: Checkpoint
-    loaded: dict[int, _Loaded] = field(default_factory=dict)
+    loaded: dict[int, _LoadedStorage] = field(default_factory=dict)
     is_loading: bool = True
     unused_bytes: int = 0
     # As in `{name: tensor.float() for ...}`: the variable gets new tensors, and the loaded ones die at once.
     is_converted: bool = False
     # Their pages belong to the file, so the kernel can drop them.
-    mapped: dict[int, _Loaded] = field(default_factory=dict)
+    mapped: dict[int, _LoadedStorage] = field(default_factory=dict)
 
 
-class File(NamedTuple):
+class FileInfo(NamedTuple):
     size_bytes: int | None = None
     is_checkpoint: bool = False
     written_at: float | None = None
@@ -71,38 +70,41 @@ class File(NamedTuple):
         return self.size_bytes is not None and self.size_bytes < _SMALLEST_BYTES
 
 
-def sniff(source: object) -> File:
-    """Pipes and open files are left alone."""
+def inspect_file(source: object) -> FileInfo:
+    """Returns what the start of a file tells about it. Pipes and open files are left unread."""
     if type(source) is io.BytesIO:  # as for every tensor that is unpickled
-        return File(0 if source.closed else len(source.getvalue()))
+        return FileInfo(0 if source.closed else len(source.getvalue()))
     if not isinstance(source, (str, os.PathLike)):
-        return File()
+        return FileInfo()
     try:
         status = os.stat(source)
         if not stat.S_ISREG(status.st_mode):
-            return File()
+            return FileInfo()
         if status.st_size < _SMALLEST_BYTES:
-            return File(status.st_size)
+            return FileInfo(status.st_size)
         with open(source, "rb") as file:
             head = file.read(_HEAD_BYTES)
     except (OSError, ValueError) as error:
         reraise_if_from_job(error)
-        return File()
-    return File(status.st_size, any(word in head for word in _CHECKPOINT_WORDS), round(status.st_mtime, 3))
+        return FileInfo()
+    return FileInfo(status.st_size, any(word in head for word in _CHECKPOINT_WORDS), round(status.st_mtime, 3))
 
 
-class Checkpoints:
-    def __init__(self, write: Callable[[object], None], models: Models, surveyor: Surveyor) -> None:
+class CheckpointTracker:
+    """Records each `torch.load`: its peak, and which of its tensors stay in memory unused."""
+
+    def __init__(self, write: Callable[[object], None], models: ModelRegistry, finder: HolderFinder) -> None:
         self._write = write
         self._models = models
-        self._surveyor = surveyor
+        self._finder = finder
         self._throttles = {True: Throttle(), False: Throttle()}  # shards of data must not crowd out a checkpoint
         self._count = 0
-        self._opening: _Followed | None = None
-        self.followed: list[_Followed] = []
+        self._loading: _FollowedLoad | None = None
+        self.followed: list[_FollowedLoad] = []
 
-    def begin(self, step: int, levels: Levels, file: File) -> None:
-        self._opening = None
+    def begin(self, step: int, levels: Levels, file: FileInfo) -> None:
+        """Notes a load that is starting, with the user's statement and the calls that restore from it."""
+        self._loading = None
         if not self._throttles[file.is_checkpoint].allows():
             return
         self._count += 1
@@ -111,7 +113,7 @@ class Checkpoints:
         record = Checkpoint(self._count, step, levels, file.size_bytes, user_location(), file_time=file.written_at)
         callers = (one.f_globals.get("__name__", "") for one in frames_outward(sys._getframe(1)))
         record.loader = next((loaders[name] for name in callers if name in loaders), None)
-        self._opening = _Followed(record)
+        self._loading = _FollowedLoad(record)
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], (ast.Name, ast.Attribute)):
             record.variable = ast.unparse(statement.targets[0])
             record.statement = without_literals(statement) if calling_user_frame() else None
@@ -121,18 +123,19 @@ class Checkpoints:
                 record.restores = [
                     SourceSite(format_location(filename, one.lineno), without_literals(one)) for one in calls
                 ]
-            self._opening.is_converted = isinstance(statement.value, ast.DictComp)
+            self._loading.is_converted = isinstance(statement.value, ast.DictComp)
         if file.is_checkpoint:
             self._write(record)
 
     def finish(self, result: object, levels: Levels) -> None:
-        followed, self._opening = self._opening, None
+        """Starts to follow the tensors that the load returned."""
+        followed, self._loading = self._loading, None
         if followed is None:
             return
         record = followed.record
-        for _, tensor in find_tensors([("", result)], _MOST_VALUES, _DEEPEST_NEST):
+        for _, tensor in find_tensors([("", result)], _MOST_VALUES, _DEEPEST_NESTING):
             for storage in storages(tensor):
-                followed.loaded[private_api.storage_key(storage)] = _Loaded(
+                followed.loaded[private_api.storage_key(storage)] = _LoadedStorage(
                     StorageWeakRef(storage),
                     device_of(storage),
                     storage.nbytes(),
@@ -151,7 +154,7 @@ class Checkpoints:
     def note_peaks(self, peaks: Levels) -> None:
         for followed in self.followed:
             if followed.is_loading:
-                raise_peaks(followed.record.peak, peaks)
+                update_peaks(followed.record.peak, peaks)
 
     def note_optimizer_resumed(self) -> None:
         for followed in self.followed:
@@ -159,7 +162,7 @@ class Checkpoints:
                 followed.record.resumes_optimizer = True
 
     def review(self, step: int, after_step: bool) -> None:
-        """Called before the first forward pass after a load, since that may be the last, and after a few steps."""
+        """Records which loaded tensors are still unused: before the first forward pass, and after a few steps."""
         due = [followed for followed in self.followed if after_step or followed.is_loading]
         if not due:
             return
@@ -171,8 +174,8 @@ class Checkpoints:
             if not self._review_one(followed, step, in_use, shapes):
                 self.followed.remove(followed)
 
-    def _review_one(self, followed: _Followed, step: int, in_use: set[int], shapes: set[tuple[int, ...]]) -> bool:
-        """Returns whether to look again. Only tensors shaped like the model's count: the rest may be a dataset."""
+    def _review_one(self, followed: _FollowedLoad, step: int, in_use: set[int], shapes: set[tuple[int, ...]]) -> bool:
+        """Returns whether to review it again. Only tensors shaped like the model's count: others may be data."""
         record = followed.record
         unused = {
             key: entry
@@ -180,10 +183,10 @@ class Checkpoints:
             if key not in in_use and entry.shape in shapes and not entry.ref.expired()
         }
         unused_bytes = sum(entry.size_bytes for entry in unused.values())
-        marks = CheckpointMarks({key: entry.writes for key, entry in unused.items()})
+        tensors_to_find = CheckpointTensors({key: entry.writes for key, entry in unused.items()})
         if followed.is_converted and record.variable:
-            marks.variable, marks.shapes = record.variable.rpartition(".")[2], shapes
-            marks.mapped = {key for key, entry in followed.mapped.items() if not entry.ref.expired()}
+            tensors_to_find.variable, tensors_to_find.shapes = record.variable.rpartition(".")[2], shapes
+            tensors_to_find.mapped = {key for key, entry in followed.mapped.items() if not entry.ref.expired()}
             unused_bytes = max(unused_bytes, record.file_bytes or 0)
         if unused_bytes < _SMALLEST_BYTES:
             if not record.steps_retained:
@@ -191,9 +194,9 @@ class Checkpoints:
             self._write(record)
             return False
         # A search after the first step sees which of the tensors that step has updated.
-        if (unused_bytes != followed.unused_bytes or step == record.step + 1) and self._surveyor.can_search():
+        if (unused_bytes != followed.unused_bytes or step == record.step + 1) and self._finder.can_search():
             followed.unused_bytes = unused_bytes
-            record.holders = self._surveyor.checkpoint_holders(step, marks)
+            record.holders = self._finder.checkpoint_holders(step, tensors_to_find) or []
             record.retained = {}
             for holder in record.holders:
                 for device, size_bytes in holder.bytes.items():

@@ -1,4 +1,4 @@
-"""Delivers events from the hooks to each recording in progress, out of sight of the job and its compiler."""
+"""Delivers events from the hooks to each recording in progress, hidden from the job and from `torch.compile`."""
 
 import atexit
 import contextlib
@@ -27,24 +27,24 @@ if TYPE_CHECKING:
 
 
 class Probe:
-    """One recording of this process. Its file is made at the first event, so idle processes leave none."""
+    """One recording of this process. Its file is made at the first event, so that idle processes leave none."""
 
     def __init__(self, folder: str, launch_id: str, trace: bool, to_loggers: bool) -> None:
         self.folder, self.launch_id, self.to_loggers = folder, launch_id, to_loggers
         self._trace = trace
-        self.shield = FaultBarrier("recording this process")
+        self.barrier = FaultBarrier("recording this process")
         self.tracker: Tracker | None = None
 
     def note_rank_exit(self, pid: int, exit_code: int) -> None:
-        """A launcher trains nothing, so it gets no tracker."""
+        """Records a rank's failure in a file of its own, since a launcher trains nothing and has no tracker."""
         writer = RecordWriter(self.folder, self.launch_id, "launcher")
         writer.write(RankExit(FORMAT, self.launch_id, round(time.time(), 3), pid, exit_code))
         writer.close()
 
     def start(self) -> Tracker | None:
-        # Workers are sampled from outside: looking around in one would copy the pages that it shares.
+        # Workers are sampled from outside: a search inside one would copy the pages that it shares.
         if torch.utils.data.get_worker_info() is not None:
-            self.shield.is_on = False
+            self.barrier.is_on = False
             return None
         self.tracker = Tracker(self.folder, self.launch_id, self._trace)
         if multiprocessing.parent_process() is not None:  # such a child never runs `atexit`
@@ -68,17 +68,17 @@ def notify(
     *arguments: "Unpack[Arguments]",
     only: Probe | None = None,
 ) -> int:
-    """Calls that method of each recording's tracker. Returns their answer, or 0."""
+    """Calls `event`, a method of `Tracker`, for each recording. Returns the last answer that was not 0, or 0."""
     callback = private_api.swap_dynamo_callback(None)
     try:
         answer = 0
         with state.lock, private_api.no_torch_function():
             for probe in [only] if only else state.probes:
                 try:
-                    if probe.shield.is_on and (tracker := probe.tracker or probe.start()):
+                    if probe.barrier.is_on and (tracker := probe.tracker or probe.start()):
                         answer = event(tracker, *arguments) or answer
                 except Exception as error:
-                    if not probe.shield.absorbs(error):
+                    if not probe.barrier.absorbs(error):
                         raise
         return answer
     finally:
@@ -87,14 +87,15 @@ def notify(
 
 
 def rank_failed(pid: object, exit_code: object) -> None:
+    """Records that a launcher in this process saw one of its ranks fail."""
     for probe in state.probes if type(pid) is int and type(exit_code) is int else ():
-        with probe.shield:
+        with probe.barrier:
             probe.note_rank_exit(cast(int, pid), cast(int, exit_code))
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """For passes of our own, which are neither steps of the job nor its evaluation."""
+    """Hides oomwise's own forward and backward passes, which are neither the job's steps nor its evaluation."""
     earlier, state.in_backward = state.in_backward, True
     try:
         yield
@@ -103,6 +104,7 @@ def unobserved() -> Iterator[None]:
 
 
 def close(probe: Probe, error: BaseException | None) -> None:
+    """Ends a recording. `error` is what ended the process, if anything did."""
     if probe in state.probes:
         state.probes = [other for other in state.probes if other is not probe]
         if probe.tracker is not None or error is not None:
@@ -111,7 +113,7 @@ def close(probe: Probe, error: BaseException | None) -> None:
 
 
 def child_failed(error: BaseException) -> None:
-    """`mp.spawn` catches a rank's error and exits in its handler, so that error is the one that counts."""
+    """Ends a child process's recordings. `mp.spawn` exits while handling a rank's error, so that error counts."""
     if isinstance(error, SystemExit):
         if not error.code or error.__context__ is None:
             return
@@ -127,7 +129,7 @@ def _close_all() -> None:
 
 
 def _start_afresh() -> None:
-    """A forked child records into a file of its own."""
+    """Makes a forked child record into a file of its own."""
     state.lock, state.in_forward, state.in_backward = threading.RLock(), False, False
     for probe in state.probes:
         probe.tracker = None

@@ -1,30 +1,42 @@
-"""Wraps the few functions of torch that mark a phase.
+"""Wraps the few functions of torch that mark a phase of training.
 
-Module hooks would not do: one on the model is pickled with it and turns off the Transformer's fast path, and a
-global one makes `torch.compile` warn. Each wrapper steps aside while Dynamo traces it, and takes its own frame out of
-any traceback that passes through.
+Module hooks would not do: one on the model is pickled with it and turns off the Transformer's fast path, and a global
+one makes `torch.compile` warn. Each wrapper only passes the call on while Dynamo traces it, and removes its own frame
+from any traceback.
 """
 
 import functools
 import importlib
 import multiprocessing.process
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from oomwise._base.devices import SIMULATED
 from oomwise._base.fault_barrier import FaultBarrier
-from oomwise._base.patching import Function, Wrap, patch
+from oomwise._base.patching import Function, Patches, Wrap, hide_own_frames, patch
 from oomwise._torch import private_api
 from oomwise.probe import accelerators
 from oomwise.probe.events import child_failed, notify, state
-from oomwise.probe.tracker import Forward, Tracker
+from oomwise.probe.tracker import ForwardKind, Tracker
 
-_TRACE_ENTRIES = 200_000
+TRACE_ENTRIES = 200_000
 
 F = TypeVar("F", bound=Function)
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class ModuleListener(Protocol):
+    def call_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """Returns the arguments that the module is to get."""
+
+    def call_ended(self, has_failed: bool) -> None:
+        """Follows every call, even one that an earlier listener's error stopped before this one heard of it."""
+
+
+_listeners: list[ModuleListener] = []
 _is_tracing = torch.compiler.is_dynamo_compiling
 
 
@@ -33,40 +45,59 @@ def _hidden(function: F) -> F:
     return function
 
 
-@_hidden
-def _drop_our_frame(error: BaseException) -> None:
-    if error.__traceback__ is not None:
-        BaseException.with_traceback(error, error.__traceback__.tb_next)  # a frozen dataclass refuses assignment
+_hidden(hide_own_frames)
 
 
 @_hidden
-def _passing_through(error: BaseException) -> None:
-    _drop_our_frame(error)
+def _report_error(error: BaseException) -> None:
+    hide_own_frames(error)
     notify(Tracker.error_raised, error)
 
 
 def _watch_forward(original: Function) -> Function:
+    """Returns the one wrapper of `Module.__call__`, which serves the listeners and reports the outermost model."""
+
     @_hidden
     def wrapper(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing():
             return original(module, *args, **kwargs)
-        role = not (state.in_forward or state.in_backward) and notify(Tracker.forward_started, module, args, kwargs)
+        kind, has_failed = 0, False
         try:
-            if not role:
-                return original(module, *args, **kwargs)
-            state.in_forward = True
+            if _listeners:  # first, so that the probe sees a model after it has been put on a simulated GPU
+                for listener in _listeners:
+                    args, kwargs = listener.call_started(module, args, kwargs)
+            if not (state.in_forward or state.in_backward) and state.probes:
+                kind = notify(Tracker.forward_started, module, args, kwargs)
+                if kind:
+                    state.in_forward = True
             output = original(module, *args, **kwargs)
         except BaseException as error:
-            _passing_through(error)
+            has_failed = isinstance(error, Exception)
+            _report_error(error)
             raise
         finally:
-            if role:
+            if kind:
                 state.in_forward = False
-        if role == Forward.EVALUATION:
+            if _listeners:
+                for listener in _listeners:
+                    listener.call_ended(has_failed)
+        if kind and kind == ForwardKind.EVALUATION:
             notify(Tracker.evaluation_pass_ended, output)
         return output
 
     return wrapper
+
+
+@functools.cache
+def _wrap_module_call() -> None:
+    patch(torch.nn.Module, "__call__", _watch_forward)
+
+
+def listen_to_modules(patches: Patches, listener: ModuleListener) -> None:
+    """Tells `listener` of every module call, after the earlier listeners, until `patches` are undone."""
+    _wrap_module_call()
+    _listeners.append(listener)
+    patches.callback(_listeners.remove, listener)
 
 
 def _watch_backward(original: Function) -> Function:
@@ -82,7 +113,7 @@ def _watch_backward(original: Function) -> Function:
             notify(Tracker.backward_started, args[:1] or kwargs.get("tensors"))
             result = original(*args, **kwargs)
         except BaseException as error:
-            _passing_through(error)
+            _report_error(error)
             raise
         finally:
             if is_outermost:
@@ -94,13 +125,13 @@ def _watch_backward(original: Function) -> Function:
 
 
 def _watch_child(original: Function) -> Function:
-    """An error that ends a child of multiprocessing never reaches `sys.last_value`."""
+    """Reports the error that ends a child of `multiprocessing`, which never reaches `sys.last_value`."""
 
     def wrapper(process: object) -> None:
         try:
             original(process)
         except BaseException as error:
-            _drop_our_frame(error)
+            hide_own_frames(error)
             child_failed(error)
             raise
 
@@ -108,7 +139,7 @@ def _watch_child(original: Function) -> Function:
 
 
 def around(before: Callable[..., object] | None = None, after: Callable[..., object] | None = None) -> Wrap:
-    """`before` gets the positional arguments. `after` gets the result and those, unless `before` answered 0."""
+    """Returns a decorator that calls `before(*args)`, and then `after(result, *args)` unless `before` returned 0."""
 
     def wrap(original: Function) -> Function:
         @_hidden
@@ -119,7 +150,7 @@ def around(before: Callable[..., object] | None = None, after: Callable[..., obj
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                _passing_through(error)
+                _report_error(error)
                 raise
             if after is not None and is_followed:
                 after(result, *args)
@@ -140,16 +171,18 @@ watch_save = around(
 )
 
 
-@_hidden
-def _optimizer_started(optimizer: object, *_: object) -> None:
-    if not _is_tracing():
-        notify(Tracker.optimizer_started, optimizer)
+def _notifying(event: Callable[[Tracker, object], None]) -> Wrap:
+    """Returns a decorator that reports `event`, with the method's `self`, after the method has run."""
+    return around(after=lambda _, self, *__: notify(event, self))
 
 
-@_hidden
-def _optimizer_ended(optimizer: object, *_: object) -> None:
-    if not _is_tracing():
-        notify(Tracker.optimizer_ended, optimizer)
+def _step_hook(event: Callable[[Tracker, object], None]) -> Function:
+    @_hidden
+    def hook(optimizer: object, *_: object) -> None:
+        if not _is_tracing():
+            notify(event, optimizer)
+
+    return hook
 
 
 @_hidden
@@ -164,37 +197,30 @@ def _observe_cuda() -> None:
 
 @functools.cache
 def install() -> None:
-    """The wrappers stay for good: others may have wrapped them in turn, and with no probe they only pass calls on."""
+    """Wraps torch, for good: others may wrap our wrappers in turn, and with no recording they only pass calls on."""
     optimizers = importlib.import_module("torch.optim.optimizer")
-    optimizers.register_optimizer_step_pre_hook(_optimizer_started)
-    optimizers.register_optimizer_step_post_hook(_optimizer_ended)
-    patch(torch.optim.Optimizer, "__init__", around(after=lambda _, self, *__: notify(Tracker.optimizer_made, self)))
-    patch(
-        torch.optim.Optimizer,
-        "load_state_dict",
-        around(after=lambda _, self, *__: notify(Tracker.optimizer_resumed, self)),
-    )
-    patch(torch.nn.Module, "__call__", _watch_forward)
+    optimizers.register_optimizer_step_pre_hook(_step_hook(Tracker.optimizer_started))
+    optimizers.register_optimizer_step_post_hook(_step_hook(Tracker.optimizer_ended))
+    patch(torch.optim.Optimizer, "__init__", _notifying(Tracker.optimizer_made))
+    patch(torch.optim.Optimizer, "load_state_dict", _notifying(Tracker.optimizer_resumed))
+    _wrap_module_call()
     patch(torch.autograd, "backward", _watch_backward)
     patch(multiprocessing.process.BaseProcess, "run", _watch_child)
     patch(torch.serialization, "load", watch_load, torch)
     patch(torch.serialization, "save", watch_save, torch)
-    patch(
-        torch.utils.data.DataLoader,
-        "__iter__",
-        around(after=lambda iterator, self, *_: notify(Tracker.workers_started, self, iterator)),
-    )
+    watch_workers = around(after=lambda iterator, loader, *_: notify(Tracker.workers_started, loader, iterator))
+    patch(torch.utils.data.DataLoader, "__iter__", watch_workers)
     if "cuda" in accelerators.built_backends():
         private_api.when_started(torch.cuda, _observe_cuda)
 
 
+def _record_history(backend: Any) -> None:
+    with FaultBarrier("tracing allocations"):
+        private_api.record_allocation_history(backend, TRACE_ENTRIES)
+
+
 def start_allocation_history() -> None:
+    """Has each allocator keep its history, for `--trace`. The simulated one always does."""
     for kind, backend in accelerators.built_backends().items():
-        if kind == SIMULATED:  # it always keeps one
-            continue
-
-        def start(backend: Any = backend) -> None:
-            with FaultBarrier("tracing allocations"):
-                private_api.record_allocation_history(backend, _TRACE_ENTRIES)
-
-        private_api.when_started(backend, start)
+        if kind != SIMULATED:
+            private_api.when_started(backend, functools.partial(_record_history, backend))

@@ -1,4 +1,4 @@
-"""This process's host memory: what malloc has handed out, and what is resident."""
+"""Reads this process's host memory: what malloc has handed out, and what is resident."""
 
 import contextlib
 import ctypes
@@ -33,7 +33,7 @@ class _Mallinfo(ctypes.Structure):
 
 @functools.cache
 def _mallinfo() -> Callable[[], _Mallinfo] | None:
-    """glibc's counters, or None where they are missing or jemalloc or tcmalloc has taken malloc's place."""
+    """Returns glibc's `mallinfo2`, or None if it is missing or jemalloc or tcmalloc has replaced malloc."""
     if sys.platform != "linux":
         return None
     libc = ctypes.PyDLL(None)
@@ -67,7 +67,7 @@ def _status_bytes(label: bytes) -> int:
 
 
 def pinned_bytes() -> int | None:
-    """What is locked with mlock, and what torch's pinning allocator has; the kernel does not count the latter."""
+    """Returns the page-locked memory: what mlock has, plus torch's pinned pool, which the kernel does not count."""
     can_ask = (
         torch.version.cuda is not None and torch.cuda.is_initialized() and hasattr(torch.cuda, "host_memory_stats")
     )
@@ -103,7 +103,7 @@ class HostMemory:
         self.heap_reading_s = 0.0
 
     def has_grown(self) -> bool:
-        """Since the last reading; True where that is not cheap to tell."""
+        """Returns whether memory has grown since the last reading, or True where that is not cheap to tell."""
         if self._statm is None or sys.platform == "win32":
             return True
         usage = resource.getrusage(resource.RUSAGE_SELF)
@@ -119,7 +119,7 @@ class HostMemory:
         return resident_pages > self._resident_pages + _NOTICEABLE_PAGES or usage.ru_maxrss * KIB > self._high_water
 
     def read(self, with_heap: bool) -> tuple[Level, Level]:
-        """The level now, and the highest known since the last reading."""
+        """Returns the level now, and the highest known since the last reading."""
         now = time.perf_counter()
         allocated = None
         if with_heap and self._mallinfo is not None:
@@ -138,7 +138,7 @@ class HostMemory:
         return level, Level(level.allocated, max(level.reserved, peak))
 
     def _resident_bytes(self) -> int | None:
-        """Without file-backed pages where the system tells them apart, since the kernel can drop those."""
+        """Returns resident memory, less file-backed pages where they can be told apart: the kernel can drop those."""
         if self._statm is None or sys.platform == "win32":
             return _portable_resident_bytes()
         try:

@@ -1,4 +1,4 @@
-"""The shapes of what goes into the model, and whether they are out of the ordinary."""
+"""Notes the shapes of the model's inputs, and whether they are unusually large."""
 
 import math
 from collections.abc import Iterator
@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from oomwise._base.fault_barrier import reraise_if_from_job
 from oomwise.probe.models import KnownModule
 from oomwise.probe.series import Step
-from oomwise.probe.tensors import find_tensors, read
+from oomwise.probe.tensors import find_tensors, read, shape_of
 
 _MOST_VALUES = 48
 _MOST_INPUTS = 12
@@ -20,6 +19,7 @@ _SMOOTHING = 0.05
 
 
 def call_tensors(known: KnownModule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Returns the tensors among a call's arguments, named after the parameters of `forward`."""
     names = known.argument_names
     if len(args) == 1 and type(args[0]) is torch.Tensor and names and not kwargs:  # the usual call, made quick
         return [(names[0], args[0])]
@@ -31,21 +31,12 @@ def output_tensors(output: object) -> Iterator[Any]:
     return (tensor for _, tensor in find_tensors([("", output)], _MOST_VALUES))
 
 
-def shape_of(tensor: object) -> list[int] | None:
-    try:
-        shape = list(read(tensor, "shape"))
-    except RuntimeError as error:  # a nested tensor
-        reraise_if_from_job(error)
-        return None
-    return None if torch.SymInt in map(type, shape) else shape
-
-
 def tensor_bytes(tensor: Any) -> int:
     return math.prod(shape_of(tensor) or [0]) * int(read(tensor, "dtype").itemsize)
 
 
 def count_tokens(tensors: list[tuple[str, Any]]) -> int | None:
-    """The size of the largest integer input, which for a language model is its token ids."""
+    """Returns the size of the largest integer input, which for a language model is its token ids."""
     shapes = [shape_of(tensor) for _, tensor in tensors if not read(tensor, "dtype").is_floating_point]
     return max((math.prod(shape) for shape in shapes if shape), default=None)
 
@@ -56,7 +47,7 @@ class InputHistory:
         self._usual_elements = 0.0
 
     def add(self, step: Step, prefix: str, tensors: list[tuple[str, Any]]) -> bool:
-        """Keep the step's largest shape for each input. Returns whether one is the largest of the run."""
+        """Keeps the step's largest shape for each input. Returns whether one is the largest of the run."""
         sets_record = False
         for name, tensor in tensors:
             name, shape = prefix + name, shape_of(tensor)

@@ -1,4 +1,4 @@
-"""Reads every device of the process at once, within a budget of time."""
+"""Reads the memory of the host and of every device in use, within a budget of time."""
 
 import time
 from collections.abc import Callable
@@ -11,15 +11,17 @@ from oomwise.evidence.records import Level, Levels
 from oomwise.probe import accelerators
 from oomwise.probe.host_memory import HostMemory
 
+Reader = accelerators.CachingAllocator | accelerators.Mps
+
 _HEAP_SHARE_OF_TIME = 0.005
 _HEAP_CREDIT_S = 0.05
 _HEAP_CREDIT_FOR_EVENTS_S = 2.0
-_STEPS_ALL_THOROUGH = 100
-_THOROUGH_GAP_S = 0.05
+_STEPS_ALL_READ_IN_FULL = 100
+_FULL_READING_GAP_S = 0.05
 
 
-def raise_peaks(peaks: Levels, levels: Levels) -> bool:
-    """Raise `peaks` to `levels`, in place. Returns whether any rose."""
+def update_peaks(peaks: Levels, levels: Levels) -> bool:
+    """Raises `peaks` to `levels`, in place. Returns whether any rose."""
     rose = False
     for device, level in levels.items():
         old = peaks.get(device)
@@ -34,12 +36,12 @@ def raise_peaks(peaks: Levels, levels: Levels) -> bool:
 class Meter:
     def __init__(self, write: Callable[[object], None]) -> None:
         self.host = HostMemory()
-        self.thorough = self._reads_heap = True
+        self.is_read_in_full = self._reads_heap = True
         self._write = write
-        self._began = self._thorough_at = time.perf_counter()
-        self._planned = 0
+        self._began_at = self._full_reading_at = time.perf_counter()
+        self._steps = 0
         self._devices_in_use = 0
-        self._accelerators: dict[str, tuple[accelerators.Accelerator, FaultBarrier]] = {}
+        self._accelerators: dict[str, tuple[Reader, FaultBarrier]] = {}
         self._backends: dict[str, object] = {}
         self._find_backends()
 
@@ -49,7 +51,7 @@ class Meter:
                 self._backends[kind] = backend
                 self._add(kind, accelerators.CachingAllocator(kind, backend, self._write))
 
-    def _add(self, kind: str, reader: accelerators.Accelerator) -> None:
+    def _add(self, kind: str, reader: Reader) -> None:
         self._accelerators[kind] = reader, FaultBarrier(f"reading {kind} memory")
 
     def note_device(self, device: str) -> None:
@@ -57,36 +59,37 @@ class Meter:
             self._add("mps", accelerators.Mps(torch.mps, self._write))
 
     def plan_step(self) -> None:
-        """Decide once per step whether it gets every reading, so that its readings compare. Few short steps can."""
+        """Decides whether the next step gets every reading. Of very short steps, only a few can."""
         now = time.perf_counter()
-        self._planned += 1
-        is_due = self._planned <= _STEPS_ALL_THOROUGH or now - self._thorough_at >= _THOROUGH_GAP_S
-        self.thorough = is_due
-        if is_due:
-            self._thorough_at = now
+        self._steps += 1
+        self.is_read_in_full = (
+            self._steps <= _STEPS_ALL_READ_IN_FULL or now - self._full_reading_at >= _FULL_READING_GAP_S
+        )
+        if self.is_read_in_full:
+            self._full_reading_at = now
             self._reads_heap = self._can_afford_heap(_HEAP_CREDIT_S)
 
     def _can_afford_heap(self, credit_s: float) -> bool:
-        return self.host.heap_reading_s < credit_s + (time.perf_counter() - self._began) * _HEAP_SHARE_OF_TIME
+        return self.host.heap_reading_s < credit_s + (time.perf_counter() - self._began_at) * _HEAP_SHARE_OF_TIME
 
-    def insist(self) -> None:
-        """This step is out of the ordinary, and is worth every reading."""
-        self.thorough = self._reads_heap = True
+    def read_in_full(self) -> None:
+        """Gives the current step every reading, because it is unusual."""
+        self.is_read_in_full = self._reads_heap = True
 
-    def may_have_moved(self) -> bool:
-        """A quick look that tells whether a reading would show anything new."""
-        return self.thorough or bool(self._devices_in_use) or self.host.has_grown()
+    def may_have_changed(self) -> bool:
+        """Returns, cheaply, whether a reading could show anything new."""
+        return self.is_read_in_full or bool(self._devices_in_use) or self.host.has_grown()
 
     def read(self, rescan: bool = False) -> tuple[Levels, Levels]:
-        """The levels now, and the highest since the last reading. `rescan` spares no cost and finds new devices."""
+        """Returns the levels now, and the peaks since the last reading. `rescan` is slower, and finds new devices."""
         if rescan:
             self._find_backends()
-        wants_heap = rescan or (self.thorough and self._reads_heap)
+        wants_heap = rescan or (self.is_read_in_full and self._reads_heap)
         level, peak = self.host.read(wants_heap and self._can_afford_heap(_HEAP_CREDIT_FOR_EVENTS_S))
         levels, peaks = {HOST: level}, {HOST: peak}
-        for reader, shield in self._accelerators.values():
-            if shield.is_on:
-                with shield:
+        for reader, barrier in self._accelerators.values():
+            if barrier.is_on:
+                with barrier:
                     for device, level, peak in reader.read(rescan):
                         levels[device], peaks[device] = level, peak
         self._devices_in_use = len(levels) - 1

@@ -1,4 +1,4 @@
-"""Knows, through weak references, which models and optimizers are in use and which memory is theirs."""
+"""Tracks, through weak references, which models and optimizers are in use and which memory is theirs."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -31,11 +31,11 @@ class KnownModule:
     has_parameters: bool
     is_trainable: bool
     last_step: int | None = None
-    announced: bool = False
+    is_recorded: bool = False
 
 
 def modules_under(*roots: torch.nn.Module) -> list[torch.nn.Module]:
-    """Runs none of the user's code, and is several times faster than `modules()`."""
+    """Returns these modules and all below them. Unlike `modules()` it runs no user code, and it is much faster."""
     found: dict[int, torch.nn.Module] = {}
     level = list(roots)
     while level:
@@ -71,12 +71,13 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
 
 
 def is_low_precision(root: torch.nn.Module) -> bool:
-    """Accelerate turns autocast on inside `forward`, and keeps the plain method beside it."""
+    """Returns whether the model has 16-bit or smaller weights, or runs under torch's or Accelerate's autocast."""
     has_autocast = private_api.is_any_autocast_on() or "_original_forward" in attributes(root)
     return has_autocast or any(read(parameter, "dtype").itemsize < 4 for parameter in _parameters(root))
 
 
 def is_checkpointed(root: torch.nn.Module) -> bool:
+    """Returns whether the model uses activation checkpointing."""
     for module in modules_under(root):
         forward = class_attribute(type(module), "forward")
         names = forward.__code__.co_names if type(forward) is FunctionType else ()
@@ -86,7 +87,7 @@ def is_checkpointed(root: torch.nn.Module) -> bool:
 
 
 def _vocabulary(root: torch.nn.Module) -> int | None:
-    """The size of an output layer that has one row for each row of an embedding."""
+    """Returns the vocabulary size: that of an output layer with one row for each row of an embedding."""
     settings = [attributes(module) for module in modules_under(root)]
     embedded, projected = (
         {entry[name] for entry in settings if type(entry.get(name)) is int}
@@ -95,7 +96,7 @@ def _vocabulary(root: torch.nn.Module) -> int | None:
     return max(embedded & projected, default=None)
 
 
-class Models:
+class ModelRegistry:
     def __init__(self) -> None:
         self._modules: dict[int, KnownModule] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Any], int]] = {}
@@ -130,13 +131,13 @@ class Models:
         self._offloader = weakref.ref(owner), list_tensors
 
     def retire_before(self, step: int) -> None:
-        """A trial starts after `step`: what was last used up to then belongs to earlier ones."""
+        """Forgets what was last used up to `step`, since a new trial starts and it belongs to earlier ones."""
         for known in self._modules.values():
-            known.last_step, known.announced = None, False
+            known.last_step, known.is_recorded = None, False
         self._optimizers = {key: entry for key, entry in self._optimizers.items() if entry[1] > step}
 
     def tensors_by_role(self, step: int) -> Iterator[tuple[str, Any]]:
-        """The tensors of the training in progress. They are the cost of training, and nobody's fault."""
+        """Yields the parameters, gradients and optimizer state in use, with their roles. None of them is a leak."""
         if self._offloader is not None and (owner := self._offloader[0]()) is not None:
             yield from self._offloader[1](owner)
         parameters: list[Any] = []

@@ -1,4 +1,4 @@
-"""Folds steps into blocks, so that a long run records little and still keeps every spike."""
+"""Merges steps into blocks, so that a long run records little and still keeps every spike."""
 
 import time
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class Step:
     inputs: Shapes = field(default_factory=dict)
     input_elements: int = 0
     output_bytes: int | None = None
-    stands_alone: bool = False
+    has_largest_input: bool = False
 
 
 class Series:
@@ -44,8 +44,8 @@ class Series:
         self._highest: dict[tuple[str, int], float] = {}
 
     def add(self, step: Step, floors: Levels, optimizer_steps: int) -> None:
-        """`floors` is empty for a step that was only counted."""
-        if step.stands_alone:
+        """Adds a finished step. `floors` are the levels at its end, and are empty if it was only counted."""
+        if step.has_largest_input:
             self.flush()
         self.count += 1
         block = self._block = self._block or StepBlock(self.count, self.count, 0, 0.0, {}, self._evaluation)
@@ -54,18 +54,19 @@ class Series:
             self._input_elements, block.inputs, block.inputs_at = step.input_elements, step.inputs, self.count
         if step.output_bytes:
             block.output_bytes = max(block.output_bytes or 0, step.output_bytes)
-        block.notable = bool(floors) and (self._fold(step, floors, block) or step.stands_alone)
+        block.notable = bool(floors) and (self._fold(step, floors, block) or step.has_largest_input)
         if block.notable or (floors and self._is_full(block)):
             self.flush()
 
     def _is_full(self, block: StepBlock) -> bool:
-        """Blocks widen as the run goes on, to save disk; and where steps are short, to save time."""
+        """Returns whether to write the block. Blocks widen in a long run to save disk, and on short steps, time."""
         width, age_s = self.count - block.first + 1, time.monotonic() - self._flushed_at
         if self.count <= _STEPS_WRITTEN_SINGLY or width >= _WIDEST_BLOCK or age_s > _OLDEST_BLOCK_S:
             return True
         return width >= self.count // _STEPS_PER_WIDENING and age_s >= _YOUNGEST_BLOCK_S
 
     def _fold(self, step: Step, floors: Levels, block: StepBlock) -> bool:
+        """Merges the step's floors and peaks into the block. Returns whether a peak is the highest of the run."""
         sets_record = False
         for device, floor in floors.items():
             peak = step.peaks.get(device, floor)

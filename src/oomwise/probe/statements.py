@@ -18,11 +18,11 @@ _MOVING_METHODS = ("to", "cuda", "float", "half")
 
 
 def parse_file(filename: str, word: str = "") -> ast.AST | None:
-    """None if the file does not have `word`, or was edited into bad syntax since the job started."""
+    """Returns the file's syntax tree, or None if it lacks `word` or has been edited into bad syntax."""
     text = "".join(linecache.getlines(filename))
     if word not in text:
         return None
-    # The job has already heard of its invalid escapes. `catch_warnings` would make it hear all its others again.
+    # Parsing would repeat the file's SyntaxWarnings, and `catch_warnings` would make the job repeat all its others.
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_OUR_PARSE)
     try:
@@ -34,7 +34,7 @@ def parse_file(filename: str, word: str = "") -> ast.AST | None:
 
 
 def without_literals(statement: ast.AST) -> str:
-    """A literal could be a sample or a secret."""
+    """Returns the statement's text with its strings blanked, since they could be samples or secrets."""
     copy = ast.parse(ast.unparse(statement))
     for part in ast.walk(copy):
         if isinstance(part, ast.Constant) and isinstance(part.value, (str, bytes)):
@@ -45,7 +45,7 @@ def without_literals(statement: ast.AST) -> str:
 
 
 def statement_of(frame: FrameType) -> ast.Assign | ast.Expr | None:
-    """The assignment or call that the frame is running."""
+    """Returns the assignment or call that the frame is running."""
     return _statement_at(frame.f_code.co_filename, frame.f_lineno)
 
 
@@ -59,7 +59,7 @@ def _statement_at(filename: str, line: int) -> ast.Assign | ast.Expr | None:
 
 
 def calls_that_restore(filename: str, line: int, variable: str) -> list[ast.Call]:
-    """Each `load_state_dict` of the variable or of one of its entries, from that line until it is assigned again."""
+    """Returns each `load_state_dict` of the variable or of an entry of it, from `line` until it is reassigned."""
     tree, calls, end = parse_file(filename, "load_state_dict"), [], math.inf
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Assign) and node.lineno > line and ast.unparse(node.targets[0]) == variable:
@@ -72,12 +72,12 @@ def calls_that_restore(filename: str, line: int, variable: str) -> list[ast.Call
 
 
 def call_arguments(frame: FrameType, names: tuple[str, ...]) -> dict[str, str]:
-    """For the call that the frame is making, each parameter's name and the variable that is passed for it."""
+    """Maps each parameter of the call that the frame is making to the variable that is passed for it."""
     statement = statement_of(frame)
     calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)] if statement else []
     end = _end_of_instruction(frame.f_code, frame.f_lasti)
     call = next((call for call in calls if (call.end_lineno, call.end_col_offset) == end), None)
-    if end is None:  # with no columns to go by, only a call without a rival will do
+    if end is None:  # with no columns to go by, the statement must have only one such call
         candidates = [call for call in calls if call.args or call.keywords]
         call = candidates[0] if len(candidates) == 1 else None
     if call is None:

@@ -1,4 +1,4 @@
-"""Looks at tensors, and finds them in small nests, without running the user's code or keeping a reference."""
+"""Inspects tensors, and finds them in nested data, without running the user's code or keeping a reference."""
 
 import functools
 from collections.abc import Iterator
@@ -12,18 +12,18 @@ from oomwise.probe.attributes import attributes, class_attribute
 from oomwise.probe.user_frames import is_code_name
 
 _ATOMS = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
-_NEST_DEPTH = 4
+_DEEPEST_NESTING = 4
 _PLAIN_DISPATCH = class_attribute(torch.Tensor, "__torch_dispatch__")
 _Tensor: Any = torch.Tensor
 
 
 def is_tensor(value: object) -> bool:
-    """`isinstance` would ask the value for its `__class__`, which a proxy can answer with code."""
+    """Tests the value's real type. `isinstance` would ask for `__class__`, which a proxy can answer with code."""
     return issubclass(type(value), torch.Tensor)
 
 
 def read(tensor: object, name: str) -> Any:
-    """A field as torch defines it, even if a subclass has put a property in its place."""
+    """Returns a tensor's field as torch defines it, even if a subclass has put a property in its place."""
     return _descriptor(name).__get__(tensor)
 
 
@@ -32,11 +32,20 @@ def _descriptor(name: str) -> Any:
     return class_attribute(torch.Tensor, name)
 
 
+def shape_of(tensor: object) -> list[int] | None:
+    try:
+        shape = list(read(tensor, "shape"))
+    except RuntimeError as error:  # a nested tensor
+        reraise_if_from_job(error)
+        return None
+    return None if torch.SymInt in map(type, shape) else shape
+
+
 def storages(tensor: object, depth: int = 0) -> Iterator[torch.UntypedStorage]:
-    """The real memory behind a tensor. A wrapper such as DTensor has none itself, and holds tensors that do."""
+    """Yields the real memory behind a tensor. A wrapper such as DTensor has none, but holds tensors that do."""
     if type(tensor) is not torch.Tensor and class_attribute(type(tensor), "__torch_dispatch__") is not _PLAIN_DISPATCH:
         for inner in attributes(tensor).values():
-            if is_tensor(inner) and depth < _NEST_DEPTH:
+            if is_tensor(inner) and depth < _DEEPEST_NESTING:
                 yield from storages(inner, depth + 1)
     elif read(tensor, "layout") is torch.strided and not read(tensor, "is_meta"):
         try:
@@ -51,9 +60,9 @@ def storages(tensor: object, depth: int = 0) -> Iterator[torch.UntypedStorage]:
 
 
 def find_tensors(
-    named_values: list[tuple[str, object]], most_values: int, deepest: int = _NEST_DEPTH
+    named_values: list[tuple[str, object]], most_values: int, deepest: int = _DEEPEST_NESTING
 ) -> Iterator[tuple[str, Any]]:
-    """The tensors in a batch or an output, with their names, shallowest first."""
+    """Yields the tensors in a batch or an output, with their names, shallowest first."""
     queue = [(name, value, 0) for name, value in named_values]
     for name, value, depth in queue:
         if is_tensor(value):

@@ -1,15 +1,32 @@
-"""The job's phase, and the books of its steps and evaluation passes."""
+"""Tracks the job's phase, and assigns each peak to its step or evaluation pass."""
 
+import time
 from collections.abc import Callable
 
 from oomwise.evidence.records import Levels, Phase
-from oomwise.probe.meter import Meter, raise_peaks
+from oomwise.probe.meter import Meter, update_peaks
 from oomwise.probe.series import Series, Step
-from oomwise.probe.throttle import Throttle
 from oomwise.probe.user_frames import user_location
 
+_UNTHROTTLED_EVENTS = 32
 _OCCASIONAL_PHASES = ("load", "save", "evaluation", "trial")
 _STEPS_IN_DETAIL = 2
+
+
+class Throttle:
+    """Limits how often an event is recorded: the first few always, then with gaps that widen as the run goes on."""
+
+    def __init__(self) -> None:
+        self._began = self._last = time.monotonic()
+        self._allowed = 0
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        if self._allowed >= _UNTHROTTLED_EVENTS and now - self._last < max(1.0, (now - self._began) / 500):
+            return False
+        self._allowed += 1
+        self._last = now
+        return True
 
 
 class Timeline:
@@ -30,34 +47,34 @@ class Timeline:
         self._phase_is_on_disk = False
 
     def read(self, rescan: bool = False) -> Levels:
-        """Take a reading, and charge the peak since the last one to the phase in progress."""
+        """Takes a reading, and assigns the peak since the last one to the phase in progress."""
         self.levels, peaks = self._meter.read(rescan)
-        self.charge(peaks)
+        self.add_peaks(peaks)
         return self.levels
 
-    def charge(self, peaks: Levels) -> None:
-        raise_peaks(self.peaks, peaks)
+    def add_peaks(self, peaks: Levels) -> None:
+        update_peaks(self.peaks, peaks)
         if self._recent_peaks is not None:
-            raise_peaks(self._recent_peaks, peaks)
+            update_peaks(self._recent_peaks, peaks)
         if self.evaluation_pass is not None:
-            raise_peaks(self.evaluation_pass.peaks, peaks)
+            update_peaks(self.evaluation_pass.peaks, peaks)
         elif self.phase == "load":
             self._on_load(peaks)
-        elif self.phase not in _OCCASIONAL_PHASES and raise_peaks(self.step.peaks, peaks):
+        elif self.phase not in _OCCASIONAL_PHASES and update_peaks(self.step.peaks, peaks):
             self.step.peak_phase = self.phase
 
     def take_recent_peaks(self) -> Levels:
-        """The highest since this was last asked."""
+        """Returns the peaks since this was last called."""
         recent, self._recent_peaks = self._recent_peaks, {}
         return dict(self.peaks) if recent is None else recent
 
     def enter(self, phase: str, optimizer: str | None = None) -> None:
-        """Readings cost time, so an ordinary step takes them only around its backward pass and at its end."""
+        """Ends the current phase, with a reading if it is worth the time, and starts the next."""
         if phase in _OCCASIONAL_PHASES or self.phase in _OCCASIONAL_PHASES:
             self.read()
         elif self.steps.count < self._detail_until:
             self.read(rescan=True)
-        elif self.phase != "other" and self._meter.may_have_moved():
+        elif self.phase != "other" and self._meter.may_have_changed():
             self.read()
         if self.evaluation_pass is not None:
             self._close_pass()
@@ -66,7 +83,7 @@ class Timeline:
         self.set_phase(phase, optimizer)
 
     def set_phase(self, phase: str, optimizer: str | None = None) -> None:
-        """The phase is on disk wherever a death is most likely: in the first steps, and in the occasional phases."""
+        """Changes the phase, and records it where a kill is most likely: in the first steps and the rare phases."""
         if phase == self.phase:
             return
         self.phase = phase
@@ -81,6 +98,7 @@ class Timeline:
         self._phase_is_on_disk = wanted
 
     def follow_in_detail(self) -> None:
+        """Records every phase of the next few steps."""
         if self._throttles["following"].allows():
             self._detail_until = self.steps.count + _STEPS_IN_DETAIL
 
@@ -90,10 +108,10 @@ class Timeline:
             self.passes.add(finished, self.levels, self.steps.count)
 
     def close_step(self) -> bool:
-        """Returns whether it took a reading. A very short step in which nothing grew is only counted."""
+        """Ends the step, and returns whether it took a reading. A short step with no growth is only counted."""
         count = self.steps.count + 1
         rescan = count & (count - 1) == 0  # at each power of two, look for devices that came into use
-        is_read = rescan or bool(self.step.peaks) or self.evaluation_pass is not None or self._meter.may_have_moved()
+        is_read = rescan or bool(self.step.peaks) or self.evaluation_pass is not None or self._meter.may_have_changed()
         if is_read:
             self.read(rescan)
             self._close_pass()

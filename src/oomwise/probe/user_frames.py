@@ -2,11 +2,11 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 
 from oomwise._base.code_origin import is_own_file, is_user_file
-from oomwise.probe import notebook
+from oomwise.probe import ipython_shell
 
 
 def module_file(name: object) -> str | None:
@@ -29,23 +29,29 @@ def frames_outward(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def user_frame(frames: Iterable[FrameType] | None = None) -> FrameType | None:
-    """The innermost frame of the user's own, on this thread's stack unless `frames` are given."""
+    """Returns the innermost frame of the user's code, on this thread's stack unless `frames` are given."""
     for frame in frames_outward(sys._getframe(1)) if frames is None else frames:
         if is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__":
             return frame
     return None
 
 
+def calling_frame(is_skipped: Callable[[str], bool] = is_own_file) -> FrameType | None:
+    """Returns the innermost frame on this thread's stack whose file is not skipped."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_skipped(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
 def calling_user_frame() -> FrameType | None:
-    """The frame that called into our hooks, if it is the user's: a framework's call has other arguments."""
-    for frame in frames_outward(sys._getframe(1)):
-        if not is_own_file(frame.f_code.co_filename):
-            return user_frame([frame])
-    return None
+    """Returns the frame that called our hook if it is the user's, and None if it is a framework's."""
+    frame = calling_frame()
+    return frame and user_frame([frame])
 
 
 def format_location(filename: str, line: int) -> str:
-    if cell := notebook.cell_name(filename):
+    if cell := ipython_shell.cell_name(filename):
         return f"{cell}:{line}"
     try:
         relative = os.path.relpath(filename)
@@ -63,7 +69,7 @@ _data_key_hashes: set[int] = set()
 
 
 def is_code_name(key: object) -> bool:
-    """Whether some source file spells this dict key. Other keys may be samples or secrets, and are never recorded.
+    """Returns whether some source file spells this dict key. Other keys may be secrets, and are never recorded.
 
     Python interns the names and name-like literals in code, so a fresh copy of one interns to the older object.
     """

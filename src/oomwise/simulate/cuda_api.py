@@ -1,29 +1,28 @@
-"""Stands in for the parts of `torch.cuda` that training scripts and frameworks call."""
+"""Replaces the parts of `torch.cuda` that training scripts and frameworks call."""
 
 import contextlib
 import pickle
-import sys
 import time
 from typing import Any
 
 import torch
 
-from oomwise._base.code_origin import is_own_file
 from oomwise._base.patching import Function, Patches
 from oomwise._torch import simulation_api
 from oomwise.evidence.cards import Card
-from oomwise.probe.user_frames import frames_outward
+from oomwise.probe.user_frames import calling_frame
 from oomwise.simulate.device import SimulatedDevice
+from oomwise.simulate.dispatch import DeviceMode
 from oomwise.simulate.placement import Placement, as_device
 
 # These look for a driver when told that there is a GPU, and work as well when told that there is none.
-_TOLD_THE_TRUTH = ("torch", "bitsandbytes", "triton")
-_IN_CUDAS_WORDS = {
+_PACKAGES_THAT_SEE_REAL_CUDA = ("torch", "bitsandbytes", "triton")
+_ACCELERATOR_TO_CUDA = {
     "current_device_index": "current_device",
     "set_device_index": "set_device",
     "get_memory_info": "mem_get_info",
 }
-_SAME_FOR_ANY_DEVICE = (
+_SAME_NAME_IN_CUDA = (
     *("current_accelerator", "is_available", "device_count", "synchronize", "empty_cache", "reset_peak_memory_stats"),
     *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "memory_stats"),
 )
@@ -31,7 +30,7 @@ _IGNORED = ("synchronize", "init", "ipc_collect", "set_rng_state", "set_rng_stat
 
 
 class _Stream(contextlib.nullcontext[Any]):
-    """Also serves as an event. Work on the CPU is done when its call returns."""
+    """Replaces streams, events and device contexts. They do nothing, since work on the CPU is synchronous."""
 
     cuda_stream = 0
 
@@ -52,17 +51,27 @@ class _Stream(contextlib.nullcontext[Any]):
     synchronize = wait = wait_stream = wait_event = record_event = record
 
 
-def install_device(patches: Patches, placement: Placement, card: Card, is_available: bool) -> None:
-    def answer_available(*_: object) -> bool:
-        return is_available and not _is_told_the_truth()
+def install(patches: Patches, mode: DeviceMode, card: Card, is_available: bool) -> None:
+    """Makes torch act as if it had this card. `is_available` is what the job hears from `cuda.is_available()`."""
+    simulation_api.turn_compiler_off(patches)
+    placement = Placement(mode, always_reports_cuda=is_available)
+    placement.install(patches)
+    _install_device(patches, placement, card, is_available)
+    _install_autocast(patches, placement)
+    if is_available:
+        _install_accelerator(patches)
+    _install_counters(patches, mode.device)
+    _install_distributed(patches)
 
+
+def _install_device(patches: Patches, placement: Placement, card: Card, is_available: bool) -> None:
     def set_device(_: Function, device: object) -> None:
-        placement.ledger.index = max(0, (as_device(device) or placement.device).index or 0)
+        placement.device.index = max(0, (as_device(device) or placement.cuda_device).index or 0)
 
     answers: dict[str, Function] = {
-        "is_available": answer_available,
-        "device_count": lambda _: int(is_available or placement.claims_cuda),
-        "current_device": lambda _: placement.device.index,
+        "is_available": lambda *_: is_available and not _caller_sees_real_cuda(),
+        "device_count": lambda _: int(is_available or placement.reports_cuda),
+        "current_device": lambda _: placement.cuda_device.index,
         "set_device": set_device,
         "get_device_name": lambda *_, **__: card.name,
         "get_device_properties": lambda *_, **__: card,
@@ -80,36 +89,32 @@ def install_device(patches: Patches, placement: Placement, card: Card, is_availa
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.wrap(torch.cuda.nvtx, name, lambda *_, **__: 0)
     patches.wrap(torch.cuda, simulation_api.CUDA_INITIALISER, lambda _: None)
-    _install_autocast(patches, placement)
-    if is_available:
-        _install_accelerator(patches)
 
 
-def _is_told_the_truth() -> bool:
-    frames = frames_outward(sys._getframe(1))
-    caller = next((frame for frame in frames if not is_own_file(frame.f_code.co_filename)), None)
-    return caller is None or caller.f_globals.get("__name__", "").partition(".")[0] in _TOLD_THE_TRUTH
+def _caller_sees_real_cuda() -> bool:
+    caller = calling_frame()
+    return caller is None or caller.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES_THAT_SEE_REAL_CUDA
 
 
 def _install_accelerator(patches: Patches) -> None:
-    """`torch.accelerator` asks the same questions for any kind of device."""
+    """Makes `torch.accelerator` give the same answers as the replaced `torch.cuda`."""
 
     def answering(name: str) -> Function:
         def answer(original: Function, *args: Any, **kwargs: Any) -> Any:
-            if _is_told_the_truth():
+            if _caller_sees_real_cuda():
                 return original(*args, **kwargs)
             return torch.device("cuda") if name == "current_accelerator" else getattr(torch.cuda, name)(*args, **kwargs)
 
         return answer
 
     for name in dir(torch.accelerator):
-        if name in _IN_CUDAS_WORDS or name in _SAME_FOR_ANY_DEVICE:
-            patches.wrap(torch.accelerator, name, answering(_IN_CUDAS_WORDS.get(name, name)))
+        if name in _ACCELERATOR_TO_CUDA or name in _SAME_NAME_IN_CUDA:
+            patches.wrap(torch.accelerator, name, answering(_ACCELERATOR_TO_CUDA.get(name, name)))
 
 
 def _install_autocast(patches: Patches, placement: Placement) -> None:
     def as_cpu(device_type: str) -> str:
-        return "cpu" if device_type == "cuda" and placement.claims_cuda else device_type
+        return "cpu" if device_type == "cuda" and placement.reports_cuda else device_type
 
     def make(original: Function, self: object, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         dtype = dtype or (torch.float16 if as_cpu(device_type) != device_type else None)
@@ -120,7 +125,7 @@ def _install_autocast(patches: Patches, placement: Placement) -> None:
         patches.wrap(torch, name, lambda original, device_type="cuda": original(as_cpu(device_type)))
 
 
-def install_counters(patches: Patches, device: SimulatedDevice) -> None:
+def _install_counters(patches: Patches, device: SimulatedDevice) -> None:
     def dump(_: Function, filename: str = "dump_snapshot.pickle", **__: object) -> None:
         with open(filename, "wb") as file:
             pickle.dump(device.snapshot(), file, protocol=4)
@@ -149,16 +154,16 @@ def install_counters(patches: Patches, device: SimulatedDevice) -> None:
         patches.wrap(torch.cuda.memory, name, answer, *([torch.cuda] if hasattr(torch.cuda, name) else []))
 
 
-def install_distributed(patches: Patches) -> None:
-    """Gloo takes NCCL's place."""
+def _install_distributed(patches: Patches) -> None:
+    """Replaces NCCL with gloo, and keeps DDP on the CPU."""
 
-    def join(original: Function, backend: str | None = None, *args: Any, **kwargs: Any) -> Any:
+    def init_group(original: Function, backend: str | None = None, *args: Any, **kwargs: Any) -> Any:
         kwargs.pop("device_id", None)
         return original("gloo" if backend and "nccl" in backend else backend, *args, **kwargs)
 
-    def parallelise(original: Function, self: object, module: Any, *_: Any, **kwargs: Any) -> None:
+    def init_ddp(original: Function, self: object, module: Any, *_: Any, **kwargs: Any) -> None:
         original(self, module, **kwargs | {"device_ids": None, "output_device": None})
 
     if torch.distributed.is_available():
-        patches.wrap(torch.distributed, "init_process_group", join)
-        patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", parallelise)
+        patches.wrap(torch.distributed, "init_process_group", init_group)
+        patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", init_ddp)

@@ -1,58 +1,137 @@
-"""The simulated GPU's memory: a ledger on the allocator model, with the counters of `torch.cuda`."""
+"""Tracks which storages are on the simulated GPU, and gives each a block from the allocator model."""
 
 import functools
 import os
 import sys
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
 
+import torch
+
 from oomwise._base.code_origin import is_own_file
 from oomwise._base.devices import SIMULATED
-from oomwise.allocator.blocks import Block
+from oomwise._base.oom_messages import SIMULATED_MARK
+from oomwise._base.sizes import KIB
+from oomwise._torch import private_api, simulation_api
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.settings import settings_from_environment
 from oomwise.allocator.tracer import Entry, TracedAllocator
 from oomwise.evidence.figures import Figures
 from oomwise.probe.events import notify
+from oomwise.probe.hooks import TRACE_ENTRIES
+from oomwise.probe.tensors import storages
 from oomwise.probe.tracker import Tracker
 from oomwise.probe.user_frames import frames_outward
-from oomwise.simulate.ledger import Ledger
-from oomwise.simulate.oom import out_of_memory
 
-_TRACE_ENTRIES = 200_000
 _MOST_STACKS = 20_000
 
 
-class SimulatedDevice(Ledger):
-    """It also stands in for the module `torch.cuda` towards the probe's reader."""
+class SimulatedDevice:
+    """A simulated GPU's memory. It has the counters of `torch.cuda`, so the probe reads it like a real one."""
 
     def __init__(self, capacity_bytes: int) -> None:
-        super().__init__()
         self.capacity_bytes = capacity_bytes
-        self.memory = SimpleNamespace(_snapshot=self.snapshot)
+        self.memory = simulation_api.memory_module(self.snapshot)
         self.before_first_use: list[Callable[[dict[str, str]], None]] = []
+        self.index = 0
+        self.indices_used: set[int] = set()
+        self._lock = threading.RLock()
+        # For each storage on the device: the weak reference that notices its death, its size and its allocation.
+        self._held: dict[int, tuple[weakref.ref[Any], int, Any]] = {}
+        # The garbage collector can free a storage in the middle of an allocation, so frees wait for the next one.
+        self._pending_frees: deque[Any] = deque()
         self._ooms = 0
         self._stacks: dict[tuple[tuple[CodeType, int], ...], list[Entry]] = {}
 
     @functools.cached_property
     def allocator(self) -> TracedAllocator:
-        """Made at first use, as CUDA's is, since scripts set its options at their top."""
+        """The allocator model. Like CUDA's it is made at first use, since scripts set its options at their top."""
         environment = dict(os.environ)
         for adjust in self.before_first_use:
             adjust(environment)
-        return TracedAllocator(settings_from_environment(environment), Driver(self.capacity_bytes), _TRACE_ENTRIES)
+        return TracedAllocator(settings_from_environment(environment), Driver(self.capacity_bytes), TRACE_ENTRIES)
 
-    def _open(self, size_bytes: int) -> Block:
+    def holds(self, tensor: torch.Tensor) -> bool:
+        try:
+            return private_api.storage_key_of(tensor) in self._held
+        except RuntimeError:  # sparse, or a wrapper around other tensors
+            return any(map(self.holds_storage, storages(tensor)))
+
+    def holds_storage(self, storage: torch.UntypedStorage) -> bool:
+        return private_api.storage_key(storage) in self._held
+
+    def allocation_of(self, tensor: torch.Tensor) -> Any:
+        try:
+            entry = self._held.get(private_api.storage_key_of(tensor))
+        except RuntimeError:
+            return None
+        return entry and entry[2]
+
+    def place(self, tensor: torch.Tensor) -> None:
+        for storage in storages(tensor):
+            self.place_storage(storage)
+
+    def place_storage(self, storage: torch.UntypedStorage) -> None:
+        """Puts a storage on the device until it dies. If resized, it gets its new block first, as on a GPU."""
+        key, size_bytes = private_api.storage_key(storage), storage.nbytes()
+        with self._lock:
+            earlier = self._held.get(key)
+            if earlier is None or earlier[1] != size_bytes:
+                allocation = self.allocate(size_bytes)
+                self._held[key] = weakref.ref(storage, lambda _: self._forget(key)), size_bytes, allocation
+                self._pending_frees.append(earlier and earlier[2])
+
+    def reuse_allocation(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Gives the allocation of `source` to `target`, where a GPU would have computed in place."""
+        storage, source_key = target.untyped_storage(), private_api.storage_key_of(source)
+        key, (reference, size_bytes, allocation) = private_api.storage_key(storage), self._held[source_key]
+        self._held[source_key] = reference, size_bytes, None
+        self._held[key] = weakref.ref(storage, lambda _: self._forget(key)), size_bytes, allocation
+
+    def release(self, tensor: torch.Tensor) -> None:
+        for storage in storages(tensor):
+            self._forget(private_api.storage_key(storage))
+
+    def allocate(self, size_bytes: int) -> Any:
+        """Returns a new allocation, for the caller to `free`. Raises `OutOfMemoryError` if there is no room."""
+        with self._lock:
+            self.apply_frees()
+            return self._take_block(size_bytes) if size_bytes else None
+
+    def free(self, allocation: Any) -> None:
+        self._pending_frees.append(allocation)
+
+    def _forget(self, key: int) -> None:
+        if (entry := self._held.pop(key, None)) is not None:
+            self._pending_frees.append(entry[2])
+
+    def apply_frees(self) -> None:
+        with self._lock:
+            while self._pending_frees:
+                if (allocation := self._pending_frees.popleft()) is not None:
+                    self._return_block(allocation)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def _take_block(self, size_bytes: int) -> Any:
         allocator = self.allocator
         allocator.frames = self._stack()
         block = allocator.allocate(size_bytes)
         if block is None:
-            raise self._refusal(allocator.figures_of_refusal(size_bytes))
+            self._ooms += 1
+            figures = allocator.figures_of_refusal(size_bytes)
+            allowed_bytes = figures.allowed or self.capacity_bytes
+            notify(Tracker.device_exhausted, f"{SIMULATED}:0", figures.requested, allowed_bytes, figures.free)
+            raise _out_of_memory(figures, self.index)
         return block
 
-    def _close(self, charge: Block) -> None:
-        self.allocator.free(charge)
+    def _return_block(self, allocation: Any) -> None:
+        self.allocator.free(allocation)
 
     def _stack(self) -> list[Entry]:
         frames = list(frames_outward(sys._getframe(2)))
@@ -64,19 +143,13 @@ class SimulatedDevice(Ledger):
             self._stacks[key] = [_frame_entry(*place) for place in places if not is_own_file(place[0])]
         return self._stacks[key]
 
-    def _refusal(self, figures: Figures) -> RuntimeError:
-        self._ooms += 1
-        allowed_bytes = figures.allowed or self.capacity_bytes
-        notify(Tracker.device_exhausted, f"{SIMULATED}:0", figures.requested, allowed_bytes, figures.free)
-        return out_of_memory(figures, self.index)
-
-    def room_bytes(self) -> int:
-        self.settle()
-        return self.capacity_bytes - self.allocator.allocated
+    def allocated_bytes(self) -> int:
+        self.apply_frees()
+        return self.allocator.allocated
 
     def empty_cache(self) -> None:
-        with self.lock:
-            self.settle()
+        with self._lock:
+            self.apply_frees()
             self.allocator.frames = self._stack()
             self.allocator.empty_cache()
 
@@ -84,13 +157,13 @@ class SimulatedDevice(Ledger):
         self.allocator.allowed = int(fraction * self.capacity_bytes) if fraction < 1 else None
 
     def reset_peaks(self) -> None:
-        self.settle()
+        self.apply_frees()
         allocator = self.allocator
         allocator.peak_allocated, allocator.driver.peak_reserved = allocator.allocated, allocator.driver.reserved
 
     def snapshot(self) -> Entry:
-        with self.lock:
-            self.settle()
+        with self._lock:
+            self.apply_frees()
             return self.allocator.snapshot() | {SIMULATED: True}
 
     def is_initialized(self) -> bool:
@@ -103,7 +176,7 @@ class SimulatedDevice(Ledger):
         return SimpleNamespace(total_memory=self.capacity_bytes)
 
     def memory_stats_as_nested_dict(self, _: object = None) -> dict[str, Any]:
-        self.settle()
+        self.apply_frees()
         allocator, driver = self.allocator, self.allocator.driver
         allocated = {"all": {"current": allocator.allocated, "peak": allocator.peak_allocated}}
         return {
@@ -120,3 +193,25 @@ class SimulatedDevice(Ledger):
 @functools.lru_cache(maxsize=_MOST_STACKS)
 def _frame_entry(filename: str, line: int | None, name: str) -> Entry:
     return {"filename": filename, "line": line or 0, "name": name}
+
+
+def _size(size_bytes: int | None) -> str:
+    """Formats a size as CUDA's allocator does."""
+    value, unit = float(size_bytes or 0), "bytes"
+    for larger in ("KiB", "MiB", "GiB"):
+        if value > KIB:
+            value, unit = value / KIB, larger
+    return f"{value:.0f} bytes" if unit == "bytes" else f"{value:.2f} {unit}"
+
+
+def _out_of_memory(figures: Figures, index: int) -> RuntimeError:
+    """Returns the error that CUDA's allocator raises, word for word, since frameworks recognise it by its text."""
+    unallocated = (figures.reserved or 0) - (figures.allocated or 0)
+    allowed = f"{_size(figures.allowed)} allowed; " if figures.allowed else ""
+    error: RuntimeError = torch.cuda.OutOfMemoryError(
+        f"CUDA out of memory. Tried to allocate {_size(figures.requested)}. GPU {index} has a total capacity of "
+        f"{_size(figures.capacity)} of which {_size(figures.free)} is free. Including non-PyTorch memory, this process "
+        f"has {_size(figures.reserved)} memory in use. {allowed}Of the allocated memory {_size(figures.allocated)} is "
+        f"allocated by PyTorch, and {_size(unallocated)} is reserved by PyTorch but unallocated. {SIMULATED_MARK}"
+    )
+    return error

@@ -1,4 +1,4 @@
-"""What an operator does to its arguments, and what it would return, without running it."""
+"""Tells what an operator does to its arguments, and what it would return, without running it."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -14,8 +14,8 @@ _MOST_PREDICTIONS = 50_000
 _META = torch.device("meta")
 
 
-class Traits(NamedTuple):
-    """`written` are the positions and names of the arguments that it changes."""
+class OpInfo(NamedTuple):
+    """What an operator's schema says. `written` has the position and name of each argument that it changes."""
 
     name: str
     is_view: bool
@@ -31,20 +31,20 @@ class Layout(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """An output that is the operator's own argument, by its place among the tensors."""
+    """An output that is one of the operator's inputs, given by its position among the input tensors."""
 
     position: int
 
 
 @functools.cache
-def traits_of(op: Op) -> Traits:
+def op_info(op: Op) -> OpInfo:
     schema = simulation_api.schema_of(op)
     aliased = [(position, one) for position, one in enumerate(schema.arguments) if one.alias_info is not None]
     written = tuple((position, one.name) for position, one in aliased if one.alias_info.is_write)
     name = schema.name.removeprefix("aten::")
     changes_only_shape = torch.Tag.inplace_view in op.tags
     is_view = changes_only_shape or name == "_unsafe_view" or (bool(aliased) and not written)
-    return Traits(name, is_view, simulation_api.is_composite(op), written)
+    return OpInfo(name, is_view, simulation_api.is_composite(op), written)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -57,8 +57,8 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-def written_by(traits: Traits, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return tensors_in(args[position] if position < len(args) else kwargs.get(name) for position, name in traits.written)
+def written_by(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return tensors_in(args[position] if position < len(args) else kwargs.get(name) for position, name in info.written)
 
 
 def layouts_in(prediction: Any) -> Iterator[Layout]:
@@ -69,22 +69,20 @@ def layouts_in(prediction: Any) -> Iterator[Layout]:
             yield from layouts_in(part)
 
 
-class Predictor:
-    """Runs PyTorch's shape rules. Many are slow Python, and a model repeats its layers, so answers are kept."""
+class ShapePredictor:
+    """Runs operators on meta tensors. Answers are cached, since many are slow and a model repeats its layers."""
 
     def __init__(self) -> None:
         self._known: dict[object, Any] = {}
 
     def predict(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result, with a `Layout` or an `Alias` for each tensor. Raises what the shape rule raises."""
+        """Returns the result, with a `Layout` or an `Alias` for each tensor. Raises what the meta kernel raises."""
         key = (op, _signature(args), _signature(tuple(kwargs.items())), torch.get_default_dtype())
         if key not in self._known:
             if len(self._known) >= _MOST_PREDICTIONS:
                 self._known.clear()
             meta_args, meta_kwargs = _as_meta(args), {name: _as_meta(value) for name, value in kwargs.items()}
-            if any(
-                argument.name == "device" and argument.kwarg_only for argument in simulation_api.schema_of(op).arguments
-            ):
+            if any(one.name == "device" and one.kwarg_only for one in simulation_api.schema_of(op).arguments):
                 meta_kwargs["device"] = _META
             inputs = tensors_in([*meta_args, *meta_kwargs.values()])
             self._known[key] = _describe(op(*meta_args, **meta_kwargs), inputs)
@@ -115,9 +113,8 @@ def _describe(result: Any, inputs: list[torch.Tensor]) -> Any:
         if position is not None:
             return Alias(position)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(result.shape, result.stride(), strict=True))
-        return Layout(
-            tuple(result.shape), result.stride(), result.dtype, extent * result.element_size() * bool(result.numel())
-        )
+        size_bytes = extent * result.element_size() if result.numel() else 0
+        return Layout(tuple(result.shape), result.stride(), result.dtype, size_bytes)
     if isinstance(result, (list, tuple)):
         return (list if isinstance(result, list) else tuple)(_describe(part, inputs) for part in result)
     return result

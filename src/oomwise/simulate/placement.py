@@ -2,7 +2,6 @@
 
 import linecache
 import re
-import sys
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ import torch
 from oomwise._base.code_origin import is_torch_or_own_file
 from oomwise._base.patching import Function, Patches
 from oomwise._torch import simulation_api
-from oomwise.probe.user_frames import frames_outward
-from oomwise.simulate.charging import Charging
+from oomwise.probe.user_frames import calling_frame
+from oomwise.simulate.dispatch import DeviceMode
 
 _CPU = torch.device("cpu")
-_SPELLS_OUT_CPU = re.compile(r"""\.(?:cpu\(|to\((?:device=)?(?:torch\.device\()?["']cpu)""")
+_NAMES_CPU = re.compile(r"""\.(?:cpu\(|to\((?:device=)?(?:torch\.device\()?["']cpu)""")
 _FACTORIES: tuple[str, ...] = ("arange", "eye", "linspace", "randperm")
 _FACTORIES += tuple(
     f"{name}{like}" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint") for like in ("", "_like")
@@ -31,32 +30,35 @@ def as_device(value: object) -> torch.device | None:
 
 
 class Placement:
-    """With `always_claims_cuda` off, tensors say `cpu` until the job has named `cuda`, so that it runs unchanged."""
+    """Replaces `.to()`, `.cuda()`, `.device` and the tensor factories.
 
-    def __init__(self, mode: Charging, always_claims_cuda: bool) -> None:
-        self._mode, self.ledger = mode, mode.ledger
-        self._always_claims_cuda = always_claims_cuda
+    Unless `always_reports_cuda`, tensors say `cpu` until the job names `cuda`, so that a CPU job runs unchanged.
+    """
+
+    def __init__(self, mode: DeviceMode, always_reports_cuda: bool) -> None:
+        self.mode, self.device = mode, mode.device
+        self._always_reports_cuda = always_reports_cuda
 
     @property
-    def device(self) -> torch.device:
-        return torch.device("cuda", self.ledger.index)
+    def cuda_device(self) -> torch.device:
+        return torch.device("cuda", self.device.index)
 
     @property
-    def claims_cuda(self) -> bool:
-        return self._always_claims_cuda or self._mode.has_named_cuda
+    def reports_cuda(self) -> bool:
+        return self._always_reports_cuda or self.mode.job_uses_cuda
 
     def is_cuda(self, tensor: torch.Tensor) -> bool:
-        return self.claims_cuda and self.ledger.holds(tensor)
+        return self.reports_cuda and self.device.holds(tensor)
 
     def install(self, patches: Patches) -> None:
         tensor = torch.Tensor
         patches.set(tensor, "device", property(self._device_of))
         patches.set(tensor, "is_cuda", property(self.is_cuda))
         patches.set(tensor, "is_cpu", property(lambda one: self._device_of(one).type == "cpu"))
-        patches.wrap(tensor, "get_device", lambda _, one: self.device.index if self.is_cuda(one) else -1)
+        patches.wrap(tensor, "get_device", lambda _, one: self.cuda_device.index if self.is_cuda(one) else -1)
         patches.wrap(tensor, "to", self._to)
-        patches.wrap(tensor, "cuda", lambda _, one, *__, **___: self.move(one, self.device))
-        patches.wrap(tensor, "cpu", lambda _, one, *__, **___: self.move(one, _CPU, is_meant=True))
+        patches.wrap(tensor, "cuda", lambda _, one, *__, **___: self.move(one, self.cuda_device))
+        patches.wrap(tensor, "cpu", lambda _, one, *__, **___: self.move(one, _CPU, is_explicit=True))
         patches.wrap(tensor, "type_as", self._type_as)
         patches.wrap(tensor, "type", self._type)
         patches.wrap(tensor, "pin_memory", lambda _, one, *__, **___: one)
@@ -76,12 +78,12 @@ class Placement:
 
     def _legacy_type(self, name: str) -> type:
         def make(_: type, *args: Any, **__: Any) -> Any:
-            return self.move(getattr(torch, name)(*args), self.device)
+            return self.move(getattr(torch, name)(*args), self.cuda_device)
 
         return type(name, (), {"__new__": make, "__module__": "torch.cuda"})
 
     def _device_of(self, tensor: torch.Tensor) -> torch.device:
-        device: torch.device = self.device if self.is_cuda(tensor) else _real_device.__get__(tensor)
+        device: torch.device = self.cuda_device if self.is_cuda(tensor) else _real_device.__get__(tensor)
         return device
 
     def _to(self, original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -96,57 +98,58 @@ class Placement:
         return self.move(tensor, target, *args, **kwargs)
 
     def move(
-        self, tensor: torch.Tensor, target: torch.device, *args: Any, is_meant: bool = False, **kwargs: Any
+        self, tensor: torch.Tensor, target: torch.device, *args: Any, is_explicit: bool = False, **kwargs: Any
     ) -> Any:
-        is_held, where = self.ledger.holds(tensor), self._mode.where
+        """Moves a tensor to the simulated GPU or the host. `is_explicit` is for `.cpu()`, which always means it."""
+        is_held, thread = self.device.holds(tensor), self.mode.thread
         if target.type == "cuda":
-            self._mode.has_named_cuda = True
-            self.ledger.indices_named.add(self.ledger.index if target.index is None else target.index)
+            self.mode.job_uses_cuda = True
+            self.device.indices_used.add(self.device.index if target.index is None else target.index)
             moved = _real_to(tensor, _CPU, *args, **kwargs | ({} if is_held else {"copy": True}))
-            self.ledger.charge(moved)
+            self.device.place(moved)
             return moved
-        if not is_held or not (is_meant or self.claims_cuda or _caller_spells_out_cpu()):
+        if not is_held or not (is_explicit or self.reports_cuda or _caller_names_cpu()):
             return _real_to(tensor, _CPU, *args, **kwargs)
-        where.is_copying_to_host = True
+        thread.is_copying_to_host = True
         try:
             return _real_to(tensor, _CPU, *args, **kwargs | {"copy": True})
         finally:
-            where.is_copying_to_host = False
+            thread.is_copying_to_host = False
 
     def _type_as(self, original: Function, tensor: torch.Tensor, other: torch.Tensor) -> Any:
-        return self.move(tensor, self.device, other.dtype) if self.is_cuda(other) else original(tensor, other)
+        return self.move(tensor, self.cuda_device, other.dtype) if self.is_cuda(other) else original(tensor, other)
 
     def _type(self, original: Function, tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         name = _type_name(dtype)
         if name.startswith("torch.cuda."):
-            return self.move(original(tensor, name.replace(".cuda", "")), self.device)
+            return self.move(original(tensor, name.replace(".cuda", "")), self.cuda_device)
         return original(tensor, dtype, *args, **kwargs)
 
     def _new_tensor(self, original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return self._from_data(original, tensor, *args, **{"device": tensor.device} | kwargs)
 
     def _from_data(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        """These make a tensor outside the dispatcher, where `cuda` would need a driver."""
+        """Wraps `torch.tensor` and its like, which bypass the dispatcher and would need a driver for `cuda`."""
         target = as_device(kwargs.get("device")) or simulation_api.default_device()
         if target is None or target.type != "cuda":
             return original(*args, **kwargs)
         made = original(*args, **kwargs | {"device": _CPU})
-        self._mode.has_named_cuda = True
+        self.mode.job_uses_cuda = True
         if args and made is args[0]:
             return self.move(made, target)
-        self.ledger.charge(made)
+        self.device.place(made)
         return made
 
     def _clone_storage(self, original: Function, storage: torch.UntypedStorage) -> Any:
-        """This is how `deepcopy` copies a tensor."""
-        if not self.ledger.holds_storage(storage):
+        """Keeps a storage's clone on the device. This is how `deepcopy` copies a tensor."""
+        if not self.device.holds_storage(storage):
             return original(storage)
         return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage).clone().untyped_storage()
 
     def _resize_storage(self, original: Function, storage: torch.UntypedStorage, size_bytes: int) -> Any:
         original(storage, size_bytes)
-        if self.ledger.holds_storage(storage):
-            self.ledger.charge_storage(storage)
+        if self.device.holds_storage(storage):
+            self.device.place_storage(storage)
         return storage
 
 
@@ -165,11 +168,10 @@ def _with_named_device(original: Function, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _caller_spells_out_cpu() -> bool:
-    """In a job that has fallen back to the CPU, `.to(device)` means the GPU and only `.to("cpu")` the host."""
-    frames = frames_outward(sys._getframe(1))
-    caller = next((frame for frame in frames if not is_torch_or_own_file(frame.f_code.co_filename)), None)
-    return bool(caller and _SPELLS_OUT_CPU.search(linecache.getline(caller.f_code.co_filename, caller.f_lineno)))
+def _caller_names_cpu() -> bool:
+    """Returns whether the calling line spells out `cpu`. In a job on the CPU, `.to(device)` stands for the GPU."""
+    caller = calling_frame(is_torch_or_own_file)
+    return bool(caller and _NAMES_CPU.search(linecache.getline(caller.f_code.co_filename, caller.f_lineno)))
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]

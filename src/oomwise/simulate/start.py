@@ -17,6 +17,7 @@ from oomwise.simulate.fit.files import FileGuard
 
 
 def arm(plan_text: str, adapt_libraries: Function) -> None:
+    """Protects the user's files at once, and starts the rehearsal when the script imports torch."""
     folder, steps, card = json.loads(plan_text)
     plan = RehearsalPlan(folder, steps, Card(*card))
     files = FileGuard(plan.folder)
@@ -25,11 +26,11 @@ def arm(plan_text: str, adapt_libraries: Function) -> None:
     def begin(_: ModuleType) -> None:
         try:
             require_version(FIT)
-            importlib.import_module("oomwise.simulate.fit.session").Session(plan, files).begin(adapt_libraries)
+            importlib.import_module("oomwise.simulate.fit.session").RehearsalSession(plan, files).begin(adapt_libraries)
         except OomwiseError as error:
             Rehearsal(ending="refused", problem=str(error)).save(plan.result_path())
             os._exit(1)
-        except Exception:  # going on would train for real
+        except Exception:  # the script must not go on, or it would train for real
             traceback.print_exc()
             sys.stderr.flush()
             os._exit(1)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from oomwise.evidence.records import Holder
+from oomwise.probe.holders.nodes import Node
 from oomwise.probe.holders.search import SMALLEST_HOLDER_BYTES, Search
-from oomwise.probe.holders.tree import Node
 
 _MOST_GROWN = 8
 _MOST_FOLLOWED = 24
@@ -22,21 +22,22 @@ class _Size(NamedTuple):
 _NOTHING = _Size({}, 0, 0)
 
 
-class Changes:
+class HolderChanges:
     def __init__(self) -> None:
         self._previous: dict[str, _Size] | None = None
         # Paths that have grown are reported from then on, so that it shows if they level off or are released.
         self._followed: dict[str, float] = {}
 
     def holders(self, search: Search, first_seen: Iterable[str] = ()) -> list[Holder]:
-        """What grew, what grew before, and the largest. Roots in `first_seen` were not searched last time."""
+        """Returns what grew, what grew earlier, and the largest. `first_seen` roots were not searched last time."""
         nodes = {node.path: node for root in search.roots.values() for node in _sizeable(root)}
         unknown = set(search.roots if self._previous is None else first_seen)
         comparable = [root for root in search.roots.values() if root.path not in unknown]
         grown = sorted((node for root in comparable for node in self._narrow(root)), key=self._growth, reverse=True)
+        followed = dict(self._followed)  # never changed in place, so that a shallow copy of self is independent
         for node in grown[:_MOST_GROWN]:
-            self._followed[node.path] = self._followed.get(node.path, 0) + self._growth(node)
-        self._followed = dict(sorted(self._followed.items(), key=lambda entry: -entry[1])[:_MOST_FOLLOWED])
+            followed[node.path] = followed.get(node.path, 0) + self._growth(node)
+        self._followed = dict(sorted(followed.items(), key=lambda entry: -entry[1])[:_MOST_FOLLOWED])
         holders = [search.describe(nodes[path], self._before(path).bytes) for path in self._followed if path in nodes]
         holders += [Holder(path, "", {}, self._before(path).bytes) for path in self._followed if path not in nodes]
         largest = search.largest(lambda node: node.total_bytes, _LARGEST_SHOWN)
@@ -44,24 +45,18 @@ class Changes:
         self._previous = {path: _size(node) for path, node in nodes.items()}
         return holders
 
-    def fork(self) -> "Changes":
-        """For a search that the next one will not be compared with."""
-        aside = Changes()
-        aside._previous, aside._followed = self._previous, dict(self._followed)
-        return aside
-
     def _before(self, path: str) -> _Size:
         return (self._previous or {}).get(path, _NOTHING)
 
     def _growth(self, node: Node) -> float:
-        """An object whose memory we cannot see may be of any size, so a few new ones count as growth."""
+        """Returns the node's growth in bytes. A few new objects of unknown size count as growth too."""
         before = self._before(node.path)
         growth = node.total_bytes - sum(before.bytes.values())
         has_more_unsized = _unsized_objects(node) - before.unsized_objects >= _FEWEST_UNSIZED_OBJECTS
         return max(growth, SMALLEST_HOLDER_BYTES) if has_more_unsized else growth
 
     def _narrow(self, node: Node) -> Iterator[Node]:
-        """The deepest names that account for the node's growth. A collection that got longer is the holder."""
+        """Yields the deepest names that account for the growth, but stops at a collection that got longer."""
         growth = self._growth(node)
         if growth < SMALLEST_HOLDER_BYTES:
             return
@@ -71,7 +66,7 @@ class Changes:
 
 
 def _sizeable(node: Node) -> Iterator[Node]:
-    """A short list counts too: only its length tells whether it or its items grew."""
+    """Yields the nodes worth remembering. Even a short list is: its length tells whether it or its items grew."""
     yield node
     for child in node.children.values():
         if child.total_bytes >= SMALLEST_HOLDER_BYTES / 16 or child.length or _unsized_objects(child):
@@ -84,5 +79,5 @@ def _size(node: Node) -> _Size:
 
 
 def _unsized_objects(node: Node) -> float:
-    """Older versions of torch do not show what a graph has saved."""
+    """Counts objects of unknown size. Graph nodes are among them, since older torch hides what they saved."""
     return node.counts.get("opaque", 0) + node.counts.get("graph nodes", 0)

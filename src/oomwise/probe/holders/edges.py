@@ -1,4 +1,4 @@
-"""What one object refers to, and under which names. Large collections are sampled."""
+"""Lists what one object refers to, and under which names. Large collections are sampled."""
 
 import collections
 import enum
@@ -24,12 +24,12 @@ from oomwise.probe.attributes import (
     function_name,
     type_name,
 )
-from oomwise.probe.holders.tree import ITEMS, Scope
-from oomwise.probe.notebook import is_shell_module
+from oomwise.probe.holders.nodes import ITEMS, Scope
+from oomwise.probe.ipython_shell import is_shell_module
 from oomwise.probe.user_frames import is_code_name, is_user_module, module_file
 
 
-class Kind(enum.Enum):
+class ObjectKind(enum.Enum):
     ATOM = enum.auto()
     IGNORED = enum.auto()
     TENSOR = enum.auto()
@@ -44,7 +44,7 @@ class Kind(enum.Enum):
 
 
 class Edge(NamedTuple):
-    """`piece` extends the path, or is empty. Each of the `values` stands for `stride` like it."""
+    """References from one object. `piece` extends the path, and each of `values` stands for `stride` like it."""
 
     piece: str
     values: list[Any]
@@ -75,26 +75,26 @@ _MOST_ATTRIBUTES = 512
 _ATOM_SAMPLE = 16
 
 
-def kind_of(cls: type) -> Kind:
+def kind_of(cls: type) -> ObjectKind:
     if any(cls is atom for atom in _ATOMS):
-        return Kind.ATOM
+        return ObjectKind.ATOM
     if is_shell_module(class_attribute(cls, "__module__")):
-        return Kind.IGNORED
+        return ObjectKind.IGNORED
     numpy = sys.modules.get("numpy")
     for bases, kind in (
-        (_IGNORED, Kind.IGNORED),
-        (torch.Tensor, Kind.TENSOR),
-        (torch.UntypedStorage, Kind.STORAGE),
-        (getattr(numpy, "ndarray", ()), Kind.ARRAY),
-        (_COLLECTIONS, Kind.COLLECTION),
-        (_CACHE, Kind.CACHE),
-        (types.FunctionType, Kind.FUNCTION),
-        (type, Kind.CLASS),
-        (_FRAMES, Kind.FRAMES),
+        (_IGNORED, ObjectKind.IGNORED),
+        (torch.Tensor, ObjectKind.TENSOR),
+        (torch.UntypedStorage, ObjectKind.STORAGE),
+        (getattr(numpy, "ndarray", ()), ObjectKind.ARRAY),
+        (_COLLECTIONS, ObjectKind.COLLECTION),
+        (_CACHE, ObjectKind.CACHE),
+        (types.FunctionType, ObjectKind.FUNCTION),
+        (type, ObjectKind.CLASS),
+        (_FRAMES, ObjectKind.FRAMES),
     ):
         if issubclass(cls, bases):
             return kind
-    return Kind.INSTANCE
+    return ObjectKind.INSTANCE
 
 
 def collection_base(cls: type) -> Any:
@@ -108,7 +108,7 @@ def _sample(items: Any, length: int, most: int) -> Edge:
 
 
 def collection_edges(value: Any, base: Any, most: int) -> Iterator[Edge]:
-    """Goes through the built-in base, since a subclass may override every method."""
+    """Yields a collection's items through its built-in `base`, since a subclass may override every method."""
     length = base.__len__(value)
     if base is dict and length <= _MOST_NAMED_KEYS:
         keys = list(dict.keys(value))
@@ -168,7 +168,7 @@ def function_edges(function: types.FunctionType) -> Iterator[Edge]:
 
 
 def class_edges(cls: type) -> Iterator[Edge]:
-    """Classes of libraries are left to the search of libraries."""
+    """Yields the attributes of a class of the user's. Libraries' classes are left to the search of libraries."""
     members = class_attributes(cls)
     module = members.get("__module__")
     if is_user_module(module):
@@ -177,7 +177,7 @@ def class_edges(cls: type) -> Iterator[Edge]:
 
 
 def frame_edges(value: Any) -> Iterator[Edge]:
-    """For a frame, a traceback or a generator."""
+    """Yields the variables of a frame, a traceback or a generator."""
     frames: list[Any]
     if type(value) is types.TracebackType:
         frames = [frame for frame, _ in traceback.walk_tb(value)]

@@ -11,8 +11,8 @@ from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
 from oomwise.probe.attributes import attributes, class_attribute, function_name, type_name
+from oomwise.probe.holders.nodes import Node, Scope
 from oomwise.probe.holders.roots import Root
-from oomwise.probe.holders.tree import Node, Scope
 from oomwise.probe.user_frames import is_code_name, is_user_module, module_file
 
 # The collector lists objects roughly by age, and garbage from training is young.
@@ -23,9 +23,9 @@ _OWN_REFERENCES = 2
 
 
 def _all_but_tuples() -> Iterator[Any]:
-    """A tuple that another thread is still filling must have no second owner, or that thread fails.
+    """Yields the collector's objects except tuples: a thread that is filling one fails if it gains an owner.
 
-    Made of C iterators alone, so that no thread runs between the listing of such a tuple and its release.
+    This is made of C iterators alone, so that no thread runs between the listing of such a tuple and its release.
     """
     listed: list[Any] = []
     fill = map(listed.extend, map(gc.get_objects, (2, 1, 0)))
@@ -35,7 +35,7 @@ def _all_but_tuples() -> Iterator[Any]:
 
 
 def _newest_objects() -> list[Any]:
-    """Finished tuples are found through their owners."""
+    """Returns the youngest objects, and the tuples that they own, which are safe because they are finished."""
     window = collections.deque(_all_but_tuples(), _NEWEST_OBJECTS)
     newest = list(window)
     window.clear()  # it is among the objects, and would be one more owner of each
@@ -51,7 +51,7 @@ def _newest_objects() -> list[Any]:
 
 
 def find_garbage() -> list[Any]:
-    """The collector's own test: an object is garbage if all references to it come from other garbage."""
+    """Returns the objects that only other garbage refers to, which is the collector's own test."""
     candidates = _newest_objects()
     outside = array.array("q", map(sys.getrefcount, candidates))
     position = dict(zip(map(id, candidates), itertools.count()))
@@ -69,7 +69,7 @@ def find_garbage() -> list[Any]:
 
 
 def garbage_roots() -> Iterator[list[Root]]:
-    """Groups of garbage of one kind, starting with the kinds that a user would know."""
+    """Yields the garbage in groups by type, starting with the types that a user would know."""
     garbage = find_garbage()
     members = set(map(id, garbage))
     groups: dict[tuple[int, str], list[object]] = {}
@@ -78,8 +78,7 @@ def garbage_roots() -> Iterator[list[Root]]:
     for (_, name), values in sorted(groups.items()):
         cycle = _cycle_through(values[0], members)
         if cycle is not None:
-            node = Node(name, cycle[1])
-            node.cycle = name + cycle[0]
+            node = Node(name, cycle[1], cycle=name + cycle[0])
             yield [(node, value) for value in values[:_MOST_ROOTS]]
 
 
@@ -96,7 +95,7 @@ def _label(value: Any) -> tuple[int, str]:
 
 
 def _cycle_through(start: Any, members: set[int]) -> tuple[str, Scope | None] | None:
-    """The first link of a path from `start` back to itself, or None if it merely hangs from a cycle."""
+    """Returns the first link of a path from `start` back to itself, or None if it is not part of a cycle."""
     links = dict.items(start) if type(start) is dict else attributes(start).items()
     filename = module_file(class_attribute(type(start), "__module__"))
     for name, value in links:

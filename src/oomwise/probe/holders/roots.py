@@ -1,4 +1,4 @@
-"""Where a search starts. An object goes by the name under which it is first reached."""
+"""Lists the variables from which a search starts. An object goes by the name under which it is first reached."""
 
 import sys
 import threading
@@ -8,21 +8,21 @@ from typing import Any
 
 from oomwise._base.code_origin import is_own_file, is_user_file
 from oomwise.evidence.records import LAST_TRACEBACK
-from oomwise.probe import notebook
+from oomwise.probe import ipython_shell
 from oomwise.probe.attributes import class_attribute, class_attributes, type_name
-from oomwise.probe.holders.edges import Kind, named_variables
-from oomwise.probe.holders.tree import Node, Scope
+from oomwise.probe.holders.edges import ObjectKind, named_variables
+from oomwise.probe.holders.nodes import Node, Scope
 from oomwise.probe.user_frames import frames_outward, is_user_module, module_file
 
 Root = tuple[Node, object]
 
-_DATA_KINDS = (Kind.TENSOR, Kind.ARRAY, Kind.COLLECTION, Kind.CACHE, Kind.INSTANCE)
+_DATA_KINDS = (ObjectKind.TENSOR, ObjectKind.ARRAY, ObjectKind.COLLECTION, ObjectKind.CACHE, ObjectKind.INSTANCE)
 
 
 def running_frames() -> list[FrameType]:
-    """The job's frames, outermost first, and the main thread's before the others'.
+    """Returns the job's frames, outermost first, and the main thread's before the others'.
 
-    None of ours may be left in a variable: that would be a cycle, and would keep the job's frames alive with it.
+    No frame of ours may stay in a variable: that would be a cycle, and would keep the job's frames alive.
     """
     tops = sys._current_frames()
     try:
@@ -45,12 +45,12 @@ def _is_dunder(name: object) -> bool:
 
 
 def variable_roots(frames: list[FrameType]) -> Iterator[list[Root]]:
-    """Scope by scope from the outside in. Inner frames come and go, and a holder must keep its name all the same."""
-    yield [*_user_globals(), *_homeless_globals(frames)]
+    """Yields each scope's variables, outermost first, so that a holder keeps its name as inner frames change."""
+    yield [*_user_globals(), *_pickled_globals(frames)]
     for frame in frames:
         yield [(Node(label, scope), value) for label, value, scope in named_variables(frame)]
-    # These come last, so that they are charged only with what forgetting them would free.
-    yield [(Node(name, None), value) for name, value in notebook.outputs()]
+    # These come last, so that they are blamed only for what deleting them would free.
+    yield [(Node(name, None), value) for name, value in ipython_shell.outputs()]
     if (error := getattr(sys, "last_value", None)) is not None:
         yield [(Node(LAST_TRACEBACK, None), error)]
 
@@ -58,14 +58,14 @@ def variable_roots(frames: list[FrameType]) -> Iterator[list[Root]]:
 def _user_globals() -> Iterator[Root]:
     for module, namespace in _namespaces(of_user=True):
         prefix = "" if module == "__main__" else f"{module}."
-        not_the_users = notebook.shell_names() if module == "__main__" else ()
+        not_the_users = ipython_shell.shell_names() if module == "__main__" else ()
         for name, value in namespace.items():
             if not _is_dunder(name) and name not in not_the_users:
                 yield Node(prefix + name, Scope(name, module_file(module), in_notebook=bool(not_the_users))), value
 
 
-def _homeless_globals(frames: list[FrameType]) -> Iterator[Root]:
-    """A script's function that was pickled into this process has globals that belong to no module."""
+def _pickled_globals(frames: list[FrameType]) -> Iterator[Root]:
+    """Yields the globals of a script's functions that were pickled into this process, and belong to no module."""
     seen = {id(getattr(sys.modules.get("__main__"), "__dict__", None))}
     for frame in frames:
         namespace = frame.f_globals
@@ -76,21 +76,21 @@ def _homeless_globals(frames: list[FrameType]) -> Iterator[Root]:
                     yield Node(name, Scope(name, frame.f_code.co_filename)), value
 
 
-def library_roots(kind_of: Callable[[object], Kind]) -> Iterator[Root]:
-    """Data that libraries keep in their modules and classes."""
+def library_roots(kind_of: Callable[[object], ObjectKind]) -> Iterator[Root]:
+    """Yields the data that libraries keep in their modules and classes."""
     for module, namespace in _namespaces(of_user=False):
         for name, value in namespace.items():
             kind = kind_of(value)
             if kind in _DATA_KINDS and not _is_dunder(name):
                 yield Node(f"{module}.{name}", None), value
-            elif kind is Kind.CLASS and class_attribute(value, "__module__") is namespace.get("__name__"):
+            elif kind is ObjectKind.CLASS and class_attribute(value, "__module__") is namespace.get("__name__"):
                 for attribute, member in class_attributes(value).items():
-                    if kind_of(member) in (Kind.COLLECTION, Kind.CACHE) and not _is_dunder(attribute):
+                    if kind_of(member) in (ObjectKind.COLLECTION, ObjectKind.CACHE) and not _is_dunder(attribute):
                         yield Node(f"{module}.{name}.{attribute}", None), member
 
 
 def dataset_roots(dataset: object, frames: list[FrameType]) -> Iterator[Root]:
-    """The dataset under the user's name for it, if it has one, and the globals that its methods read."""
+    """Yields the dataset, under the user's name for it if there is one, and the globals that its methods read."""
     user_frames = [frame for frame in frames if is_user_file(frame.f_code.co_filename)]
     named = (node for scope in variable_roots(user_frames) for node, value in scope if value is dataset)
     yield next(named, Node(type_name(type(dataset)), None)), dataset

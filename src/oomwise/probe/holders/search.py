@@ -1,4 +1,4 @@
-"""One search for holders, from its roots to the records of what it found."""
+"""Runs one search for holders, and turns what it finds into records."""
 
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -9,9 +9,9 @@ from oomwise._base.sizes import KIB
 from oomwise.evidence.records import Holder, SourceSite
 from oomwise.probe.holders import roots
 from oomwise.probe.holders.garbage import garbage_roots
+from oomwise.probe.holders.nodes import ITEMS, Node
 from oomwise.probe.holders.source import find_site
-from oomwise.probe.holders.tree import ITEMS, Node
-from oomwise.probe.holders.walk import CheckpointMarks, Walk
+from oomwise.probe.holders.walk import CheckpointTensors, Walk
 
 SMALLEST_HOLDER_BYTES = 16 * KIB
 # These bound the search's own memory and time.
@@ -22,7 +22,7 @@ _HEAVY_SHARE = 0.1
 
 
 def _heavy_fields(item: Node) -> list[str]:
-    """An optimizer counts whatever its size, since it also holds the parameters that were charged to the model."""
+    """Returns an item's large fields. An optimizer always counts, since it also keeps the model's parameters alive."""
     return [
         piece
         for piece, part in item.children.items()
@@ -31,15 +31,16 @@ def _heavy_fields(item: Node) -> list[str]:
 
 
 class Search:
-    def __init__(self, frames: list[FrameType], checkpoint: CheckpointMarks | None = None) -> None:
+    def __init__(self, frames: list[FrameType], checkpoint: CheckpointTensors | None = None) -> None:
         self._frames = frames
         self._user_files = [name for frame in frames if is_user_file(name := frame.f_code.co_filename)]
         self._walk = Walk(checkpoint)
         self.roots: dict[str, Node] = {}
         self.roles: dict[str, dict[str, int]] = {}
 
-    def claim(self, role: str, tensor: Any, with_graph: bool = False) -> None:
-        for device, size_bytes in self._walk.claim_graph(tensor) if with_graph else self._walk.claim(tensor):
+    def claim(self, role: str, tensor: Any, saved_for_backward: bool = False) -> None:
+        """Counts a tensor under its role, such as `parameters`, so that no variable is blamed for it."""
+        for device, size_bytes in self._walk.claim(tensor, saved_for_backward):
             roles = self.roles.setdefault(device, {})
             roles[role] = roles.get(role, 0) + size_bytes
 
@@ -58,17 +59,17 @@ class Search:
         self._search(garbage_roots(), _MOST_OBJECTS // 4)
 
     def _search(self, scopes: Iterable[Iterable[roots.Root]], most_objects: int) -> int:
-        """Returns how many objects it looked at."""
+        """Walks these scopes, adds what is large enough to `roots`, and returns how many objects it visited."""
         fresh: dict[str, Node] = {}
         spent = 0
         for scope in scopes:
-            # One crowded scope must not use up the turn of those after it.
+            # One crowded scope must leave some of the budget to those after it.
             budget = self._walk.objects_left = max(most_objects - spent, min(most_objects, _OBJECTS_FOR_ANY_SCOPE))
             # A function that is on the stack twice has one node for each of its variables.
             self._walk.explore((fresh.setdefault(node.path, node), value) for node, value in scope)
             spent += budget - self._walk.objects_left
         with_graphs = [node for root in fresh.values() for node in root.subtree() if node.graphs]
-        # `loss` reaches the same history as the `total` or the `hidden` that carries it from step to step.
+        # Accumulators go first: `loss` leads to the same graph as the `total` that keeps it from step to step.
         for node in sorted(with_graphs, key=lambda node: not self._accumulates(node)):
             self._walk.measure_graphs(node)
         for root in fresh.values():
@@ -92,7 +93,7 @@ class Search:
         return find_site(node.scope if in_user_code else node.scope._replace(filename=None), self._user_files)
 
     def largest(self, size_of: Callable[[Node], float], most: int) -> list[Node]:
-        """The roots that hold the most, each narrowed to the named part that holds nearly all of it."""
+        """Returns the roots that hold the most, each narrowed to the named part that holds nearly all of it."""
         found = []
         for node in sorted(self.roots.values(), key=size_of, reverse=True)[:most]:
             if size_of(node) < SMALLEST_HOLDER_BYTES:

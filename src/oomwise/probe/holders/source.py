@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from oomwise.evidence.records import SourceSite
-from oomwise.probe.holders.tree import Scope
+from oomwise.probe.holders.nodes import Scope
 from oomwise.probe.statements import parse_file, without_literals
 from oomwise.probe.user_frames import format_location
 
@@ -18,7 +18,7 @@ _JOINING_FUNCTIONS = {"cat", "concat", "stack"}
 
 @dataclass(frozen=True)
 class _Use:
-    """`action` is one of accumulates, assigns, trims, stacks and reads."""
+    """One use of a variable. `action` is `accumulates`, `assigns`, `trims`, `stacks` or `reads`."""
 
     action: str
     functions: tuple[str, ...]
@@ -28,7 +28,7 @@ class _Use:
 
 
 def _name_of(target: ast.AST) -> str | None:
-    """`history` for `history["loss"][0]`, and `.cache` for `self.cache`."""
+    """Returns `history` for `history["loss"][0]`, and `.cache` for `self.cache`."""
     while True:
         if isinstance(target, ast.Subscript):
             target = target.value
@@ -41,7 +41,7 @@ def _name_of(target: ast.AST) -> str | None:
     return target.id if isinstance(target, ast.Name) else None
 
 
-class _Index(ast.NodeVisitor):
+class _UseFinder(ast.NodeVisitor):
     def __init__(self, wanted: str) -> None:
         self.uses: list[_Use] = []
         self._wanted = wanted
@@ -66,8 +66,7 @@ class _Index(ast.NodeVisitor):
             self._add("reads", node, node)
         self.generic_visit(node)
 
-    def visit_Attribute(self, node: ast.Attribute) -> None:
-        self.visit_Name(node)
+    visit_Attribute = visit_Name
 
     def visit_Call(self, node: ast.Call) -> None:
         if isinstance(node.func, ast.Attribute):
@@ -107,7 +106,7 @@ class _Index(ast.NodeVisitor):
                 self._add("trims", target, node)
 
     def visit_If(self, node: ast.If | ast.While) -> None:
-        """A test of the length is a bound if it decides whether an item is added: `if len(buffer) < size:`."""
+        """Counts a test of the length as a bound if it decides whether to add: `if len(buffer) < size:`."""
         first_inside = len(self.uses)
         self.generic_visit(node)
         guards_adding = any(use.action == "accumulates" for use in self.uses[first_inside:])
@@ -117,23 +116,23 @@ class _Index(ast.NodeVisitor):
                 if _name_of(call.func) == "len" and (guards_adding or leaves_when_full):
                     self._add("trims", call.args[0], test)
 
-    def visit_While(self, node: ast.While) -> None:
-        self.visit_If(node)
+    visit_While = visit_If
 
 
 @functools.lru_cache(maxsize=512)
 def _uses(filename: str, name: str) -> list[_Use]:
-    index = _Index(name)
+    finder = _UseFinder(name)
     if tree := parse_file(filename, name):
-        index.visit(tree)
-    return index.uses
+        finder.visit(tree)
+    return finder.uses
 
 
 def find_site(scope: Scope, user_files: Iterable[str]) -> SourceSite | None:
-    """A variable is looked for in its own file. An attribute, or a notebook's global, also in those on the stack."""
+    """Finds the line that fills a name: in its own file, and for attributes and notebooks also in `user_files`."""
     name = f".{scope.name}" if scope.attribute else scope.name
     by_action: defaultdict[str, list[tuple[str, _Use]]] = defaultdict(list)
-    for filename in dict.fromkeys(filter(None, [scope.filename, *(user_files if scope.is_roaming else ())])):
+    other_files = user_files if scope.attribute or scope.in_notebook else ()
+    for filename in dict.fromkeys(filter(None, [scope.filename, *other_files])):
         for use in _uses(filename, name):
             if scope.function is None or scope.function in use.functions:
                 by_action[use.action].append((filename, use))

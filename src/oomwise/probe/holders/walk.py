@@ -1,4 +1,4 @@
-"""Walks from named roots through the objects that they hold, and charges each byte to its shortest path."""
+"""Walks from named roots through the objects that they hold, and counts each byte under its shortest path."""
 
 import collections
 import gc
@@ -13,13 +13,11 @@ from oomwise._base.devices import HOST
 from oomwise._base.fault_barrier import reraise_if_from_job
 from oomwise._torch import private_api
 from oomwise.probe.accelerators import device_of
-from oomwise.probe.attributes import class_attribute, instance_bytes, type_name
+from oomwise.probe.attributes import attributes, class_attribute, instance_bytes, type_name
 from oomwise.probe.holders import edges
-from oomwise.probe.holders.edges import Edge, Kind
-from oomwise.probe.holders.graphs import NODE_BYTES, GraphWalk
-from oomwise.probe.holders.tree import ITEMS, Node
-from oomwise.probe.inputs import shape_of
-from oomwise.probe.tensors import read, storages
+from oomwise.probe.holders.edges import Edge, ObjectKind
+from oomwise.probe.holders.nodes import ITEMS, Node
+from oomwise.probe.tensors import is_tensor, read, shape_of, storages
 
 _DEEPEST_NAME = 10
 _WIDEST_SAMPLE = 1024
@@ -36,11 +34,14 @@ _KINDS_WITH_A_FIX = ((torch.nn.Module, "model"), (torch.optim.Optimizer, "optimi
 
 # An object, its node, how many objects it stands for, and how many like it the walk has queued.
 _Visit = tuple[Any, Node, float, int]
+# A node with its edges and input metadata: about 600 B in malloc's count, for a transformer's graph on torch 2.13.
+_GRAPH_NODE_BYTES = 600
+_MOST_GRAPH_NODES = 30_000
 
 
 @dataclass
-class CheckpointMarks:
-    """How to know a checkpoint's tensors: by storage, or by their shapes in the `variable` that holds its copy."""
+class CheckpointTensors:
+    """Recognises a checkpoint's tensors: by storage, or by shape in the `variable` that holds a converted copy."""
 
     writes_at_load: dict[int, int] = field(default_factory=dict)
     variable: str | None = None
@@ -48,7 +49,7 @@ class CheckpointMarks:
     mapped: set[int] = field(default_factory=set)
 
     def is_idle(self, tensor: Any, storage: torch.UntypedStorage, node: Node) -> bool:
-        """A loaded tensor that a model owns, or that has been updated since, is in use."""
+        """Returns whether it is a loaded tensor that no model owns and that has not been updated since."""
         key = private_api.storage_key(storage)
         writes = self.writes_at_load.get(key)
         if writes is None and node.scope and node.scope.name == self.variable and key not in self.mapped:
@@ -57,29 +58,24 @@ class CheckpointMarks:
 
 
 class Walk:
-    def __init__(self, checkpoint: CheckpointMarks | None = None) -> None:
+    def __init__(self, checkpoint: CheckpointTensors | None = None) -> None:
         self._checkpoint = checkpoint
         self._seen: set[int] = set()
         self._seen_storages: set[int] = set()
-        self._kinds: dict[int, Kind] = {}
+        self._kinds: dict[int, ObjectKind] = {}
         self._queue: collections.deque[_Visit] = collections.deque()
-        self._graphs = GraphWalk()
+        self._graphs = _GraphWalk()
         # Objects that the walk made must outlive it, or a later one could take an id that is marked as seen.
         self._temporaries: list[object] = []
         self.objects_left = 0
 
-    def claim(self, tensor: object) -> Iterator[tuple[str, int]]:
-        """Take a tensor's memory out of the search. Yields the device and size of what was not yet claimed."""
-        for storage in storages(tensor):
+    def claim(self, tensor: object, saved_for_backward: bool) -> Iterator[tuple[str, int]]:
+        """Excludes a tensor, or what its graph saved, from the walk. Yields each new storage's device and size."""
+        for storage in self._graphs.saved_storages(read(tensor, "grad_fn")) if saved_for_backward else storages(tensor):
             if self._is_new(storage):
                 yield device_of(storage), storage.nbytes()
 
-    def claim_graph(self, tensor: object) -> Iterator[tuple[str, int]]:
-        for storage in self._graphs.saved_storages(read(tensor, "grad_fn")):
-            if self._is_new(storage):
-                yield device_of(storage), storage.nbytes()
-
-    def kind(self, value: object) -> Kind:
+    def kind(self, value: object) -> ObjectKind:
         key = id(type(value))  # hashing a class could run its metaclass's code
         kind = self._kinds.get(key)
         if kind is None:
@@ -88,7 +84,7 @@ class Walk:
 
     def explore(self, roots: Iterable[tuple[Node, object]]) -> None:
         for node, value in roots:
-            self._offer(value, node, 1.0, 1)
+            self._enqueue(value, node, 1.0, 1)
         while self._queue and self.objects_left > 0:
             self.objects_left -= 1
             value, node, weight, fanout = self._queue.popleft()
@@ -105,62 +101,60 @@ class Walk:
             # An object with several referrers had as many chances of being sampled, and stands for fewer others.
             share = weight * edge.stride / max(1, references - _OWN_REFERENCES)
             kind = self.kind(value)
-            if kind is Kind.IGNORED or id(value) in self._seen:
+            if kind is ObjectKind.IGNORED or id(value) in self._seen:
                 continue
-            if kind is Kind.ATOM and sys.getsizeof(value) < _LARGE_ATOM_BYTES:
-                parent.charge(HOST, sys.getsizeof(value) * share, "python")
-                continue
-            if kind is Kind.COLLECTION and type(value) is collections.OrderedDict and not value:
-                parent.charge(HOST, sys.getsizeof(value) * share, "python")  # a module has a dozen of these
+            is_small_atom = kind is ObjectKind.ATOM and sys.getsizeof(value) < _LARGE_ATOM_BYTES
+            if is_small_atom or (type(value) is collections.OrderedDict and not value):  # a module has a dozen
+                parent.add_bytes(HOST, sys.getsizeof(value) * share, "python")
                 continue
             if node is None:
                 node = parent.child(edge.piece, edge.scope) if edge.piece and parent.depth < _DEEPEST_NAME else parent
-            self._offer(value, node, max(1.0, share), fanout * len(edge.values))
+            self._enqueue(value, node, max(1.0, share), fanout * len(edge.values))
 
-    def _offer(self, value: object, node: Node, weight: float, fanout: int) -> None:
-        if id(value) not in self._seen and self.kind(value) is not Kind.IGNORED:
+    def _enqueue(self, value: object, node: Node, weight: float, fanout: int) -> None:
+        if id(value) not in self._seen and self.kind(value) is not ObjectKind.IGNORED:
             self._seen.add(id(value))
             self._queue.append((value, node, weight, fanout))
 
     def _inspect(self, value: Any, node: Node, weight: float, fanout: int) -> Iterator[Edge]:
-        """Charge the object's own memory, and yield what it refers to."""
+        """Counts the object's own memory, and yields what it refers to."""
         kind, cls = self.kind(value), type(value)
         if not node.type:
             node.type = type_name(cls)
             node.kind = next((name for base, name in _KINDS_WITH_A_FIX if issubclass(cls, base)), None)
         sample = max(_NARROWEST_SAMPLE, min(_WIDEST_SAMPLE, _NESTED_SAMPLE // fanout))
-        if kind is Kind.ATOM:
-            node.charge(HOST, sys.getsizeof(value) * weight)
-        elif kind is Kind.TENSOR:
+        if kind is ObjectKind.ATOM:
+            node.add_bytes(HOST, sys.getsizeof(value) * weight)
+        elif kind is ObjectKind.TENSOR:
             yield from self._inspect_tensor(value, node, weight)
-        elif kind is Kind.STORAGE:
-            self._charge_storage(value, node, weight)
-        elif kind is Kind.ARRAY:
+        elif kind is ObjectKind.STORAGE:
+            self._add_storage(value, node, weight)
+        elif kind is ObjectKind.ARRAY:
             yield from _inspect_array(value, node, weight, sample)
-        elif kind is Kind.COLLECTION:
+        elif kind is ObjectKind.COLLECTION:
             yield from _inspect_collection(value, node, weight, sample)
-        elif kind is Kind.CACHE:
+        elif kind is ObjectKind.CACHE:
             info = value.cache_info()
             node.length, node.max_length = info.currsize, info.maxsize
             self._temporaries.append(gc.get_referents(value))  # only the collector is shown its entries
             yield Edge(ITEMS, self._temporaries[-1:])
-        elif kind is Kind.FUNCTION:
+        elif kind is ObjectKind.FUNCTION:
             yield from edges.function_edges(value)
-        elif kind is Kind.CLASS:
+        elif kind is ObjectKind.CLASS:
             yield from edges.class_edges(value)
-        elif kind is Kind.FRAMES:
+        elif kind is ObjectKind.FRAMES:
             yield from edges.frame_edges(value)
         else:
             yield from _inspect_instance(value, node, weight)
 
     def _inspect_tensor(self, tensor: Any, node: Node, weight: float) -> Iterator[Edge]:
-        node.charge(HOST, _TENSOR_BYTES * weight, "python")
+        node.add_bytes(HOST, _TENSOR_BYTES * weight, "python")
         if node.shape is None and read(tensor, "dtype").is_floating_point:
             node.shape = shape_of(tensor)
         also = ["parameter"] if issubclass(type(tensor), torch.nn.Parameter) else []
         for storage in storages(tensor):
             is_idle_copy = self._checkpoint is not None and self._checkpoint.is_idle(tensor, storage, node)
-            self._charge_storage(storage, node, weight, *also, *([f"checkpoint {device_of(storage)}"] * is_idle_copy))
+            self._add_storage(storage, node, weight, *also, *([f"checkpoint {device_of(storage)}"] * is_idle_copy))
         if (graph := read(tensor, "grad_fn")) is not None:
             node.graphs.append((graph, weight))
             is_scalar = torch.Tensor.numel(tensor) == 1 and node.graph_roots != "tensors"
@@ -173,13 +167,13 @@ class Walk:
         self._seen_storages.add(private_api.storage_key(storage))
         return len(self._seen_storages) > known
 
-    def _charge_storage(self, storage: torch.UntypedStorage, node: Node, weight: float, *also: str) -> None:
+    def _add_storage(self, storage: torch.UntypedStorage, node: Node, weight: float, *also: str) -> None:
         if self._is_new(storage):
             copies = max(1.0, weight / private_api.storage_users(storage)) if weight > 1 else 1.0
-            node.charge(device_of(storage), storage.nbytes() * copies, *also)
+            node.add_bytes(device_of(storage), storage.nbytes() * copies, *also)
 
     def measure_graphs(self, node: Node) -> None:
-        """Walk the oldest few graphs of a node, and let them stand for the rest."""
+        """Measures the oldest few autograd graphs of a node, and scales the result up for the rest."""
         graphs, node.graphs = node.graphs, []
         sampled = graphs[:_GRAPHS_SAMPLED]
         # The first also pays for what they all share, such as the parameters' nodes, so it stands only for itself.
@@ -188,17 +182,17 @@ class Walk:
             nodes_before, copies = self._graphs.node_count, scale if index else 1.0
             for storage in self._graphs.saved_storages(graph):
                 if self._is_new(storage):
-                    node.charge(device_of(storage), storage.nbytes() * copies, "graph")
+                    node.add_bytes(device_of(storage), storage.nbytes() * copies, "graph")
             nodes = (self._graphs.node_count - nodes_before) * copies
             node.count("graph nodes", nodes)
-            node.charge(HOST, nodes * NODE_BYTES, "graph")
+            node.add_bytes(HOST, nodes * _GRAPH_NODE_BYTES, "graph")
 
 
 def _inspect_array(array: Any, node: Node, weight: float, sample: int) -> Iterator[Edge]:
     ndarray = sys.modules["numpy"].ndarray
-    node.charge(HOST, instance_bytes(ndarray) * weight, "python")
+    node.add_bytes(HOST, instance_bytes(ndarray) * weight, "python")
     if ndarray.flags.__get__(array).owndata:
-        node.charge(HOST, ndarray.nbytes.__get__(array) * weight)
+        node.add_bytes(HOST, ndarray.nbytes.__get__(array) * weight)
         size = ndarray.size.__get__(array)
         if ndarray.dtype.__get__(array).kind == "O" and size:
             values = list(ndarray.flat.__get__(array)[:: -(-size // sample)].tolist())
@@ -210,7 +204,7 @@ def _inspect_array(array: Any, node: Node, weight: float, sample: int) -> Iterat
 def _inspect_collection(value: Any, node: Node, weight: float, sample: int) -> Iterator[Edge]:
     cls = type(value)
     base = edges.collection_base(cls)
-    node.charge(HOST, (base.__sizeof__(value) + _GC_HEADER_BYTES) * weight, "python")
+    node.add_bytes(HOST, (base.__sizeof__(value) + _GC_HEADER_BYTES) * weight, "python")
     if base is collections.deque:
         node.max_length = vars(base)["maxlen"].__get__(value)
     for edge in edges.collection_edges(value, base, sample):
@@ -231,9 +225,36 @@ def _inspect_instance(value: Any, node: Node, weight: float) -> Iterator[Edge]:
     for edge in edges.attribute_edges(value):
         attribute_count += 1
         yield edge
-    node.charge(HOST, (instance_bytes(cls) + _GC_HEADER_BYTES + attribute_count * _ATTRIBUTE_BYTES) * weight, "python")
+    node.add_bytes(
+        HOST, (instance_bytes(cls) + _GC_HEADER_BYTES + attribute_count * _ATTRIBUTE_BYTES) * weight, "python"
+    )
     if not attribute_count:  # written in C, like a bound method or an iterator
         referents = [referent for referent in gc.get_referents(value) if referent is not cls]
         if not referents and class_attribute(cls, "__float__") is None:
             node.count("opaque", weight)  # an image or a handle, whose memory we cannot see
         yield Edge("", referents)
+
+
+class _GraphWalk:
+    """Finds the tensors saved in autograd graphs, which the garbage collector cannot see. Visits each node once."""
+
+    def __init__(self) -> None:
+        # The Python objects must live, or their ids would be used again.
+        self._seen: dict[int, object] = {}
+
+    @property
+    def node_count(self) -> int:
+        return len(self._seen)
+
+    def saved_storages(self, root: object) -> Iterator[torch.UntypedStorage]:
+        pending: list[Any] = [root]
+        while pending and len(self._seen) < _MOST_GRAPH_NODES:
+            node = pending.pop()
+            if node is None or id(node) in self._seen:
+                continue
+            self._seen[id(node)] = node
+            held = [node.variable] if type_name(type(node)) == "AccumulateGrad" else private_api.saved_values(node)
+            for value in (*held, *attributes(node).values()):  # a custom function may keep tensors on its context
+                if is_tensor(value):
+                    yield from storages(value)
+            pending += (successor for successor, _ in node.next_functions)

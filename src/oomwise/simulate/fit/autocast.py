@@ -1,5 +1,6 @@
-"""Gives the CPU's autocast the lists of CUDA's, from ATen/autocast_mode.h. The two agree on matrix products."""
+"""Makes the CPU's autocast follow CUDA's lists of operators, from ATen/autocast_mode.h."""
 
+# ruff: noqa: SIM905
 import functools
 from typing import Any
 
@@ -10,61 +11,19 @@ from oomwise._torch import simulation_api
 from oomwise.simulate.ops import Op
 
 _aten: Any = torch.ops.aten
-_LOWER = frozenset(
-    [
-        "_convolution",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_tbc",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-        "convolution",
-        "cudnn_convolution",
-        "cudnn_convolution_transpose",
-        "prelu",
-        "addmm",
-        "addmv",
-        "addr",
-        "matmul",
-        "einsum",
-        "mm",
-        "mv",
-        "linalg_vecdot",
-        "linear",
-        "addbmm",
-        "baddbmm",
-        "bmm",
-        "chain_matmul",
-        "linalg_multi_dot",
-        "_thnn_fused_lstm_cell",
-        "_thnn_fused_gru_cell",
-        "lstm_cell",
-        "gru_cell",
-        "rnn_tanh_cell",
-        "rnn_relu_cell",
-        "_scaled_dot_product_flash_attention",
-        "scaled_dot_product_attention",
-    ]
+_LOW_PRECISION_OPS = frozenset(
+    """
+    _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
+    cudnn_convolution cudnn_convolution_transpose prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm
+    baddbmm bmm chain_matmul linalg_multi_dot _thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell
+    rnn_tanh_cell rnn_relu_cell _scaled_dot_product_flash_attention scaled_dot_product_attention
+    """.split()
 )
-_FLOAT_RESULT = frozenset(
+_FLOAT32_RESULT_OPS = frozenset(
     ["prod", "softmax", "log_softmax", "cumprod", "cumsum", "linalg_vector_norm", "linalg_matrix_norm", "sum"]
 )
-_WIDEST = frozenset(
-    [
-        "addcdiv",
-        "addcmul",
-        "atan2",
-        "bilinear",
-        "cross",
-        "dot",
-        "vdot",
-        "grid_sampler",
-        "index_put",
-        "tensordot",
-        "scatter_add",
-    ]
+_WIDEST_INPUT_OPS = frozenset(
+    "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
 )
 _library = torch.library.Library("aten", "IMPL")
 # Autocast keeps the cast of each weight until its outermost block ends.
@@ -72,14 +31,14 @@ _casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
 
 def install(patches: Patches) -> None:
-    """Every other operator that CUDA's autocast knows runs in float32."""
+    """Overrides the CPU's autocast kernels. An operator that CUDA autocasts and no list here names runs in float32."""
     patches.wrap(torch, "clear_autocast_cache", _clear_casts)
     on_cpu, on_cuda = simulation_api.autocast_ops("cpu"), simulation_api.autocast_ops("cuda")
     with simulation_api.replacing_kernels():
         for full_name in on_cpu | on_cuda:
             namespace, _, qualified = full_name.partition("::")
             name, _, overload = qualified.partition(".")
-            if namespace != "aten" or (name in _LOWER and full_name in on_cpu):
+            if namespace != "aten" or (name in _LOW_PRECISION_OPS and full_name in on_cpu):
                 continue
             op = getattr(getattr(_aten, name), overload or "default")
             kernel = functools.partial(_run, op, name) if full_name in on_cuda else torch.library.fallthrough_kernel
@@ -111,10 +70,10 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 def _run(op: Op, name: str, /, *args: Any, **kwargs: Any) -> Any:
     lower = torch.get_autocast_dtype("cpu")
     with simulation_api.without_autocast():
-        if name in _FLOAT_RESULT:
+        if name in _FLOAT32_RESULT_OPS:
             return _with_float_result(op, name, args, kwargs)
         is_wide = any(_is_eligible(value) and value.dtype == torch.float32 for value in args)
-        dtype = lower if name in _LOWER or (name in _WIDEST and not is_wide) else torch.float32
+        dtype = lower if name in _LOW_PRECISION_OPS or (name in _WIDEST_INPUT_OPS and not is_wide) else torch.float32
         return op(*_cast(args, dtype), **kwargs)
 
 

@@ -1,7 +1,7 @@
-"""Keeps a rehearsal's writes from the user's files. Standard library only.
+"""Keeps a rehearsal from changing the user's files. Standard library only.
 
-A write to a file that was there goes to a copy. A new file is made where the script wants it, since native code may
-read it back, and goes into a journal, by which `fit` removes it at the end.
+A write to an existing file goes to a copy. A new file is made where the script wants it, since native code may read it
+back, and is listed in a journal so that `fit` can remove it at the end.
 """
 
 import builtins
@@ -34,7 +34,7 @@ _AUDITED_PATHS = {"os.remove": (0,), "os.rmdir": (0,), "os.rename": (0, 1), "os.
 
 
 def _unguarded() -> re.Pattern[str]:
-    """Devices; and downloads and bytecode, which are the same as in a real run and worth keeping."""
+    """Matches the paths that may be written: devices, and the downloads and bytecode that are worth keeping."""
     variable = os.environ.get
     cache = variable("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     hub = variable("HF_HUB_CACHE", os.path.join(variable("HF_HOME", os.path.join(cache, "huggingface")), "hub"))
@@ -47,7 +47,7 @@ _UNGUARDED = _unguarded()
 
 
 def _absolute(path: object) -> str | None:
-    """A link is the thing named, wherever it leads."""
+    """Returns the path with its folder resolved, but not its last part, so that a link stands for itself."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         return None
     folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
@@ -60,7 +60,7 @@ class FileGuard:
         self._journal = os.open(os.path.join(folder, JOURNAL_NAME), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self._made = {self._folder}
         self._copies: dict[str, str] = {}
-        self._spared: set[str] = set()
+        self._not_deleted: set[str] = set()
         self._patches = Patches()
 
     def install(self) -> None:
@@ -100,11 +100,11 @@ class FileGuard:
         original(file, name, mode, *args, **kwargs)
 
     def _link(self, original: Function, source: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._is_the_users(_absolute(path)):
+        if not self._is_protected(_absolute(path)):
             self._note_made(_absolute(path))
             original(source, path, *args, **kwargs)
 
-    def _is_the_users(self, path: str | None) -> bool:
+    def _is_protected(self, path: str | None) -> bool:
         if path is None or _UNGUARDED.search(path) or not os.path.lexists(path):
             return False
         while path not in self._made:
@@ -118,15 +118,17 @@ class FileGuard:
             os.write(self._journal, f"{json.dumps(path)}\n".encode())
 
     def for_reading(self, path: Any) -> Any:
+        """Returns the path of the rehearsal's copy of the file if there is one, and otherwise `path`."""
         is_copied = self._copies and (name := _absolute(path)) and os.path.realpath(name) in self._copies
         return self._copies[os.path.realpath(path)] if is_copied else path
 
     def for_writing(self, path: Any, keeps_content: bool = False) -> Any:
+        """Returns the path to write to: a copy's for a file of the user's, and otherwise `path`."""
         name = _absolute(path)
         if name is None or _UNGUARDED.search(name):
             return path
         name = os.path.realpath(name)
-        if name not in self._copies and self._is_the_users(name) and os.path.isfile(name):
+        if name not in self._copies and self._is_protected(name) and os.path.isfile(name):
             copy = os.path.join(self._folder, f"{os.getpid()}-{len(self._copies)}-{os.path.basename(name)[-99:]}")
             if keeps_content and os.path.getsize(name) <= _LARGEST_COPY_BYTES:
                 shutil.copyfile(name, copy)
@@ -154,34 +156,34 @@ class FileGuard:
 
     def _make_folder(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         name = _absolute(path) or ""
-        if not (os.path.isdir(name) and any(f"{name}{os.sep}".startswith(one + os.sep) for one in self._spared)):
+        if not (os.path.isdir(name) and any(f"{name}{os.sep}".startswith(one + os.sep) for one in self._not_deleted)):
             self._note_made(name)
             original(path, *args, **kwargs)
 
     def _destroy(self, original: Function, path: Any, *args: Any, **kwargs: Any) -> None:
         name = _absolute(path)
-        if name is not None and kwargs.get("dir_fd") is None and self._is_the_users(name):
-            self._spared.add(name)
+        if name is not None and kwargs.get("dir_fd") is None and self._is_protected(name):
+            self._not_deleted.add(name)
         else:
             original(path, *args, **kwargs)
 
     def _rename(self, original: Function, source: Any, target: Any, **kwargs: Any) -> None:
         source_name, target_name = _absolute(source), _absolute(target)
-        if self._is_the_users(source_name):
-            self._spared.add(source_name or "")
-        elif not (self._is_the_users(target_name) and os.path.isdir(target)):
+        if self._is_protected(source_name):
+            self._not_deleted.add(source_name or "")
+        elif not (self._is_protected(target_name) and os.path.isdir(target)):
             target = self.for_writing(target)
             for name in [name for name in self._made if name.startswith(f"{source_name}{os.sep}")]:
                 self._note_made(f"{target_name}{name.removeprefix(source_name or '')}")
             (shutil.move if self.for_reading(target_name) != target_name else original)(source, target)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        """The last line, for code that kept a function from before the guard."""
+        """Refuses a change that bypassed the wrappers, through a function that was imported before them."""
         if event == "open" and args[2] & _WRITE_FLAGS and not args[2] & os.O_EXCL:
             names = [name for name in [_absolute(args[0])] if name and os.path.isfile(name)]
         elif (event in _AUDITED_PATHS and args[-1] in (-1, None)) or event == "os.truncate":
             names = [name for position in _AUDITED_PATHS[event] if (name := _absolute(args[position]))]
         else:
             return
-        for name in filter(self._is_the_users, names):
-            raise PermissionError(f"oomwise fit does not let a rehearsal change {name}")
+        for name in filter(self._is_protected, names):
+            raise PermissionError(f"oomwise fit protects your files, and stopped the script from changing {name}")

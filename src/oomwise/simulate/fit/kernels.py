@@ -1,4 +1,4 @@
-"""Makes the choices that PyTorch makes for CUDA tensors, where they differ from those for the CPU."""
+"""Picks the kernels that PyTorch would pick on CUDA, where they keep other tensors than the CPU's do."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ import torch
 from oomwise._base.patching import Function
 from oomwise._torch import simulation_api
 from oomwise.evidence.cards import Card
-from oomwise.simulate.fit.ledger import RehearsalLedger
+from oomwise.simulate.fit.allocations import RehearsalDevice
 from oomwise.simulate.ops import Op, tensors_in
 
 _aten: Any = torch.ops.aten
@@ -20,9 +20,9 @@ _LARGEST_FLASH_HEAD = 256
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
-class Kernels:
-    def __init__(self, ledger: RehearsalLedger, card: Card, give_up: Callable[[str], NoReturn]) -> None:
-        self._ledger, self._card = ledger, card
+class CudaKernels:
+    def __init__(self, device: RehearsalDevice, card: Card, give_up: Callable[[str], NoReturn]) -> None:
+        self._device, self._card = device, card
         self._library = torch.library.Library("aten", "IMPL")
         self.choices: dict[Op, Function] = {
             _aten.dropout.default: self._dropout,
@@ -31,23 +31,23 @@ class Kernels:
         if hasattr(_aten, "_fused_rms_norm_backward"):
             self.choices[_aten.rms_norm.default] = self._rms_norm
         for name in _RECURRENT:
-            reason = f"cuDNN's {name} kernel, whose workspace only cuDNN knows"
+            reason = f"cuDNN's {name} kernel, whose memory use only cuDNN knows"
             for op in (getattr(_aten, name).input, getattr(_aten, name).data):
                 self.choices[op] = lambda *_, reason=reason: give_up(reason)
 
     def install(self) -> None:
-        """Each of these is made of other operators, and must be replaced before autograd takes it apart."""
+        """Overrides these composite operators, before autograd can decompose them."""
         with simulation_api.replacing_kernels():
             for op in self.choices:
                 self._library.impl(op, functools.partial(self.run, op), "AutogradCPU")
 
     def run(self, op: Op, /, *args: Any, **kwargs: Any) -> Any:
-        is_on_device = op in self.choices and any(map(self._ledger.holds, tensors_in(args[:1])))
+        is_on_device = op in self.choices and any(map(self._device.holds, tensors_in(args[:1])))
         result = self.choices[op](*args, **kwargs) if is_on_device else None
         return simulation_api.decompose(op, *args, **kwargs) if result is None else result
 
     def _dropout(self, tensor: torch.Tensor, probability: float, is_training: bool) -> Any:
-        """The fused kernel keeps a mask of one byte for each element, and the CPU's a mask of floats."""
+        """Uses the fused kernel, whose mask has one byte for each element. The CPU's mask is made of floats."""
         is_fused = is_training and 0 < probability < 1 and tensor.numel()
         return _aten.native_dropout(tensor, probability, True)[0] if is_fused else None
 
@@ -67,6 +67,7 @@ class Kernels:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Any:
+        """Picks flash, memory-efficient or unfused attention, by dtype, mask, head size and card."""
         parts, backends = (query, key, value), torch.backends.cuda
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, query.new_zeros(()), query.new_full((), -math.inf))
@@ -82,7 +83,7 @@ class Kernels:
             and head == value.shape[-1] <= _LARGEST_FLASH_HEAD
             and not (is_causal and query.shape[2] != key.shape[2])
         ):
-            self._ledger.note_feature("fused attention")
+            self._device.note_feature("fused attention")
             padded = map(_aligned, parts)
             return _aten._scaled_dot_product_flash_attention(*padded, dropout, is_causal, scale=scale)[0][..., :head]
         if (
@@ -92,7 +93,7 @@ class Kernels:
             and (query.dtype != torch.bfloat16 or self._card.major >= 8)
             and all(part.shape[-1] * part.element_size() % 16 == 0 for part in parts)
         ):
-            self._ledger.note_feature("fused attention")
+            self._device.note_feature("fused attention")
             if mask is not None:
                 mask = _aligned(mask)[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
             keeps_sums = torch.is_grad_enabled() and any(part.requires_grad for part in parts)

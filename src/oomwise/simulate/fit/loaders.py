@@ -1,4 +1,4 @@
-"""Makes each DataLoader yield its costliest batch, and in this process."""
+"""Makes each DataLoader yield its longest batch, and do so without workers."""
 
 import contextlib
 import copy
@@ -12,7 +12,7 @@ import torch
 from oomwise._base.patching import Function, Patches
 from oomwise._torch import simulation_api
 from oomwise.evidence.rehearsal import LoaderScan
-from oomwise.simulate.fit.ledger import RehearsalLedger
+from oomwise.simulate.fit.allocations import RehearsalDevice
 
 Lengths = dict[Any, list[int]]
 
@@ -20,31 +20,27 @@ _SCAN_S = 4.0
 _BATCHES_WITHOUT_TRAINING = 4
 _MOST_COLUMNS = 16
 _ARROW_ROWS = 50_000
-_DEEPEST_NEST = 3
+_DEEPEST_NESTING = 3
 
 
 def _lengths(sample: Any, depth: int = 0) -> list[int]:
-    """One for each column. A text's length stands for its count of tokens."""
+    """Returns the length of each column of a sample. A text's length stands for its number of tokens."""
     if isinstance(sample, (str, bytes)):
         return [len(sample)]
     if hasattr(sample, "shape"):
         return [torch.Size(sample.shape).numel()]
-    if (
-        isinstance(sample, (list, tuple))
-        and sample
-        and (depth or len(sample) > 16)
-        and isinstance(sample[0], (int, float))
-    ):
+    has_numbers = isinstance(sample, (list, tuple)) and sample and isinstance(sample[0], (int, float))
+    if has_numbers and (depth or len(sample) > _MOST_COLUMNS):  # a sequence, and not a sample's few fields
         return [len(sample)]
     if isinstance(sample, list) and depth:
         return [sum(length for part in sample for length in _lengths(part, depth + 1))]
     parts = sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, (list, tuple)) else None
     parts = getattr(sample, "__dict__", {}).values() if parts is None else parts
-    return [length for part in parts for length in _lengths(part, depth + 1)] if depth < _DEEPEST_NEST else []
+    return [length for part in parts for length in _lengths(part, depth + 1)] if depth < _DEEPEST_NESTING else []
 
 
 def _arrow_lengths(dataset: Any) -> Iterator[tuple[int, ...]] | None:
-    """A `datasets` table with flat columns gives its lengths by the million."""
+    """Returns each row's lengths, quickly, for a `datasets` table with flat columns, and otherwise None."""
     if not type(dataset).__module__.startswith("datasets.") or dataset.format["type"] == "custom":
         return None
     import pyarrow
@@ -77,6 +73,8 @@ def _scan(dataset: Any, indices: list[Any]) -> Lengths:
 
 
 def _costliest(batches: list[list[Any]], lengths: Lengths, is_shuffled: bool) -> list[Any]:
+    """Returns the indices of the largest batch, after padding, that the loader can make."""
+
     def padded(batch: list[Any]) -> int:
         columns = itertools.zip_longest(*(lengths.get(index, []) for index in batch), fillvalue=0)
         return len(batch) * sum(map(max, itertools.islice(columns, 1, None)))
@@ -92,9 +90,9 @@ def _costliest(batches: list[list[Any]], lengths: Lengths, is_shuffled: bool) ->
     return list(itertools.islice(itertools.cycle(longest), len(batches[0])))
 
 
-class Loaders:
-    def __init__(self, ledger: RehearsalLedger, backward_passes: Callable[[], int]) -> None:
-        self._ledger, self._rehearsal, self._backward_passes = ledger, ledger.rehearsal, backward_passes
+class LongestBatchLoaders:
+    def __init__(self, device: RehearsalDevice, backward_passes: Callable[[], int]) -> None:
+        self._device, self._rehearsal, self._backward_passes = device, device.rehearsal, backward_passes
         self._costliest: dict[tuple[int, int], list[Any] | None] = {}
         self.batch_size: int | None = None
 
@@ -116,7 +114,7 @@ class Loaders:
             self._rehearsal.scans.append(scan)
 
     def _batches(self, loader: Any) -> Iterator[list[Any]]:
-        """The first as it comes, and then the costliest. A pass that neither trains nor keeps memory is cut short."""
+        """Yields the first batch, then the costliest. It stops early if the loop neither trains nor keeps memory."""
         deadline, sampler = time.monotonic() + _SCAN_S, iter(loader.batch_sampler)
         batches = [list(batch) for batch in itertools.takewhile(lambda _: time.monotonic() < deadline, sampler)]
         if not batches:
@@ -127,12 +125,12 @@ class Loaders:
         costliest, passes_before = self._costliest[key], self._backward_passes()
         levels = []
         for position, batch in enumerate(batches):
-            levels.append(self._ledger.allocated_bytes())
+            levels.append(self._device.allocated_bytes())
             is_idle = position >= _BATCHES_WITHOUT_TRAINING and self._backward_passes() == passes_before
             if is_idle and levels[-1] <= max(levels[-3:-1]):
                 return
             if is_idle and position > 2 * _BATCHES_WITHOUT_TRAINING:
-                self._ledger.note_feature("kept outputs")
+                self._device.note_feature("kept outputs")
             batch = costliest if costliest and (position or not is_first_pass or len(batches) == 1) else batch
             self.batch_size = len(batches[0])
             yield batch

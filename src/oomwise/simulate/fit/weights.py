@@ -14,18 +14,18 @@ import torch
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Function, Patches
 from oomwise._base.sizes import MIB
+from oomwise._torch.safetensors_dtypes import CODE_OF_DTYPE
 from oomwise.probe.tensors import find_tensors
 from oomwise.simulate.fit.files import FileGuard
-from oomwise.simulate.fit.values import Values
+from oomwise.simulate.fit.values import UnknownValues
 
 _SMALLEST_MAPPED_BYTES = 16 * MIB
 _MOST_VALUES = 400_000
-_DEEPEST_NEST = 8
-_SAFETENSORS_KINDS = {"bfloat": "BF", "float": "F", "uint": "U", "int": "I", "bool": "BOOL"}
+_DEEPEST_NESTING = 8
 
 
-class Weights:
-    def __init__(self, values: Values, files: FileGuard, end: Callable[[str], object]) -> None:
+class WeightFiles:
+    def __init__(self, values: UnknownValues, files: FileGuard, end: Callable[[str], object]) -> None:
         self._values, self._files, self._end = values, files, end
 
     def install(self, patches: Patches) -> None:
@@ -36,9 +36,7 @@ class Weights:
 
         def follow_safetensors(module: ModuleType) -> None:
             patches.wrap(module, "save_file", self._save_safetensors)
-            patches.wrap(
-                module, "load_file", lambda load, filename, *a, **k: load(self._files.for_reading(filename), *a, **k)
-            )
+            patches.wrap(module, "load_file", self._load_safetensors)
 
         def stop_at_uploads(module: ModuleType) -> None:
             for name in {"create_commit", "upload_folder", "upload_large_folder"} & set(dir(module.HfApi)):
@@ -49,7 +47,7 @@ class Weights:
 
     def _on_parameter(self, _: object, __: str, parameter: torch.Tensor | None) -> None:
         if parameter is not None and parameter.is_floating_point():
-            self._values.forget(parameter)
+            self._values.mark_unknown(parameter)
 
     def _mapping(self, from_file: Function) -> Function:
         def map_file(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
@@ -66,23 +64,26 @@ class Weights:
             return original(os.fspath(path), *args, **kwargs | {"mmap": True})
         return original(f, *args, **kwargs)
 
+    def _load_safetensors(self, original: Function, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self._files.for_reading(filename), *args, **kwargs)
+
     def _save(self, original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors = [tensor for _, tensor in find_tensors([("", obj)], _MOST_VALUES, _DEEPEST_NEST)]
+        tensors = [tensor for _, tensor in find_tensors([("", obj)], _MOST_VALUES, _DEEPEST_NESTING)]
         unknown_bytes = sum(tensor.nbytes for tensor in tensors if self._values.is_unknown(tensor))
-        is_blank = isinstance(obj, torch.nn.Module) or unknown_bytes >= _SMALLEST_MAPPED_BYTES
-        with torch.serialization.skip_data() if is_blank else contextlib.nullcontext():
+        skips_data = isinstance(obj, torch.nn.Module) or unknown_bytes >= _SMALLEST_MAPPED_BYTES
+        with torch.serialization.skip_data() if skips_data else contextlib.nullcontext():
             return original(obj, self._files.for_writing(f), *args, **kwargs)
 
     def _save_safetensors(
         self, original: Function, tensors: Any, filename: Any, metadata: Any = None, **_: Any
     ) -> None:
-        """A file with a hole in place of the data takes no room."""
+        """Writes a sparse file with a hole in place of each unknown tensor, which takes no room on disk."""
         if not any(map(self._values.is_unknown, tensors.values())):
             return original(tensors, self._files.for_writing(filename), metadata)  # type: ignore[no-any-return]
         header, start, known = {"__metadata__": metadata or {}}, 0, {}
         for name, tensor in sorted(tensors.items(), key=lambda entry: -entry[1].element_size()):
             span = [start, start + tensor.nbytes]
-            header[name] = {"dtype": _safetensors_dtype(tensor.dtype), "shape": tensor.shape, "data_offsets": span}
+            header[name] = {"dtype": CODE_OF_DTYPE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
             if not self._values.is_unknown(tensor):
                 known[start] = bytes(tensor.flatten().contiguous().view(torch.uint8).tolist())
             start = span[1]
@@ -95,9 +96,3 @@ class Weights:
                 file.seek(data_start + offset)
                 file.write(data)
         return None
-
-
-def _safetensors_dtype(dtype: torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.").removesuffix("fn")
-    kind = next(kind for kind in _SAFETENSORS_KINDS if name.startswith(kind))
-    return _SAFETENSORS_KINDS[kind] + name.removeprefix(kind).upper()

@@ -1,4 +1,4 @@
-"""Memory that CUDA's kernels take for themselves, which no operator returns."""
+"""Gives the sizes of the scratch memory that CUDA's kernels allocate and no operator returns."""
 
 import math
 import os
@@ -28,7 +28,7 @@ def cublas_bytes(card: Card) -> int:
 
 
 def reduction_bytes(tensor: torch.Tensor, dimensions: list[int] | None, card: Card) -> int:
-    """Summing over many rows, as for a bias's gradient, is split over blocks that share a buffer (Reduce.cuh)."""
+    """Returns the buffer that thread blocks share to sum many rows, as for a bias's gradient (Reduce.cuh)."""
     leading = sorted(dimension % max(1, tensor.dim()) for dimension in dimensions or ())
     outputs = math.prod(tensor.shape[len(leading) :])
     if leading != list(range(len(leading))) or not leading or outputs < 2 or not tensor.is_contiguous():
@@ -45,12 +45,12 @@ def reduction_bytes(tensor: torch.Tensor, dimensions: list[int] | None, card: Ca
 
 
 def _copies(*tensors: Any) -> list[int]:
-    """These kernels want contiguous arguments."""
+    """Returns the sizes of the copies made by a kernel that needs contiguous arguments."""
     return [tensor.nbytes for tensor in tensors if tensor is not None and not tensor.is_contiguous()]
 
 
 def _matrix_copies(*matrices: torch.Tensor) -> list[int]:
-    """cuBLAS takes rows or columns that lie one after another, and anything else is copied."""
+    """Returns the sizes of the matrices that cuBLAS must copy, as neither their rows nor columns are contiguous."""
 
     def is_usable(matrix: torch.Tensor) -> bool:
         (rows, columns), (row_step, column_step) = matrix.shape[-2:], matrix.stride()[-2:]
@@ -61,7 +61,7 @@ def _matrix_copies(*matrices: torch.Tensor) -> list[int]:
 
 
 def _attention_backward(_: torch.Tensor, query: torch.Tensor, *__: Any) -> list[int]:
-    """The query's gradient is summed in float32, beside one number for each of its rows."""
+    """Returns the sizes of a float32 sum for the query's gradient, and of one number for each of its rows."""
     return [query.numel() * _FLOAT_BYTES, query.numel() // query.shape[-1] * _FLOAT_BYTES]
 
 
@@ -84,7 +84,9 @@ TEMPORARIES: dict[str, Callable[..., list[int]]] = {
     "embedding_dense_backward": lambda gradient, *_: _copies(gradient),
     "convolution": lambda tensor, weight, *_: _convolution_copies(tensor, weight),
     "convolution_backward": lambda gradient, tensor, weight, *_: _convolution_copies(gradient, tensor, weight),
-    "bitsandbytes::gemm_4bit": lambda rows, _, shape, *__: [math.prod(shape) * rows.element_size()],  # its weights
+    "bitsandbytes::gemm_4bit": lambda rows, _, shape, *__: [
+        math.prod(shape) * rows.element_size()
+    ],  # dequantized weights
     "_scaled_dot_product_flash_attention_backward": _attention_backward,
     "_scaled_dot_product_efficient_attention_backward": _attention_backward,
 }

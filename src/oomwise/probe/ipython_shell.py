@@ -1,4 +1,4 @@
-"""The IPython shell of this process, if it has one: its cells, and what it keeps unasked."""
+"""Reads this process's IPython shell, if it has one: the names of its cells, and the outputs that it caches."""
 
 import re
 import sys
@@ -15,14 +15,14 @@ def shell() -> Any:
 
 
 def cell_name(filename: str) -> str | None:
-    """`In[3]`, for the temporary file that stands for that cell."""
+    """Returns a name such as `In[3]` for the temporary file that stands for a cell."""
     name_of = getattr(getattr(shell(), "compile", None), "format_code_name", None)
     name = name_of(filename) if name_of else None
     return str(name[1]) if name else None
 
 
 def shell_names() -> set[str]:
-    """The names in the user's namespace that the shell put there."""
+    """Returns the names in the user's namespace that the shell put there."""
     if (running := shell()) is None:
         return set()
     hidden = running.user_ns_hidden
@@ -30,7 +30,7 @@ def shell_names() -> set[str]:
 
 
 def is_shell_module(name: object) -> bool:
-    """The shell's objects and frames lead to all that it keeps, under names that mean nothing to its user."""
+    """Returns whether the module is the shell's own, whose variable names would mean nothing to the user."""
     return type(name) is str and name.startswith(_SHELL_PACKAGES)
 
 

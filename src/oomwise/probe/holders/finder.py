@@ -1,0 +1,249 @@
+"""Decides when to search for what holds memory, keeps the searches within a budget, and records their results."""
+
+import copy
+import time
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from oomwise._base.collector import collector_paused
+from oomwise._base.devices import HOST
+from oomwise._base.fault_barrier import FaultBarrier
+from oomwise._base.sizes import MIB
+from oomwise.evidence.records import LAST_TRACEBACK, Holder, HolderSearch, Levels, NotebookInventory
+from oomwise.probe.holders.changes import HolderChanges
+from oomwise.probe.holders.nodes import Node
+from oomwise.probe.holders.roots import running_frames
+from oomwise.probe.holders.search import Search
+from oomwise.probe.holders.walk import CheckpointTensors
+from oomwise.probe.host_memory import pinned_bytes
+from oomwise.probe.meter import Meter
+from oomwise.probe.models import ModelRegistry
+from oomwise.probe.user_frames import user_location
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SHARE_OF_TIME = 0.01
+_CREDIT_S = 6.0
+_UNEXPLAINED_BYTES = 12 * MIB
+_MOST_HOLDERS = 3
+_MOST_IN_INVENTORY, _MOST_LEFTOVERS = 16, 200
+# On a slow machine one search of the libraries can use up the budget, and it takes several to show growth.
+_WIDE_SEARCHES_TO_COMPARE = 4
+_RESIDENT_RISE_BYTES = 16 * MIB
+_SMALLEST_FALL_BYTES = 16 * MIB
+_FALLS_SEARCHED = 3
+
+
+def _count_the_rest_as_activations(record: HolderSearch, search: Search) -> None:
+    """Counts a device's unexplained memory as activations, which no variable leads to in the middle of a step."""
+    graph_bytes = round(sum(root.counts.get("graph", 0) for root in search.roots.values()))
+    for device, level in record.memory.items():
+        if device != HOST and level.allocated is not None:
+            roles = record.roles.setdefault(device, {})
+            roles["other"], roles["activations"] = max(0, roles.get("other", 0) - graph_bytes), 0
+            roles["activations"] = max(0, level.allocated - sum(roles.values()))
+
+
+def _is_leftover(path: str) -> bool:
+    return path == LAST_TRACEBACK or path.startswith("Out[")
+
+
+def _checkpoint_bytes(node: Node) -> dict[str, int]:
+    prefix = "checkpoint "
+    return {name.removeprefix(prefix): round(size) for name, size in node.counts.items() if name.startswith(prefix)}
+
+
+def _budgeted(
+    method: Callable[Concatenate["HolderFinder", P], R],
+) -> Callable[Concatenate["HolderFinder", P], R | None]:
+    """Counts a search's time against the budget. It returns None if it fails, or if another search is running."""
+
+    def run(self: "HolderFinder", /, *args: P.args, **kwargs: P.kwargs) -> R | None:
+        if self._barrier.is_on and not self._searching:
+            began, self._searching = time.perf_counter(), True
+            try:
+                with self._barrier, collector_paused():  # a collection would hide the job's garbage
+                    return method(self, *args, **kwargs)
+            finally:
+                self._spent_s += time.perf_counter() - began
+                self._searching = False
+        return None
+
+    return run
+
+
+class HolderFinder:
+    def __init__(self, write: Callable[[object], None], meter: Meter, models: ModelRegistry) -> None:
+        self._write = write
+        self._meter = meter
+        self._models = models
+        self._changes = HolderChanges()
+        self._barrier = FaultBarrier("looking for what holds memory")
+        self._began = time.perf_counter()
+        self._spent_s = 0.0
+        self._searching = False
+        self._least_unexplained: dict[str, float] = {}
+        self._wide_searches = 0
+        self._activations: dict[str, int] = {}
+
+    def can_search(self) -> bool:
+        budget_s = _CREDIT_S + (time.perf_counter() - self._began) * _SHARE_OF_TIME
+        is_affordable = self._spent_s < budget_s or 0 < self._wide_searches < _WIDE_SEARCHES_TO_COMPARE
+        return self._barrier.is_on and not self._searching and is_affordable
+
+    def _start(self, step: int, frames: list[FrameType], checkpoint: CheckpointTensors | None = None) -> Search:
+        search = Search(frames, checkpoint)
+        for role, tensor in self._models.tensors_by_role(step):
+            search.claim(role, tensor)
+        return search
+
+    @_budgeted
+    def measure_activations(self, step: int, losses: Iterable[Any]) -> None:
+        """Measures what the graph has saved by the time that backward starts, for the later searches' roles."""
+        search = self._start(step, [])
+        for loss in losses:
+            search.claim("activations", loss, saved_for_backward=True)
+        self._activations = {device: roles.get("activations", 0) for device, roles in search.roles.items()}
+
+    @_budgeted
+    def record_holders(
+        self, record: HolderSearch, inputs: Iterable[Any], unwound: Iterable[FrameType] = (), is_mid_step: bool = False
+    ) -> None:
+        """Fills in `record` and writes it. `inputs` are the model's, and `unwound` are the frames of a traceback."""
+        search = self._start(record.step, list(dict.fromkeys([*running_frames(), *unwound])))
+        for tensor in inputs:
+            search.claim("other", tensor)
+        search.search_variables()
+        record.heap_free, record.pinned = self._meter.host.heap_free_bytes, pinned_bytes()
+        first_seen = self._search_further(search, record)
+        # The job may survive a failure, and what a step holds halfway through is no baseline for the next search.
+        changes = copy.copy(self._changes) if record.trigger == "failure" else self._changes
+        record.holders = changes.holders(search, first_seen)
+        record.roles = self._roles(search)
+        if is_mid_step:
+            _count_the_rest_as_activations(record, search)
+        record.location = record.location or user_location()
+        self._write(record)
+
+    def _search_further(self, search: Search, record: HolderSearch) -> set[str]:
+        """Searches libraries and garbage too, once variables fail to explain the growth: it costs ten times as much.
+
+        Returns the roots that no earlier search could have seen.
+        """
+        is_first_time = not self._wide_searches
+        if is_first_time and not self._has_unexplained_growth(search, record):
+            return set()
+        self._wide_searches += 1
+        search.search_garbage()
+        known = set(search.roots)
+        search.search_libraries()
+        return set(search.roots) - known if is_first_time else set()
+
+    def _has_unexplained_growth(self, search: Search, record: HolderSearch) -> bool:
+        if record.trigger not in ("step", "trial"):  # in the middle of a step, activations are unexplained too
+            return False
+        for device, level in record.memory.items():
+            in_use = level.allocated
+            if device == HOST and level.reserved is not None:
+                in_use = max(in_use or 0, level.reserved - (record.heap_free or 0))
+            explained = sum(search.roles.get(device, {}).values())
+            explained += sum(int(root.bytes.get(device, 0)) for root in search.roots.values())
+            unexplained = (in_use or 0) - explained
+            least = self._least_unexplained[device] = min(self._least_unexplained.get(device, unexplained), unexplained)
+            if unexplained - least >= _UNEXPLAINED_BYTES:
+                return True
+        return False
+
+    def _roles(self, search: Search) -> dict[str, dict[str, int]]:
+        by_device = {device: dict(roles) for device, roles in search.roles.items()}
+        for root in search.roots.values():
+            for device, size_bytes in root.bytes.items():
+                roles = by_device.setdefault(device, {})
+                roles["other"] = roles.get("other", 0) + round(size_bytes)
+        for device, size_bytes in self._activations.items():
+            if size_bytes:
+                by_device.setdefault(device, {})["activations"] = size_bytes
+        return by_device
+
+    @_budgeted
+    def record_inventory(self, inventory: NotebookInventory) -> None:
+        """Writes what a notebook holds: its largest variables, and the outputs and traceback that IPython keeps."""
+        search = Search([])
+        search.search_variables()
+        leftovers = [search.roots.pop(path) for path in list(search.roots) if _is_leftover(path)]
+        leftovers.sort(key=lambda node: -node.total_bytes)
+        for node in leftovers[:_MOST_LEFTOVERS]:
+            holder = search.describe(node)
+            parts = (part for part in node.subtree() if part.scope and part.path.endswith(f"(): {part.scope.name}"))
+            heaviest = max(parts, key=lambda part: part.total_bytes, default=None)
+            is_most = heaviest is not None and 2 * heaviest.total_bytes > node.total_bytes
+            holder.heavy_fields = [heaviest.path.rpartition(" → ")[2]] if heaviest and is_most else []
+            inventory.leftovers.append(holder)
+        largest = sorted(search.roots.values(), key=lambda node: -node.total_bytes)[:_MOST_IN_INVENTORY]
+        inventory.holders = list(map(search.describe, largest))
+        self._write(inventory)
+
+    @_budgeted
+    def checkpoint_holders(self, step: int, checkpoint: CheckpointTensors) -> list[Holder]:
+        """Returns what holds a checkpoint's unused tensors. Each holder's `bytes` count those tensors alone."""
+        search, holders = self._start(step, running_frames(), checkpoint), []
+        search.search_variables()
+        for node in search.largest(lambda node: sum(_checkpoint_bytes(node).values()), _MOST_HOLDERS):
+            holder = search.describe(node)
+            holder.bytes = _checkpoint_bytes(node)
+            if not (checkpoint.variable and holder.site and holder.site.accumulates):  # as in `ema = mix(ema, ...)`
+                holders.append(holder)
+        return holders
+
+    @_budgeted
+    def dataset_holders(self, dataset: object) -> list[Holder]:
+        """Returns the parts of a dataset that are made of Python objects, which forked workers come to copy."""
+        search = Search(running_frames())
+        search.search_dataset(dataset)
+        return list(map(search.describe, search.largest(lambda node: node.counts.get("python", 0), _MOST_HOLDERS)))
+
+
+class GrowthTrigger:
+    """Tells when memory has grown enough for another search. The gaps widen, so a leak costs O(log n) searches."""
+
+    def __init__(self, first_rise_bytes: int) -> None:
+        self._first_rise_bytes = first_rise_bytes
+        # For each device and gauge: where it began, the latest gap, and the level at which to search again.
+        self._thresholds: dict[tuple[str, int], tuple[int, float, float]] = {}
+        self._low: set[str] = set()
+        self._falls_left = _FALLS_SEARCHED
+
+    def has_fallen(self, levels: Levels) -> bool:
+        """Returns True, a few times at most, when most of the growth has been freed again."""
+        for device, level in levels.items():
+            start, gap, threshold = self._thresholds.get((device, 0), (0, 0, 0))
+            rise = threshold - gap - start
+            is_low = level[0] is not None and rise >= _SMALLEST_FALL_BYTES and level[0] < start + rise / 2
+            if is_low and self._falls_left and device not in self._low:
+                self._low.add(device)
+                self._falls_left -= 1
+                return True
+        return False
+
+    def has_grown(self, levels: Levels) -> bool:
+        for device, level in levels.items():
+            known = self._thresholds.get((device, 0))
+            if level[0] is not None and (known is None or level[0] >= known[2]):
+                return True
+        known = self._thresholds.get((HOST, 1))  # Python's own objects show in resident memory alone
+        resident = levels[HOST][1]
+        return resident is not None and (known is None or resident >= known[2])
+
+    def raise_thresholds(self, levels: Levels) -> None:
+        for device, level in levels.items():
+            for gauge, value in enumerate(level):
+                if value is None:
+                    continue
+                smallest = max(self._first_rise_bytes, _RESIDENT_RISE_BYTES * gauge)
+                start, gap, threshold = self._thresholds.get((device, gauge), (value, smallest, 0))
+                if value >= threshold:
+                    self._low.discard(device)
+                    gap = max(smallest, min(2 * gap, (value - start) / 2))
+                self._thresholds[device, gauge] = start, gap, max(threshold, value + gap)

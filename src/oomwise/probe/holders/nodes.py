@@ -1,0 +1,71 @@
+"""The tree of names that a search builds. The items of a collection share one node, `[*]`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+ITEMS = "[*]"
+
+
+class Scope(NamedTuple):
+    """Where to look in the source for a name: `attribute` for `x.name`, or a function's variable, or a global."""
+
+    name: str
+    filename: str | None
+    function: str | None = None
+    attribute: bool = False
+    in_notebook: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One name in the tree, such as `trainer.history[*]`, with what was found under it."""
+
+    path: str
+    scope: Scope | None
+    depth: int = 0
+    in_dataset: bool = False
+    in_model: bool = False
+    cycle: str | None = None
+    children: dict[str, "Node"] = field(default_factory=dict)
+    type: str = ""
+    kind: str | None = None
+    shape: list[int] | None = None
+    length: float | None = None
+    max_length: int | None = None
+    # Both count the node's own objects until `add_up`, and its whole subtree after.
+    bytes: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, float] = field(default_factory=dict)
+    graphs: list[tuple[Any, float]] = field(default_factory=list)
+    graph_roots: str | None = None
+
+    def child(self, piece: str, scope: Scope | None = None) -> "Node":
+        if piece not in self.children:
+            inherited = self.in_dataset, self.in_model, self.cycle
+            self.children[piece] = Node(self.path + piece, scope or self.scope, self.depth + 1, *inherited)
+        return self.children[piece]
+
+    def add_bytes(self, device: str, size_bytes: float, *also: str) -> None:
+        self.bytes[device] = self.bytes.get(device, 0) + size_bytes
+        for count in also:
+            self.count(count, size_bytes)
+
+    def count(self, name: str, amount: float) -> None:
+        self.counts[name] = self.counts.get(name, 0) + amount
+
+    @property
+    def total_bytes(self) -> float:
+        return sum(self.bytes.values())
+
+    def add_up(self) -> None:
+        for child in self.children.values():
+            child.add_up()
+            for device, size_bytes in child.bytes.items():
+                self.add_bytes(device, size_bytes)
+            for name, amount in child.counts.items():
+                self.count(name, amount)
+
+    def subtree(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children.values():
+            yield from child.subtree()
