@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from oomwise._base.collector import collector_paused
+from oomwise._base.gc_pause import gc_paused
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.history import History
 from oomwise.allocator.replay import Replayer
@@ -49,7 +49,7 @@ def median_s(work, repeats=REPEATS):
 
 
 def measure(path):
-    with open_source(path) as source, collector_paused():
+    with open_source(path) as source, gc_paused():
         snapshot = read_snapshot(source)
         workload = Workload(History(snapshot.devices[0], snapshot.settings))
         replayer, events = Replayer(workload), len(workload.history.events)

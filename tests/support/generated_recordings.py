@@ -2,7 +2,7 @@
 
 from oomwise._base.devices import HOST
 from oomwise.evidence import records as r
-from oomwise.evidence.codec import encode
+from oomwise.evidence.writer import encode
 
 MIB, GIB = 2**20, 2**30
 GPU = "cuda:0"

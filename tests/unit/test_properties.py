@@ -17,7 +17,7 @@ from oomwise._base.oom_messages import oom_in_message
 from oomwise._base.sizes import GIB, MIB, format_size, parse_size
 from oomwise.evidence import reader, records, writer
 from oomwise.evidence.records import Level
-from oomwise.probe.holders.tree import Node
+from oomwise.probe.holders.nodes import Node
 from oomwise.probe.holders.walk import Walk
 from oomwise.probe.series import Series, Step
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import oomwise
 from oomwise._base.wording import describe_ranks
-from oomwise.evidence import records, thinning
+from oomwise.evidence import reader, records
 
 
 def cluster(folder, nodes, per_node, leaking=(), steps=20):
@@ -133,8 +133,8 @@ def test_thinning_a_large_recording_keeps_its_verdict_and_its_records(tmp_path, 
         launch.end(300)
     whole = oomwise.explain(tmp_path)
 
-    monkeypatch.setattr(thinning, "_MOST_BYTES_READ_WHOLE", 100_000)
-    monkeypatch.setattr(thinning, "_BYTES_READ_THINNED", 100_000)
+    monkeypatch.setattr(reader, "_MOST_BYTES_READ_WHOLE", 100_000)
+    monkeypatch.setattr(reader, "_BYTES_READ_THINNED", 100_000)
     thinned = oomwise.explain(tmp_path)
 
     assert "The recording is large" in thinned.notes[0] and thinned.devices == whole.devices

@@ -65,9 +65,6 @@ def patched(owner: object, name: str, value: object) -> Patches:
     return Patches().set(owner, name, value)
 
 
-shadowed = patched  # MOVED
-
-
 def hide_own_frames(error: BaseException) -> None:
     """Drops oomwise's frames from the top of the traceback. Call it in an `except` that raises again."""
     frames = error.__traceback__

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from oomwise._base.sizes import GIB, format_size
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 
 CONTEXT_BYTES = GIB
 SMALLER_STEP = (
@@ -42,7 +42,7 @@ def shapes_fix(location: str | None) -> str:
     )
 
 
-def classify(where: str, figures: Figures, location: str | None = None) -> Reading:
+def classify(where: str, figures: OomFigures, location: str | None = None) -> Reading:
     """The first cause that fits wins."""
     requested, capacity, others = figures.requested or 0, figures.capacity, figures.other_processes
     allocated, reserved, free, allowed = figures.allocated, figures.reserved, figures.free, figures.allowed

@@ -9,8 +9,8 @@ from typing import Any
 
 from oomwise._base.errors import OomwiseError
 from oomwise._base.oom_messages import oom_behind
-from oomwise.evidence.figures import Figures
 from oomwise.evidence.logs import read_log
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.sources import as_source
 from oomwise.probe import accelerators
 from oomwise.probe.events import Probe, notify
@@ -26,14 +26,14 @@ def note_failed_cell(probe: Probe, error: BaseException | None) -> None:
         notify(Tracker.cell_failed, error, _figures_in(error), only=probe)
 
 
-def _figures_in(error: BaseException) -> Figures:
+def _figures_in(error: BaseException) -> OomFigures:
     """Returns the figures in the error's message. They are those at the failure, and memory has changed since."""
     with contextlib.suppress(OomwiseError):
         text = "".join(traceback.format_exception_only(error)).encode(errors="replace")
         for event in read_log(as_source(io.BytesIO(text), "the error")).events:
             if event.figures.requested:
                 return event.figures
-    return Figures()
+    return OomFigures()
 
 
 def take_inventory(probe: Probe) -> None:

@@ -79,6 +79,3 @@ def _advise_on_plain_loop(*_: object) -> None:
     say(f"--protect cannot retry the backward pass{where}, which is in a plain loop. To protect it, add:")
     say("    guard = oomwise.Guard(model)  # once, after `import oomwise`")
     say("    loss = guard.backward(loss_fn, batch)  # in place of loss_fn(batch).backward()")
-
-
-from oomwise.frameworks.common import dataloader_workers as workers, protection_state as marks  # noqa  # MOVED

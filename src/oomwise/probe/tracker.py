@@ -17,7 +17,7 @@ from oomwise._base.oom_messages import oom_behind
 from oomwise._base.sizes import MIB
 from oomwise._torch import private_api
 from oomwise.evidence import records
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.records import Failure, HolderSearch, Levels
 from oomwise.evidence.writer import RecordWriter, node_name
 from oomwise.probe import accelerators, checkpoints, inputs, models
@@ -293,7 +293,7 @@ class Tracker:
         """Records an OOM that the allocator is about to raise, while every holder is still in place."""
         self._record_failure(Failure(self._steps.count, device, requested=requested, allowed=allowed, free=free), None)
 
-    def error_raised(self, error: BaseException, is_fatal: bool = False, figures: Figures | None = None) -> bool:
+    def error_raised(self, error: BaseException, is_fatal: bool = False, figures: OomFigures | None = None) -> bool:
         """Records the error if it is a failed allocation, and returns whether it is."""
         self._steps.running_optimizer = None
         oom = oom_behind(error)
@@ -333,7 +333,7 @@ class Tracker:
         self._write(failure)
         self._finder.record_holders(search, (), frames, is_mid_step=failure.phase in _MODEL_PHASES)
 
-    def cell_failed(self, error: BaseException, figures: Figures) -> None:
+    def cell_failed(self, error: BaseException, figures: OomFigures) -> None:
         """Records a notebook cell's OOM. `figures`, from its message, serve if the recording began after it."""
         self.error_raised(error, True, figures)
         self._write(records.FailedCell(self._steps.count))

@@ -20,7 +20,7 @@ from oomwise._torch import private_api, simulation_api
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.settings import settings_from_environment
 from oomwise.allocator.tracer import Entry, TracedAllocator
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.probe.events import notify
 from oomwise.probe.hooks import TRACE_ENTRIES
 from oomwise.probe.tensors import storages
@@ -204,7 +204,7 @@ def _size(size_bytes: int | None) -> str:
     return f"{value:.0f} bytes" if unit == "bytes" else f"{value:.2f} {unit}"
 
 
-def _out_of_memory(figures: Figures, index: int) -> RuntimeError:
+def _out_of_memory(figures: OomFigures, index: int) -> RuntimeError:
     """Returns the error that CUDA's allocator raises, word for word, since frameworks recognise it by its text."""
     unallocated = (figures.reserved or 0) - (figures.allocated or 0)
     allowed = f"{_size(figures.allowed)} allowed; " if figures.allowed else ""

@@ -13,14 +13,16 @@ import torch.distributed as dist
 from oomwise._base.errors import OomwiseError
 from oomwise.cures.checkpoints import state_of
 from oomwise.cures.checkpoints.optimizer_state import is_optimizer
-from oomwise.cures.guard import modes, refusals
+from oomwise.cures.guard import distributed
 
 _METADATA = ".metadata"
 
 
 def has_sharded_state(objects: dict[str, Any]) -> bool:
-    models = [one for one in objects.values() if isinstance(one, torch.nn.Module)] if modes.has_process_group() else []
-    return any(refusals.name_sharding(module) not in (None, "DeepSpeed") for one in models for module in one.modules())
+    models = (
+        [one for one in objects.values() if isinstance(one, torch.nn.Module)] if distributed.has_process_group() else []
+    )
+    return any(distributed.sharding_of(module) not in (None, "DeepSpeed") for one in models for module in one.modules())
 
 
 def _hidden_sibling(folder: Path, role: str) -> Path:

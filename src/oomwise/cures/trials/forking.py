@@ -113,9 +113,6 @@ def exit_child(exit_code: int) -> None:
         os._exit(exit_code)
 
 
-leave = exit_child  # MOVED
-
-
 class InheritedResources:
     """The parent's open files and thread pools, which a forked child cannot use as they are."""
 

@@ -7,7 +7,7 @@ from oomwise.allocator.blocks import Block
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.model import Allocator
 from oomwise.allocator.settings import Settings, parse_settings
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal, Request
 
 _LARGEST_BATCH = 1 << 24
@@ -20,7 +20,7 @@ class CardReplay(NamedTuple):
     peak_reserved: int
     peak_at: int
     retries: int
-    failure: Figures | None
+    failure: OomFigures | None
     failed_request: Request | None
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
-from oomwise._base.collector import collector_paused
 from oomwise._base.errors import OomwiseError
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import describe_moment
 from oomwise.diagnose.allocation import shapes_fix
@@ -26,7 +26,7 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
     _refuse_if_incomplete(rehearsal, program)
     capacity, settings = card and card.total_memory - context_bytes, settings_of(rehearsal)
     scales = not {"kept outputs", "errors"} & set(rehearsal.features)
-    with collector_paused():
+    with gc_paused():
         unlimited = replay_on_card(rehearsal, None, settings)
         trial = (
             replay_on_card(rehearsal, capacity, settings)

@@ -9,7 +9,7 @@ from oomwise.diagnose.logs.episodes import Episode, find_episodes
 from oomwise.diagnose.logs.failure import diagnose_failure, figures_of
 from oomwise.diagnose.logs.failure_context import read_context
 from oomwise.diagnose.logs.hints import find_hints
-from oomwise.evidence.logs.log import ParsedLog
+from oomwise.evidence.logs.parsed_log import ParsedLog
 
 _PLACES = {"host": "host memory", "shm": "shared memory"}
 

@@ -5,7 +5,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from oomwise._base.oom_messages import MessageKind
-from oomwise.evidence.logs.log import BlamedRank, LoggedError, ParsedLog, Progress
+from oomwise.evidence.logs.parsed_log import BlamedRank, LoggedError, ParsedLog, Progress
 
 _FARTHEST_LINES = 2000
 _LONGEST_PAUSE_S = 1800

@@ -11,8 +11,8 @@ from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.logs import advice
 from oomwise.diagnose.logs.episodes import Episode
 from oomwise.diagnose.logs.failure_context import FailureContext
-from oomwise.evidence.figures import Figures
-from oomwise.evidence.logs.log import LoggedError
+from oomwise.evidence.logs.parsed_log import LoggedError
+from oomwise.evidence.oom_figures import OomFigures
 
 _NOTABLE_SHARE = 0.15
 
@@ -27,7 +27,7 @@ def _held_outside(event: LoggedError) -> int:
     return max(figures.other_processes or 0, figures.capacity - figures.free - own)
 
 
-def figures_of(event: LoggedError) -> Figures:
+def figures_of(event: LoggedError) -> OomFigures:
     """A small remainder may be this process's own context, so only a large one counts as other processes."""
     figures, outside = event.figures, _held_outside(event)
     if figures.other_processes is None and figures.capacity and outside >= OTHERS_SHARE * figures.capacity:

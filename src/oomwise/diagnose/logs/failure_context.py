@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from oomwise._base.wording import PHASE_NAMES
 from oomwise.diagnose.logs.episodes import Episode, progress_between
-from oomwise.evidence.logs.log import JobSetup, LoggedError, LoggedFrame, LoggedTrial, ParsedLog, Progress
+from oomwise.evidence.logs.parsed_log import JobSetup, LoggedError, LoggedFrame, LoggedTrial, ParsedLog, Progress
 
 _LONG_RUN_STEPS = 200
 _LONG_RUN_EPOCHS = 2

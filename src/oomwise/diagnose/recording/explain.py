@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from oomwise._base import progress
-from oomwise._base.collector import collector_paused
 from oomwise._base.devices import HOST, SIMULATED
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.wording import count
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.profiles import describe_offloading
@@ -26,7 +26,7 @@ from oomwise.evidence.records import Level, ProcessExit
 
 
 def explain_recording(recording: Recording) -> Report:
-    with collector_paused():
+    with gc_paused():
         return explain_attempts(recording, find_attempts(recording))
 
 

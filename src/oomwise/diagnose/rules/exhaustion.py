@@ -10,7 +10,7 @@ from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.recording.process_view import Death, ProcessView, was_killed_for_memory
 from oomwise.diagnose.remedies import Setup, remedies
 from oomwise.diagnose.rules.shared_gpu import read_sharing
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.recording import LaunchLog
 from oomwise.evidence.records import Batch, Failure, LaunchEnd, Model, Phase, Sample
 
@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 _SHM_FULL_SHARE = 0.9
 
 
-def figures_of(subject: ProcessView, failure: Failure) -> Figures:
+def figures_of(subject: ProcessView, failure: Failure) -> OomFigures:
     device = subject.device(failure.device)
     capacity, sample = device.capacity if device else failure.allowed, subject.launch.last(Sample)
     if failure.device == HOST and capacity is None and sample and sample.limit:
         capacity = sample.limit.bytes
-    return Figures(
+    return OomFigures(
         requested=failure.requested,
         capacity=capacity,
         free=failure.free,

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from oomwise._base.sizes import format_mib
 from oomwise._base.wording import count
-from oomwise.allocator.ranking import cheapest_fitting, rank_settings
-from oomwise.allocator.replay import Replayer, ReplayOutcome
+from oomwise.allocator.replay import Replayer, ReplayOutcome, cheapest_fitting, rank_settings
 from oomwise.allocator.settings import VARIABLE, Settings
 from oomwise.diagnose.allocation import SMALLER_STEP
 

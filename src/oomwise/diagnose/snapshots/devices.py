@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from oomwise._base.devices import SIMULATED
 from oomwise._base.errors import OomwiseError
-from oomwise.allocator.history import History
-from oomwise.allocator.segments import BrokenTrace
+from oomwise.allocator.history import BrokenTrace, History
 from oomwise.diagnose.findings import Report
 from oomwise.evidence.snapshots.schema import ALLOC, OOM, Snapshot
 

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 
-from oomwise._base.collector import collector_paused
 from oomwise._base.errors import OomwiseError
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import GIB, MIB, format_size
 from oomwise._base.wording import count
 from oomwise.allocator.replay import Replayer
@@ -15,7 +15,7 @@ from oomwise.diagnose.snapshots.cures import Cure, find_cure
 from oomwise.diagnose.snapshots.devices import read_history
 from oomwise.diagnose.snapshots.origins import Origins, origin_of_stack
 from oomwise.diagnose.snapshots.stranded import find_stranded, private_free_bytes
-from oomwise.evidence.figures import Figures
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.snapshots.schema import Snapshot
 
 # With less than any card that people train on, the request is not what is wrong.
@@ -25,9 +25,9 @@ _DRIVER_SLACK_BYTES = 64 * MIB
 _LINES_SHOWN = 3
 
 
-def figures_at(workload: Workload, refused: RefusedRequest) -> Figures:
+def figures_at(workload: Workload, refused: RefusedRequest) -> OomFigures:
     history = workload.history
-    return Figures(
+    return OomFigures(
         requested=refused.requested,
         free=history.events[refused.position].address,
         allocated=history.allocated[refused.position],
@@ -73,7 +73,7 @@ def diagnose_refusal(replayer: Replayer, origins: Origins) -> Finding:
 
 def replay_failure(snapshot: Snapshot, index: int) -> Cure | None:
     """What the snapshot that a recording saved at its OOM says about fragmentation."""
-    with contextlib.suppress(OomwiseError, KeyError), collector_paused():
+    with contextlib.suppress(OomwiseError, KeyError), gc_paused():
         device = read_history(snapshot, index)
         pins = list(map(str, find_stranded(device.history.last_layout, Origins())[:_LINES_SHOWN]))
         workload = Workload(device.history)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from oomwise._base.collector import collector_paused
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import MIB, format_size
 from oomwise._base.wording import count
-from oomwise.allocator.history import History
+from oomwise.allocator.history import BrokenTrace, History
 from oomwise.allocator.replay import Replayer
-from oomwise.allocator.segments import BrokenTrace
 from oomwise.allocator.workload import Workload
 from oomwise.diagnose.allocation import FRAGMENTED_SHARE
 from oomwise.diagnose.findings import Finding, Report, Result
@@ -25,7 +24,7 @@ _REMARKABLE_BYTES = 64 * MIB
 
 def explain_snapshot(snapshot: Snapshot) -> Report:
     report, origins = Report(), Origins()
-    with collector_paused():
+    with gc_paused():
         devices = {index: read_history(snapshot, index) for index in snapshot.devices}
         for index, device in devices.items():
             workload, ends = Workload(device.history), step_ends(device.history, snapshot.step_ends_us)

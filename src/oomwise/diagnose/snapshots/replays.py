@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from oomwise._base import progress
-from oomwise._base.collector import collector_paused
 from oomwise._base.errors import OomwiseError
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import format_mib
 from oomwise.allocator.history import BEFORE_TRACE
-from oomwise.allocator.ranking import rank_settings
-from oomwise.allocator.replay import Replayer, ReplayOutcome
+from oomwise.allocator.replay import Replayer, ReplayOutcome, rank_settings
 from oomwise.allocator.settings import Settings
 from oomwise.allocator.workload import Workload
 from oomwise.diagnose.findings import Report
@@ -22,7 +21,7 @@ def replay_snapshot(snapshot: Snapshot, capacity: int | None, settings: Settings
     """With no `settings`, the recorded ones, and then the alternatives."""
     report, outcomes = Report(), {}
     progress.note("replaying the trace")
-    with collector_paused():
+    with gc_paused():
         for index, replayer in _replayers(snapshot).items():
             limit = capacity or replayer.workload.capacity
             outcome = outcomes[index] = _replay(replayer, capacity, settings)

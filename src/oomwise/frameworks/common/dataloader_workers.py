@@ -11,9 +11,8 @@ from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.patching import Function, Patches, patch
 from oomwise._base.sizes import format_size
 from oomwise._torch import private_api
-from oomwise.cures.shared_data.datasets import Found, large_lists
+from oomwise.cures.shared_data.dataset_lists import CopyOnWriteList, DatasetList, ReleasingCollate, large_lists
 from oomwise.cures.shared_data.packing import pack
-from oomwise.cures.shared_data.stand_in import Collate, StandIn
 from oomwise.cures.trials import forking
 from oomwise.frameworks.common.protection_state import process
 from oomwise.probe import events
@@ -50,23 +49,23 @@ def _swap_in_shared_lists(loader: Any, patches: Patches) -> bool:
         return False
     try:
         lists = {id(one.records): one.records for one in found}
-        stand_ins = {key: StandIn(pack(records), records) for key, records in lists.items()}
+        shared_lists = {key: CopyOnWriteList(pack(records), records) for key, records in lists.items()}
     except OomwiseError:
         _report(found, is_shared=False)
         _is_safe_to_share[loader] = False
         return False
     for one in found:
-        patches.set(one.owner, one.name, stand_ins[id(one.records)])
-    patches.set(loader, "collate_fn", Collate(loader.collate_fn, list(stand_ins.values())))
+        patches.set(one.owner, one.name, shared_lists[id(one.records)])
+    patches.set(loader, "collate_fn", ReleasingCollate(loader.collate_fn, list(shared_lists.values())))
     if loader not in _is_safe_to_share:
-        _is_safe_to_share[loader] = _reading_changes_nothing(loader, list(stand_ins.values()))
+        _is_safe_to_share[loader] = _reading_changes_nothing(loader, list(shared_lists.values()))
         _report(found, _is_safe_to_share[loader])
     if _is_safe_to_share[loader]:
         events.notify(Tracker.dataset_shared)
     return _is_safe_to_share[loader]
 
 
-def _reading_changes_nothing(loader: Any, stand_ins: list[StandIn]) -> bool:
+def _reading_changes_nothing(loader: Any, shared_lists: list[CopyOnWriteList]) -> bool:
     """Tests this on one batch in a forked process, where the dataset's code cannot affect the job."""
 
     def read_a_batch() -> None:
@@ -77,7 +76,7 @@ def _reading_changes_nothing(loader: Any, stand_ins: list[StandIn]) -> bool:
         dataset, count = loader.dataset, len(loader.dataset)
         samples = [dataset[index] for index in range(0, count, max(1, count // _TEST_READ_SAMPLES))]
         loader.collate_fn(samples if loader.batch_sampler is not None else samples[0])
-        forking.leave(int(not all(one.is_untouched for one in stand_ins)))
+        forking.exit_child(int(not all(one.is_untouched for one in shared_lists)))
 
     child = forking.fork(read_a_batch)
     child.join(_TEST_READ_TIMEOUT_S)
@@ -86,7 +85,7 @@ def _reading_changes_nothing(loader: Any, stand_ins: list[StandIn]) -> bool:
     return child.exitcode == 0
 
 
-def _report(found: list[Found], is_shared: bool) -> None:
+def _report(found: list[DatasetList], is_shared: bool) -> None:
     for one in found:
         what = f"`{one.label}` ({len(one.records):,} records, about {format_size(one.size_bytes)})"
         if what not in _said:

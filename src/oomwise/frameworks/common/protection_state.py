@@ -80,6 +80,3 @@ def require_protectable(module: ModuleType, oldest: tuple[int, int]) -> None:
     except OomwiseError:
         process.has_said_what_is_unprotected = True
         raise
-
-
-Mark, in_force = ProtectionState, trainer_running  # MOVED

@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Function, Patches
-from oomwise.simulate.fit.ledger import RehearsalLedger
+from oomwise.simulate.fit.allocations import RehearsalDevice
 
 # From the second on, each batch of a gradient accumulation needs the same memory.
 _MOST_ACCUMULATION_STEPS = 2
 
 
-def turn_hub_kernels_off(_: ModuleType, __: Patches, ledger: RehearsalLedger, *___: object) -> None:
+def turn_hub_kernels_off(_: ModuleType, __: Patches, ledger: RehearsalDevice, *___: object) -> None:
     """Makes models use torch's own operators, and notes that in the result if they would not have."""
     if "USE_HUB_KERNELS" not in os.environ and importlib.util.find_spec("kernels") is not None:
         when_imported("transformers.modeling_utils", lambda _: ledger.note_feature("plain kernels"))

@@ -10,9 +10,9 @@ from typing import Any
 
 from oomwise._base.patching import Function, Patches, patch
 from oomwise._torch import private_api
-from oomwise.cures.checkpoints import models, optimizers
-from oomwise.cures.checkpoints.contents import Contents
-from oomwise.cures.checkpoints.stored import Store
+from oomwise.cures.checkpoints import model_state, optimizer_state
+from oomwise.cures.checkpoints.lazy_tensors import LazyTensors
+from oomwise.cures.checkpoints.reader import CheckpointReader
 from oomwise.frameworks.common.protection_state import protection_of
 
 # The modules through which Trainer reads weights, and their names for the reader.
@@ -39,15 +39,15 @@ def install(trainer_class: type, why_unsupported: Callable[[Any], object]) -> No
     patch(trainer_class, "_load_optimizer_and_scheduler", state)
 
 
-def _place_weights(trainer: Any, model: Any = None, *, store: Store, saved: Mapping[str, Any]) -> Any:
+def _place_weights(trainer: Any, model: Any = None, *, store: LazyTensors, saved: Mapping[str, Any]) -> Any:
     model = trainer.model if model is None else model
-    state = models.fill(store, model, model.state_dict(), saved)
+    state = model_state.stream_weights(store, model, model.state_dict(), saved)
     private_api.copy_versions(saved, state)
     return state
 
 
-def _place_state(trainer: Any, *, store: Store, saved: Any) -> Any:
-    return optimizers.place(store, trainer.optimizer, saved)
+def _place_state(trainer: Any, *, store: LazyTensors, saved: Any) -> Any:
+    return optimizer_state.stream_state(store, trainer.optimizer, saved)
 
 
 @contextlib.contextmanager
@@ -59,9 +59,9 @@ def _streaming(folder: str, prefixes: tuple[str, ...], place: Function) -> Itera
         path = Path(source) if isinstance(source, (str, os.PathLike)) else None
         if path is None or path.parent != Path(folder) or not path.name.startswith(prefixes):
             return original(source, *args, **kwargs)
-        with Store() as store:
+        with LazyTensors() as store:
             try:
-                saved = Contents(store, path, weights_only=True).entries
+                saved = CheckpointReader(store, path, weights_only=True).entries
             except Exception:  # Trainer's own reader says what is wrong, or can read it after all
                 return original(source, *args, **kwargs)
             streamed.append(path)

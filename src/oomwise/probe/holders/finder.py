@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from oomwise._base.collector import collector_paused
 from oomwise._base.devices import HOST
 from oomwise._base.fault_barrier import FaultBarrier
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import MIB
 from oomwise.evidence.records import LAST_TRACEBACK, Holder, HolderSearch, Levels, NotebookInventory
 from oomwise.probe.holders.changes import HolderChanges
@@ -64,7 +64,7 @@ def _budgeted(
         if self._barrier.is_on and not self._searching:
             began, self._searching = time.perf_counter(), True
             try:
-                with self._barrier, collector_paused():  # a collection would hide the job's garbage
+                with self._barrier, gc_paused():  # a collection would hide the job's garbage
                     return method(self, *args, **kwargs)
             finally:
                 self._spent_s += time.perf_counter() - began

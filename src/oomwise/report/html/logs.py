@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Report
-from oomwise.evidence.logs.log import LoggedError, ParsedLog
+from oomwise.evidence.logs.parsed_log import LoggedError, ParsedLog
 from oomwise.report.html.pictures import SPLIT, TIMELINE, Pictures, Place, SizeCell, Table
 from oomwise.report.html.splits import split_failure
 

@@ -36,7 +36,7 @@ def _inventory(subject: ProcessView) -> Iterator[Table]:
             for size, holder, device in sizes
         ]
         caption = "Memory that several names lead to is counted under the first."
-        yield Table("inventory", "What holds memory now", ["Name", "Type", "Where", "SizeCell"], rows, caption)
+        yield Table("inventory", "What holds memory now", ["Name", "Type", "Where", "Size"], rows, caption)
 
 
 def _device_peak(subject: ProcessView) -> int:

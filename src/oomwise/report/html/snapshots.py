@@ -3,12 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from oomwise._base.collector import collector_paused
 from oomwise._base.errors import OomwiseError
+from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import count
-from oomwise.allocator.history import History, SegmentLayout
-from oomwise.allocator.segments import BrokenTrace
+from oomwise.allocator.history import BrokenTrace, History, SegmentLayout
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.snapshots.devices import HOW_TO_TRACE, read_history
 from oomwise.diagnose.snapshots.origins import Origins
@@ -28,7 +27,7 @@ _THINNEST_SHARE = 1 / 1000
 def draw_snapshot(snapshot: Snapshot, report: Report) -> p.Pictures:
     pictures, origins = p.Pictures(splits=split_failure(report)), Origins()
     timeline, moments = p.TimelineChart("events", []), dict[int, p.Place]()
-    with collector_paused():
+    with gc_paused():
         for index in snapshot.devices:
             device = read_history(snapshot, index)
             history = device.history

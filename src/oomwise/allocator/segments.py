@@ -1,1 +1,0 @@
-from oomwise.allocator.history import BrokenTrace as BrokenTrace  # MOVED

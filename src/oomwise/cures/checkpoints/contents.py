@@ -1,3 +1,0 @@
-from oomwise.cures.checkpoints.reader import CheckpointReader
-
-Contents = CheckpointReader  # MOVED

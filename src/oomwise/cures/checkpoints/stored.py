@@ -1,3 +1,0 @@
-from oomwise.cures.checkpoints.lazy_tensors import LazyTensors
-
-Store = LazyTensors  # MOVED

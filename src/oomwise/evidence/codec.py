@@ -1,1 +1,0 @@
-from oomwise.evidence.writer import encode as encode  # MOVED

@@ -1,3 +1,0 @@
-from oomwise.evidence.oom_figures import OomFigures
-
-Figures = OomFigures  # MOVED

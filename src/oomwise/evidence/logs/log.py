@@ -1,1 +1,0 @@
-from oomwise.evidence.logs.parsed_log import *  # MOVED  # noqa: F403

@@ -1,1 +1,0 @@
-from oomwise.probe.holders.nodes import Node as Node  # MOVED

@@ -1,3 +1,0 @@
-from oomwise.simulate.fit.allocations import RehearsalDevice
-
-RehearsalLedger = RehearsalDevice  # MOVED

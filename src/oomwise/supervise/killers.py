@@ -1,3 +1,0 @@
-from oomwise.supervise.kill_reasons import KillDetector
-
-Killers = KillDetector  # MOVED
