@@ -85,6 +85,7 @@ def test_only_the_first_default_folder_in_a_container_gets_a_warning(project):
     if not vanishes_with_container(project.folder.resolve(), mounts, in_container=True):
         pytest.skip("the tests' folder is on a mounted volume")
     script = project.write("")
+    (project.folder / ".oomwise" / "20260101-000000-demo-0000").mkdir(parents=True)  # the demo gives no warning
 
     chosen, first, second = (
         project.oomwise("run", *options, script, env=IN_A_CONTAINER).stderr for options in (["--out", "out"], [], [])

@@ -39,8 +39,8 @@ def prepare_folder(out: Path | None, program: str, out_option: str | None = "--o
 
     `out_option` is how the user can choose one, or None if they cannot.
     """
-    # Once `.oomwise/` exists, the user has had the warning, or the folder has outlived an earlier container.
-    is_first_run = not os.path.isdir(DEFAULT_ROOT)
+    # An earlier recording has had the warning, or has outlived its container. The demo's has not.
+    is_first_run = all("-demo-" in earlier.name for earlier in DEFAULT_ROOT.glob("*-*"))
     folder = choose_folder(out, program)
     if out is None:
         if folder.is_relative_to(DEFAULT_ROOT):
