@@ -107,7 +107,7 @@ class Box:
         self.itself = self
 
 
-NESTS = st.recursive(
+TREES = st.recursive(
     st.integers(0, 3),
     lambda inner: (
         st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner, max_size=4) | st.tuples(inner)
@@ -123,7 +123,7 @@ def measured_bytes(value):
     return root.total_bytes - root.counts.get("python", 0)
 
 
-@given(NESTS)
+@given(TREES)
 def test_each_storage_counts_once_however_it_is_nested(nest):
     tensors, used = [torch.empty(1000 * 2**index, dtype=torch.uint8) for index in range(4)], set()
 

@@ -33,12 +33,12 @@ class Driver:
         self._edge += -size if self._counts_down else size
         return self._edge if self._counts_down else self._edge - size
 
-    def adopt(self, size: int) -> None:
+    def count_reserved(self, size: int) -> None:
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
 
     def reserve(self, block: Block) -> None:
-        self.adopt(block.size)
+        self.count_reserved(block.size)
         self.reservations += 1
         if self.on_event is not None:
             self.on_event(SEGMENT_ALLOC if block.range_base is None else SEGMENT_MAP, block)

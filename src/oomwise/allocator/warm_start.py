@@ -16,7 +16,7 @@ def restore(allocator: Allocator, history: History) -> dict[Allocation, Block]:
     runs: defaultdict[Pool, SegmentLayout] = defaultdict(list)
     for segment, allocations in history.first_layout:
         pool = allocator.pool(segment.is_small, segment.stream, segment.pool)
-        allocator.driver.adopt(segment.size)
+        allocator.driver.count_reserved(segment.size)
         if segment.is_expandable:
             runs[pool].append((segment, allocations))
         else:

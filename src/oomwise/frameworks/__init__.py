@@ -90,7 +90,7 @@ def attach(folder: str, launch_id: str, trace: bool, to_loggers: bool) -> "Probe
 
 
 def adapt_for_rehearsal(*arguments: Any) -> None:
-    """Lets libraries run under `fit`. Each adapter gets the session's patches, its ledger and a way to give up."""
+    """Lets libraries run under `fit`. Each adapter gets the session's patches, its device and a way to give up."""
     # Without triton, libraries fall back to torch's own operators, whose shapes `fit` can follow.
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     enable(FIT, *arguments)

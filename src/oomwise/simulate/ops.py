@@ -23,7 +23,7 @@ class OpInfo(NamedTuple):
     written: tuple[tuple[int, str], ...]
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     size: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -61,8 +61,8 @@ def written_by(info: OpInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
     return tensors_in(args[position] if position < len(args) else kwargs.get(name) for position, name in info.written)
 
 
-def layouts_in(prediction: Any) -> Iterator[Layout]:
-    if type(prediction) is Layout:
+def layouts_in(prediction: Any) -> Iterator[TensorLayout]:
+    if type(prediction) is TensorLayout:
         yield prediction
     elif type(prediction) in (list, tuple):
         for part in prediction:
@@ -76,7 +76,7 @@ class ShapePredictor:
         self._known: dict[object, Any] = {}
 
     def predict(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Returns the result, with a `Layout` or an `Alias` for each tensor. Raises what the meta kernel raises."""
+        """Returns the result, a `TensorLayout` or an `Alias` for each tensor. Raises what the meta kernel raises."""
         key = (op, _signature(args), _signature(tuple(kwargs.items())), torch.get_default_dtype())
         if key not in self._known:
             if len(self._known) >= _MOST_PREDICTIONS:
@@ -114,7 +114,7 @@ def _describe(result: Any, inputs: list[torch.Tensor]) -> Any:
             return Alias(position)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(result.shape, result.stride(), strict=True))
         size_bytes = extent * result.element_size() if result.numel() else 0
-        return Layout(tuple(result.shape), result.stride(), result.dtype, size_bytes)
+        return TensorLayout(tuple(result.shape), result.stride(), result.dtype, size_bytes)
     if isinstance(result, (list, tuple)):
         return (list if isinstance(result, list) else tuple)(_describe(part, inputs) for part in result)
     return result

@@ -13,7 +13,7 @@ from oomwise._torch import private_api, tree
 from oomwise.cures.guard import recovery
 from oomwise.cures.guard.gradients import GradientProjection
 from oomwise.cures.guard.recompute import uncompiled
-from oomwise.cures.guard.rollback import Snapshot, buffers_of
+from oomwise.cures.guard.rollback import RollbackPoint, buffers_of
 from oomwise.probe import events, tensors
 
 # Odd sizes, so that no activation is shaped like a weight.
@@ -83,7 +83,7 @@ def measure(model: torch.nn.Module, loss_at: LossAt | None, longest: int) -> Cos
 
 def _peak_bytes(model: torch.nn.Module, loss_at: LossAt | None, length: int) -> int:
     weights, modules = list(model.parameters()), list(model.modules())
-    snapshot = Snapshot(list(buffers_of(modules)), modules, {weight.device for weight in weights}, set())
+    point = RollbackPoint(list(buffers_of(modules)), modules, {weight.device for weight in weights}, set())
     gradients = GradientProjection()
     modes_before = [module.training for module in modules]
     try:
@@ -94,7 +94,7 @@ def _peak_bytes(model: torch.nn.Module, loss_at: LossAt | None, length: int) -> 
         return int(peak.bytes)
     finally:
         gradients.restore()
-        snapshot.restore()
+        point.restore()
         for module, was_training in zip(modules, modes_before, strict=True):
             module.training = was_training
 

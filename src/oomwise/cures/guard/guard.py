@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from oomwise._base.errors import OomwiseError, say
 from oomwise._torch import tree
 from oomwise.cures.guard import distributed
-from oomwise.cures.guard.layouts import CUSTOM, FailedShapes, Layout
+from oomwise.cures.guard.layouts import CUSTOM, BatchLayout, FailedShapes
 from oomwise.cures.guard.passes import PassRunner, StepCache
 from oomwise.cures.guard.recovery import retry_on_oom
 from oomwise.cures.guard.rescue import BatchRescue
@@ -94,8 +94,10 @@ def _scaled_backward(scaler: Any, loss: torch.Tensor) -> None:
     (loss if scaler is None else scaler.scale(loss)).backward()
 
 
-def _custom_layout(count_rows: Callable[[Any], int], take_rows: Callable[[Any, list[int]], Any], batch: Any) -> Layout:
-    return Layout(CUSTOM, count_rows(batch), lambda rows: take_rows(batch, list(rows)))
+def _custom_layout(
+    count_rows: Callable[[Any], int], take_rows: Callable[[Any, list[int]], Any], batch: Any
+) -> BatchLayout:
+    return BatchLayout(CUSTOM, count_rows(batch), lambda rows: take_rows(batch, list(rows)))
 
 
 class StepRunner:

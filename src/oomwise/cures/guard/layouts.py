@@ -20,7 +20,7 @@ _MOST_FAILED_SHAPES = 128
 _REMEMBERED_S = 600.0
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     name: str
     rows: int
     take: Callable[[Rows], Any]
@@ -34,12 +34,14 @@ class _ViewRows(list[int]):
     """Consecutive rows that may be taken as a slice, without a copy."""
 
 
-def layouts_of(batch: Any) -> list[Layout]:
+def layouts_of(batch: Any) -> list[BatchLayout]:
     """Returns the possible layouts, the likeliest first. The separability check shows which one is right."""
     leading = _leading_sizes(batch)
-    by_dimension = [Layout(BY_DIMENSION, size, functools.partial(_take, batch, size, False)) for size in leading[:1]]
+    by_dimension = [
+        BatchLayout(BY_DIMENSION, size, functools.partial(_take, batch, size, False)) for size in leading[:1]
+    ]
     lengths = sorted(set(_sample_list_lengths(batch)), reverse=True)
-    by_list = [Layout(f"list of {size}", size, functools.partial(_take, batch, size, True)) for size in lengths]
+    by_list = [BatchLayout(f"list of {size}", size, functools.partial(_take, batch, size, True)) for size in lengths]
     is_list_likelier = max(lengths, default=0) >= _FEWEST_LISTED_SAMPLES or len(set(leading) - {1}) != 1
     return by_list + by_dimension if is_list_likelier else by_dimension + by_list
 

@@ -9,7 +9,7 @@ import torch
 
 from oomwise._base.errors import OomwiseError
 from oomwise._torch import tree
-from oomwise.cures.guard.layouts import Layout, Rows
+from oomwise.cures.guard.layouts import BatchLayout, Rows
 from oomwise.cures.guard.work import CannotRetry, NotSeparable
 
 # The rules by which one leaf of a result may be merged. A loss takes one of the first five.
@@ -37,7 +37,7 @@ _NEAR_ZERO = 1e-4
 class PartWeights:
     """The weight of a part's result in the whole's, under each rule that could apply to this batch."""
 
-    def __init__(self, layout: Layout, weight: Callable[[Any], Any] | None) -> None:
+    def __init__(self, layout: BatchLayout, weight: Callable[[Any], Any] | None) -> None:
         self._layout, self._weight = layout, weight
         self._amounts: dict[tuple[str, tuple[int, ...]], float] = {}
         has_labels = weight is None and _labels_in(layout.view([0])) is not None

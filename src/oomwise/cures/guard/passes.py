@@ -16,7 +16,7 @@ from oomwise.cures.guard.gradients import Additions, GradientProjection, Partial
 from oomwise.cures.guard.merging import TF32, CheckResult
 from oomwise.cures.guard.recompute import Recomputation, uncompiled
 from oomwise.cures.guard.recovery import drain_autograd, drop_traceback, is_oom, retry_on_oom
-from oomwise.cures.guard.rollback import Snapshot, buffers_of, host_copy, tensors_of_batch
+from oomwise.cures.guard.rollback import RollbackPoint, buffers_of, host_copy, tensors_of_batch
 from oomwise.cures.guard.work import BatchWork, CannotRetry, NotSeparable, PassKind, PassResult
 from oomwise.probe import events
 from oomwise.probe.tracker import Tracker
@@ -67,12 +67,12 @@ class PassRunner:
         self, take: Take, kind: PassKind, loss_weight: float, windows: int, already_added: Additions
     ) -> PassResult | FailedPass:
         """Runs a pass whose gradients count, skipping what failed passes over these rows have `already_added`."""
-        gradients, snapshot = self._cache.gradients, None
+        gradients, point = self._cache.gradients, None
         gradients.start_pass(self.leaves())
         try:
             with self._pass_context(windows), gradients.skipping(already_added, self.leaves() if already_added else []):
-                snapshot = self._snapshot(kind is PassKind.WHOLE)
-                result = self._forward(take, kind, windows, snapshot)
+                point = self._rollback_point(kind is PassKind.WHOLE)
+                result = self._forward(take, kind, windows, point)
                 if self._loss is not None and loss_weight:
                     if self._find_outside_leaves(self._loss):
                         gradients.start_pass(self.leaves())
@@ -83,16 +83,16 @@ class PassRunner:
         else:
             self._loss = None
             if kind is PassKind.WHOLE:
-                retry_on_oom(snapshot.update_read_only)
+                retry_on_oom(point.update_read_only)
                 self._cache.stateful_modules.update(
-                    one for one in snapshot.attributes.owners_that_changed() if isinstance(one, torch.nn.Module)
+                    one for one in point.attributes.owners_that_changed() if isinstance(one, torch.nn.Module)
                 )
                 self._cache.run_whole.add(self.work.identity)
             return result
         result = PassResult(None)  # frees the failed pass's outputs
-        return self._clean_up(snapshot)
+        return self._clean_up(point)
 
-    def _clean_up(self, snapshot: Snapshot | None) -> FailedPass:
+    def _clean_up(self, point: RollbackPoint | None) -> FailedPass:
         reached_backward = self._loss is not None
         unknown = [] if self._loss is None else list(map(weakref.ref, self._unknown_leaves(self._loss)))
         self._loss = None
@@ -102,24 +102,24 @@ class PassRunner:
             raise CannotRetry(_OPTIMIZER_STEPPED)
         if any((leaf := reference()) is not None and leaf.grad is not None for reference in unknown):
             raise CannotRetry("the failed pass may have added to the gradient of a tensor outside the model")
-        if snapshot is not None:
-            retry_on_oom(snapshot.restore)
+        if point is not None:
+            retry_on_oom(point.restore)
         return FailedPass(additions, reached_backward)
 
     def run_check(self, take: Take, with_gradients: bool, windows: int) -> CheckResult | None:
         """Runs a pass with dropout off, and undoes all that it did. Returns None if it does not fit."""
-        snapshot = retry_on_oom(lambda: self._snapshot(False))
+        point = retry_on_oom(lambda: self._rollback_point(False))
         projection, mode = GradientProjection(), _WithoutDropout()
         result, objection = None, None
         try:
             projection.divert(self.leaves())
             with events.unobserved(), self._pass_context(windows=1), mode, torch.set_grad_enabled(with_gradients):
-                result = tree.transform(self._forward(take, PassKind.CHECK, windows, snapshot), _to_host)
+                result = tree.transform(self._forward(take, PassKind.CHECK, windows, point), _to_host)
                 if self._loss is not None and with_gradients:
                     self._find_outside_leaves(self._loss)
                     projection.divert(self.leaves())
                     self.work.backward(self._loss, is_real=False)
-            if buffer := snapshot.changed_buffer():
+            if buffer := point.changed_buffer():
                 objection = f"each forward pass changes {buffer}"
         except Exception as error:
             result = None
@@ -130,18 +130,18 @@ class PassRunner:
         finally:
             self._loss = None
             projection.restore()
-        attribute_shapes = snapshot.attributes.shapes()
+        attribute_shapes = point.attributes.shapes()
         drain_autograd()
-        retry_on_oom(snapshot.restore)
+        retry_on_oom(point.restore)
         if objection:
             raise NotSeparable(objection)
         return None if result is None else CheckResult(result, projection.result(), mode.precisions, attribute_shapes)
 
-    def _forward(self, take: Take, kind: PassKind, windows: int, snapshot: Snapshot) -> PassResult:
+    def _forward(self, take: Take, kind: PassKind, windows: int, point: RollbackPoint) -> PassResult:
         def rerun() -> None:
-            later = self._snapshot(False)
+            later = self._rollback_point(False)
             try:
-                snapshot.restore()
+                point.restore()
                 self.work.forward(take(), kind)
             finally:
                 retry_on_oom(later.restore)
@@ -155,7 +155,7 @@ class PassRunner:
     def _model_tensors(self) -> list[torch.Tensor]:
         return [*self._parameters.values(), *(one.tensor for one in buffers_of(self._with_buffers))]
 
-    def _snapshot(self, with_batch: bool) -> Snapshot:
+    def _rollback_point(self, with_batch: bool) -> RollbackPoint:
         tensors = list(buffers_of(self._with_buffers))
         # Looking at every module's attributes is too slow for every step.
         is_new = self.work.is_rescuing or self.work.identity not in self._cache.run_whole
@@ -163,7 +163,7 @@ class PassRunner:
         if with_batch:
             tensors += tensors_of_batch(self.work.identity, self._batch)
         owners += [leaf for _, leaf in tree.leaves(self._batch) if tree.is_opaque(leaf)]
-        return Snapshot(tensors, owners, self._devices, self._cache.read_only, self.work.save_state())
+        return RollbackPoint(tensors, owners, self._devices, self._cache.read_only, self.work.save_state())
 
     @contextlib.contextmanager
     def _pass_context(self, windows: int) -> Iterator[None]:
@@ -186,7 +186,7 @@ class PassRunner:
         return [leaf for leaf in leaves_under(loss) if id(leaf) not in known]
 
     def _find_outside_leaves(self, loss: torch.Tensor) -> bool:
-        """Returns whether the graph has new leaves outside the model. It looks only at first, and in rescues."""
+        """Returns whether the graph has new leaves outside the model. It checks only at first, and in rescues."""
         if self.work.identity in self._cache.walked and not self.work.is_rescuing:
             return False
         self._cache.walked.add(self.work.identity)

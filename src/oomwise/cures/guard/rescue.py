@@ -20,7 +20,7 @@ _WINDOWS = (3, 8, 24, 72)
 _MOST_FORWARD_FAILURES = 2
 
 
-class _Part(NamedTuple):
+class _BatchPart(NamedTuple):
     rows: range | None  # None for the whole batch
     already_added: Additions = frozenset()
 
@@ -30,7 +30,7 @@ class BatchRescue:
         self._passes, self._separability, self._failed_shapes = passes, check, failed_shapes
         self._original_batch: list[Any] = [batch]  # emptied after the first pass
         self.batch = tree.in_new_containers(batch)
-        self._pending = deque([_Part(None)])
+        self._pending = deque([_BatchPart(None)])
         self._done: list[tuple[range | None, PassResult]] = []
         self._has_skipped = self._has_retried = False
         self._forward_failures = self._windows_used = self._windows_tried = 0
@@ -122,7 +122,7 @@ class BatchRescue:
         result = self._passes.run(take, kind, loss_weight, windows, already_added)
         self._original_batch.clear()
         if isinstance(result, FailedPass):
-            self._pending[0] = _Part(rows, already_added | result.additions)
+            self._pending[0] = _BatchPart(rows, already_added | result.additions)
             self._forward_failures += not result.reached_backward
             return False
         self._done.append((self._pending.popleft().rows, result))

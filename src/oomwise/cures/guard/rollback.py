@@ -49,7 +49,7 @@ def _is_plain(tensor: Any) -> bool:
     return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
 
 
-class Snapshot:
+class RollbackPoint:
     """The tensors, the owners' attributes, the random state and whatever `undos` restore, as they are before a pass.
 
     Small buffers are copied every time, since BatchNorm's writes do not show in their version counters. Large ones

@@ -9,7 +9,7 @@ import torch
 
 from oomwise._base.sizes import MIB
 from oomwise._torch import private_api, tree
-from oomwise.cures.guard.layouts import BY_DIMENSION, CUSTOM, FailedShapes, Layout, Rows, batch_shape, layouts_of
+from oomwise.cures.guard.layouts import BY_DIMENSION, CUSTOM, BatchLayout, FailedShapes, Rows, batch_shape, layouts_of
 from oomwise.cures.guard.merging import LOSS, Comparison, Inconclusive, PartWeights, Rules
 from oomwise.cures.guard.passes import PassRunner
 from oomwise.cures.guard.recovery import is_oom, retry_on_oom
@@ -27,11 +27,11 @@ class SplitOptions(NamedTuple):
 
     weight: Callable[[Any], Any] | None = None
     separable: bool | None = None
-    layout_of: Callable[[Any], Layout] | None = None
+    layout_of: Callable[[Any], BatchLayout] | None = None
 
 
 class Split(NamedTuple):
-    layout: Layout
+    layout: BatchLayout
     weights: PartWeights
     rules: Rules
 
@@ -49,7 +49,7 @@ class _PassedCheck(NamedTuple):
 class _Batch:
     """A batch in one layout, with what the check needs to know about its rows."""
 
-    def __init__(self, layout: Layout, weight: Callable[[Any], Any] | None) -> None:
+    def __init__(self, layout: BatchLayout, weight: Callable[[Any], Any] | None) -> None:
         self.layout, self.weights, self.check_rows = layout, PartWeights(layout, weight), CheckRows(layout)
 
 
@@ -70,7 +70,7 @@ class SeparabilityCheck:
     def forget_objections(self) -> None:
         self._past_checks = {key: past for key, past in self._past_checks.items() if not isinstance(past, str)}
 
-    def layouts(self, batch: Any) -> list[Layout]:
+    def layouts(self, batch: Any) -> list[BatchLayout]:
         found = [self._options.layout_of(batch)] if self._options.layout_of else layouts_of(batch)
         return [layout for layout in found if layout.rows > 1 and _can_be_taken(layout)]
 
@@ -90,7 +90,7 @@ class SeparabilityCheck:
                 objections.append(str(error))
         raise NotSeparable(objections[0])
 
-    def _objection(self, passes: PassRunner, layouts: list[Layout]) -> str | None:
+    def _objection(self, passes: PassRunner, layouts: list[BatchLayout]) -> str | None:
         if self._options.separable is False:
             return "you passed separable=False"
         if not layouts:
@@ -101,7 +101,7 @@ class SeparabilityCheck:
                     return f"{type(module).__name__} in training mode makes the rows depend on each other"
         return passes.work.why_not_split
 
-    def _check_layout(self, passes: PassRunner, kind: Hashable, layout: Layout) -> Split:
+    def _check_layout(self, passes: PassRunner, kind: Hashable, layout: BatchLayout) -> Split:
         key = kind, layout.name, hash(tuple(module.training for module in passes.modules))
         earlier = self._past_checks.get(key)
         if isinstance(earlier, str):
@@ -204,7 +204,7 @@ def _rules(comparison: Comparison, batch: _Batch, rows: Rows) -> Rules:
     return retry_on_oom(lambda: comparison.find_rules(weights.for_loss, weights.for_other_numbers, fraction_of_batch))
 
 
-def _can_be_taken(layout: Layout) -> bool:
+def _can_be_taken(layout: BatchLayout) -> bool:
     """Whether a row can be taken out: some kinds of tensor cannot be indexed."""
     try:
         layout.take([0])
@@ -225,7 +225,7 @@ class CheckRows:
     Rows that are alike would hide a wrong weight: a mean over tokens is one over rows while every row has as many.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: BatchLayout) -> None:
         rows = range(layout.rows)
         described = [_traits(layout.view([row])) for row in rows]
         self._traits = {name: [traits.get(name, 0) for traits in described] for name in described[0]}

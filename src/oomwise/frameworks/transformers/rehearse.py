@@ -14,10 +14,10 @@ from oomwise.simulate.fit.allocations import RehearsalDevice
 _MOST_ACCUMULATION_STEPS = 2
 
 
-def turn_hub_kernels_off(_: ModuleType, __: Patches, ledger: RehearsalDevice, *___: object) -> None:
+def turn_hub_kernels_off(_: ModuleType, __: Patches, device: RehearsalDevice, *___: object) -> None:
     """Makes models use torch's own operators, and notes that in the result if they would not have."""
     if "USE_HUB_KERNELS" not in os.environ and importlib.util.find_spec("kernels") is not None:
-        when_imported("transformers.modeling_utils", lambda _: ledger.note_feature("plain kernels"))
+        when_imported("transformers.modeling_utils", lambda _: device.note_feature("plain kernels"))
     os.environ["USE_HUB_KERNELS"] = "NO"
 
 

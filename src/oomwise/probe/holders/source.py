@@ -23,7 +23,6 @@ class _Use:
     action: str
     functions: tuple[str, ...]
     line: int
-    end_line: int
     statement: str = ""
 
 
@@ -51,10 +50,9 @@ class _UseFinder(ast.NodeVisitor):
     def _add(self, action: str, target: ast.AST, statement: ast.stmt | ast.expr) -> None:
         if _name_of(target) == self._wanted:
             text = without_literals(statement) if action in ("accumulates", "assigns") else ""
-            line = statement.lineno
             if action in ("accumulates", "assigns", "trims"):
                 self._written.update(ast.walk(target))
-            self.uses.append(_Use(action, self._functions, line, statement.end_lineno or line, text))
+            self.uses.append(_Use(action, self._functions, statement.lineno, text))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
         self._functions += (node.name,)

@@ -15,7 +15,7 @@ from oomwise.simulate.fit import workspaces
 from oomwise.simulate.fit.allocations import BatchScaling, RehearsalDevice
 from oomwise.simulate.fit.kernels import CudaKernels
 from oomwise.simulate.fit.values import SMALL_BYTES, UnknownValues, note_guess
-from oomwise.simulate.ops import Alias, Layout, Op, OpInfo, layouts_in, tensors_in, written_by
+from oomwise.simulate.ops import Alias, Op, OpInfo, TensorLayout, layouts_in, tensors_in, written_by
 
 _ALWAYS_CHEAP_BYTES = 16 * 1024
 _LARGEST_HOST_BYTES = 256 * MIB
@@ -115,7 +115,7 @@ class ShapeOnlyMode(DeviceMode):
         return self._build(prediction, tensors, is_true=name in ("all", "_is_all_true"))
 
     def _build(self, prediction: Any, tensors: list[Any], is_true: bool) -> Any:
-        if type(prediction) is Layout:
+        if type(prediction) is TensorLayout:
             is_number = prediction.bytes == prediction.dtype.itemsize
             return self.values.placeholder(
                 prediction, int(is_number and (is_true or prediction.dtype.is_floating_point))
@@ -139,11 +139,11 @@ class ShapeOnlyMode(DeviceMode):
 
     def _select(self, tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         count = self._count(mask) * torch.broadcast_shapes(tensor.shape, mask.shape).numel() // max(1, mask.numel())
-        return self.values.placeholder(Layout((count,), (1,), tensor.dtype, count * tensor.element_size()))
+        return self.values.placeholder(TensorLayout((count,), (1,), tensor.dtype, count * tensor.element_size()))
 
     def _at_most(self, size: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
         note_guess("size")
-        return self.values.placeholder(Layout(size, (size[1], 1), dtype, size[0] * size[1] * dtype.itemsize))
+        return self.values.placeholder(TensorLayout(size, (size[1], 1), dtype, size[0] * size[1] * dtype.itemsize))
 
     def _allocate_outputs(self, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], result: Any) -> None:
         device, name, written = self.device, info.name, written_by(info, args, kwargs)

@@ -22,7 +22,7 @@ from oomwise._torch import private_api
 from oomwise.evidence.rehearsal import Guess
 from oomwise.probe.tensors import storages
 from oomwise.probe.user_frames import calling_frame, format_location
-from oomwise.simulate.ops import Layout
+from oomwise.simulate.ops import TensorLayout
 
 # Up to here a tensor has memory of its own, which holds a placeholder value.
 SMALL_BYTES = 64
@@ -54,7 +54,7 @@ class UnknownValues:
         self._mapping = _map_untouched_pages(2 * _SPREAD_BYTES)
         self._offset = 0
 
-    def placeholder(self, layout: Layout, fill: int = 0) -> torch.Tensor:
+    def placeholder(self, layout: TensorLayout, fill: int = 0) -> torch.Tensor:
         if layout.bytes <= SMALL_BYTES:
             tensor = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="cpu")
             tensor.fill_(fill)
