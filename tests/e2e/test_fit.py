@@ -11,7 +11,8 @@ import torch
 from harness import MIB, OOMWISE
 
 from oomwise import OomwiseError
-from oomwise.diagnose.remedies import Setup, remedies
+from oomwise.diagnose.fixes import render
+from oomwise.diagnose.remedies import TrainingSetup, shrink_roles
 from oomwise.evidence.cards import find_card
 from oomwise.simulate.fit.workspaces import reduction_bytes
 
@@ -309,7 +310,8 @@ def test_cards_go_by_size_or_by_name():
 def test_remedies_leave_out_what_is_already_on_or_would_not_help():
     roles = {"activations": 9 * GIB, "optimizer state": 4 * GIB, "parameters": MIB}
 
-    plain, frugal = Setup(32, False, False, "AdamW"), Setup(1, True, True, "AdamW8bit")
+    plain = render(shrink_roles(roles, TrainingSetup(32, False, False, "AdamW")))
+    frugal = render(shrink_roles(roles, TrainingSetup(1, True, True, "AdamW8bit")))
 
-    assert all(word in remedies(roles, plain) for word in ("batch of 32", "checkpointing", "autocast", "8bit"))
-    assert "Weights" not in remedies(roles, plain) and remedies(roles, frugal).startswith("# The usual savings")
+    assert all(word in plain for word in ("batch of 32", "checkpointing", "autocast", "8bit"))
+    assert "Weights" not in plain and frugal.startswith("# The usual savings")

@@ -2,7 +2,7 @@
 
 import io
 
-from oomwise.diagnose.logs import explain_log
+from oomwise.diagnose.verdicts.log import explain_log
 from oomwise.evidence.logs import read_log
 from oomwise.evidence.sources import as_source
 

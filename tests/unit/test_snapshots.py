@@ -17,8 +17,8 @@ from traces import MIB, TORCH, Job, dump, fragmented
 
 import oomwise
 from oomwise import OomwiseError
-from oomwise.diagnose.snapshots import explain_snapshot
-from oomwise.diagnose.snapshots.replays import replay_snapshot
+from oomwise.diagnose.verdicts.replay import replay_snapshot
+from oomwise.diagnose.verdicts.snapshot import explain_snapshot
 from oomwise.evidence.snapshots import read_snapshot
 from oomwise.evidence.sources import as_source
 
@@ -108,7 +108,10 @@ def test_fragmentation_names_the_pinning_line_and_a_setting_that_works():
 
     (finding,) = report.findings
     assert (finding.cause, finding.location, finding.bytes) == ("fragmentation", "/work/train.py:22", 864 * MIB)
-    assert finding.evidence[0] == "work/train.py:22: 36 MiB in 3 blocks keeps 864 MiB reserved and unused."
+    assert finding.evidence[0] == (
+        "3 tensors from work/train.py:22 (36 MiB in all) are still alive, so PyTorch cannot release the 864 MiB around "
+        "them."
+    )
     assert (report.figures["requested"], report.figures["free"]) == (400 * MIB, 100 * MIB)
     cured = fragmented(conf=finding.fix.partition("=")[2])
     assert "oom" not in {event[0] for event in cured.allocator.trace}
@@ -189,7 +192,11 @@ def test_every_schema_without_a_trace_gives_the_final_state_and_no_peak():
         for protocol in (2, 3, 4, 5):
             report = explain(gzip.compress(pickle.dumps(form, protocol)))
             assert list(report.devices["0"].values())[:4] == [None, None, 36 * MIB, 900 * MIB]
-            assert not report.findings and "train.py:22: 36 MiB in 3 blocks keeps 864 MiB" in report.notes[0]
+            assert (
+                not report.findings
+                and "train.py:22 (36 MiB in all) are still alive, so PyTorch cannot release the 864 MiB"
+                in report.notes[0]
+            )
 
 
 @pytest.mark.parametrize("skipped", ["free_requested", "free_completed"])

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
+from oomwise._base.devices import HOST, SIMULATED
 from oomwise._base.sizes import format_size
 
 _LIMIT_NAMES = {
@@ -13,7 +14,8 @@ _LIMIT_NAMES = {
     "data-segment": "data limit (ulimit -d)",
 }
 _MOST_RANK_RANGES = 6
-PHASE_NAMES = {
+STEP_PHASES = ("forward", "backward", "optimizer")
+_PHASE_NAMES = {
     "forward": "the forward pass",
     "backward": "the backward pass",
     "optimizer": "the optimizer step",
@@ -30,11 +32,16 @@ def describe_limit(source: str, size_bytes: int) -> str:
     return f"the {size} {name}" if source == "ram" else f"the {name} of {size}"
 
 
+def describe_phase(phase: str) -> str:
+    """Returns such words as "in the forward pass" or "during loading"."""
+    return f"{'in' if phase in STEP_PHASES else 'during'} {_PHASE_NAMES[phase]}"
+
+
 def describe_moment(phase: str | None, steps_done: int) -> str:
-    if phase in ("forward", "backward", "optimizer"):
-        return f"in {PHASE_NAMES[phase]} of step {steps_done + 1:,}"
+    if phase in STEP_PHASES:
+        return f"{describe_phase(phase)} of step {steps_done + 1:,}"
     when = f"after step {steps_done:,}" if steps_done else "before the first step"
-    return f"during {PHASE_NAMES[phase]} {when}" if phase in PHASE_NAMES else when
+    return f"{describe_phase(phase)} {when}" if phase in _PHASE_NAMES else when
 
 
 def describe_shape(shape: list[int]) -> str:
@@ -61,6 +68,6 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun if number == 1 else plural}"
 
 
-def as_expression(path: str) -> str:
-    """Returns a holder's path without its function: `saved['model']` for `main(): saved['model']`."""
-    return path.rpartition("(): ")[2]
+def name_device(device: str) -> str:
+    kind, _, index = device.partition(":")
+    return "Host" if device == HOST else "Simulated GPU" if kind == SIMULATED else f"GPU {index} ({kind})"

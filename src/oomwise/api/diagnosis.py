@@ -54,7 +54,7 @@ def _read_recording(folder: str | None) -> "Recording":
 def diagnose_recording(recording: "Recording") -> Diagnosis:
     from oomwise._base.gc_pause import gc_paused
     from oomwise.diagnose.recording.attempts import find_attempts
-    from oomwise.diagnose.recording.explain import explain_attempts
+    from oomwise.diagnose.verdicts.recording import explain_attempts
 
     with gc_paused():
         attempts = find_attempts(recording)
@@ -76,7 +76,7 @@ def diagnose_recording(recording: "Recording") -> Diagnosis:
 def _diagnose_snapshot(snapshot: "Snapshot") -> Diagnosis:
     from oomwise.diagnose.comparison import Run
     from oomwise.diagnose.profiles import profile_snapshot
-    from oomwise.diagnose.snapshots import explain_snapshot
+    from oomwise.diagnose.verdicts.snapshot import explain_snapshot
 
     progress.note("diagnosing the snapshot")
     report = explain_snapshot(snapshot)
@@ -90,7 +90,7 @@ def _diagnose_snapshot(snapshot: "Snapshot") -> Diagnosis:
 
 
 def _diagnose_log(log: "ParsedLog") -> Diagnosis:
-    from oomwise.diagnose.logs import explain_log
+    from oomwise.diagnose.verdicts.log import explain_log
 
     report = explain_log(log)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from oomwise._base.errors import OomwiseError
 from oomwise.diagnose.findings import Report
 from oomwise.diagnose.recording.attempts import find_attempts
-from oomwise.diagnose.recording.explain import explain_attempts
 from oomwise.diagnose.recording.live_gauges import Gauge, read_gauges
+from oomwise.diagnose.verdicts.recording import explain_attempts
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.resumes import link_resumes
 from oomwise.supervise.liveness import mark_running

@@ -101,6 +101,6 @@ class Watch:
         return is_sampling and not any(launch.last(Sample) for launch in recording.launches.values())
 
     def report(self) -> Report:
-        from oomwise.diagnose.recording.explain import explain_recording
+        from oomwise.diagnose.verdicts.recording import explain_recording
 
         return explain_recording(self._recording())

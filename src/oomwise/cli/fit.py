@@ -28,7 +28,7 @@ def fit(
     It exits with 1 if the script does not fit.
     """
     from oomwise.allocator.settings import settings_from_environment
-    from oomwise.diagnose.fit.explain import explain_rehearsal
+    from oomwise.diagnose.verdicts.fit import explain_rehearsal
     from oomwise.evidence.cards import find_card
     from oomwise.supervise.fit_job import rehearse
 

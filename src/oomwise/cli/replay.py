@@ -16,7 +16,7 @@ from oomwise.cli.progress import showing_progress
 def replay(capacity: str | None, conf: str | None, as_json: bool, snapshot: str) -> None:
     """Try other allocator settings on a CUDA snapshot."""
     from oomwise.allocator.settings import parse_settings
-    from oomwise.diagnose.snapshots.replays import replay_snapshot
+    from oomwise.diagnose.verdicts.replay import replay_snapshot
     from oomwise.evidence.snapshots import read_snapshot
     from oomwise.evidence.sources import open_source
 

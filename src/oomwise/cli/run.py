@@ -25,7 +25,7 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
     exit_code, recording = run_job(job, out, host_limit_bytes, trace)
     try:
         from oomwise._base.wording import count
-        from oomwise.diagnose.recording.explain import explain_recording
+        from oomwise.diagnose.verdicts.recording import explain_recording
         from oomwise.evidence.reader import count_concurrent_launches
         from oomwise.report.terminal import show
 

@@ -1,4 +1,4 @@
-"""What changed between two runs."""
+"""Works out what changed between two runs."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -9,8 +9,8 @@ from oomwise._base.wording import count
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.profiles import Profile, Profiles, profile_recording
 from oomwise.diagnose.recording.attempts import Attempt
-from oomwise.diagnose.recording.explain import explain_attempts
-from oomwise.diagnose.recording.growth import is_part_of
+from oomwise.diagnose.recording.holder_paths import is_part_of
+from oomwise.diagnose.verdicts.recording import explain_attempts
 from oomwise.evidence.recording import Recording
 from oomwise.evidence.records import LaunchEnd
 
@@ -18,31 +18,31 @@ _FORMAT = 1
 
 
 class Run(NamedTuple):
-    """A snapshot does not say how far its run got."""
+    """One side of a comparison. `steps` is None for a snapshot, which does not say how far its run got."""
 
     report: Report
     profiles: Profiles
     steps: int | None = None
     has_finished: bool = True
-    has_forerunners: bool = False
+    has_earlier_runs: bool = False
 
 
 def latest_run(recording: Recording, attempts: list[Attempt], report: Report) -> Run:
-    """A second try often goes into the folder of the first. A launcher's own restarts are one run."""
+    """Returns the latest run in a folder, where a second try often goes. A launcher's own restarts are one run."""
     latest = [attempt for attempt in attempts if attempt.launches is attempts[-1].launches]
-    has_forerunners = len(latest) < len(attempts)
+    has_earlier_runs = len(latest) < len(attempts)
     endings = [launch.last(LaunchEnd) for attempt in latest[-1:] for launch in attempt.launches]
     return Run(
-        explain_attempts(recording, latest) if has_forerunners else report,
+        explain_attempts(recording, latest) if has_earlier_runs else report,
         profile_recording(latest),
-        steps=max((subject.steps_done for attempt in latest for subject in attempt.subjects), default=0),
+        steps=max((view.steps_done for attempt in latest for view in attempt.views), default=0),
         has_finished=all(ending and ending.exit_code == 0 for ending in endings),
-        has_forerunners=has_forerunners,
+        has_earlier_runs=has_earlier_runs,
     )
 
 
 def compare(before: Run, after: Run) -> dict[str, Any]:
-    """The object that `compare --json` prints."""
+    """Returns the object that `compare --json` prints."""
     pairs = _pair(before.profiles, after.profiles)
     if not pairs:
         raise OomwiseError("the two runs have no device in common: compare runs on the same kind of device")
@@ -51,7 +51,7 @@ def compare(before: Run, after: Run) -> dict[str, Any]:
     doubt, notes = _doubt(before, after), list[str]()
     for side, (when, run) in enumerate((("before", before), ("after", after))):
         notes += [f"The run {when} ran out of memory, so its figures are lower bounds."] * run.report.out_of_memory
-        notes += [f"The run {when} is the latest in its folder; the others are left out."] * run.has_forerunners
+        notes += [f"The run {when} is the latest in its folder; the others are left out."] * run.has_earlier_runs
         unpaired = (one for one in run.profiles.values() if not any(pair[side] is one for pair in pairs.values()))
         notes += [f"Only the run {when} has figures for this: {profile.label}." for profile in unpaired]
     return {
@@ -71,7 +71,7 @@ def compare(before: Run, after: Run) -> dict[str, Any]:
 
 
 def _doubt(before: Run, after: Run) -> str | None:
-    """A run that stops early uses less memory, fixed or not."""
+    """Says why the runs cannot be compared, if so: one that stops early uses less memory, fixed or not."""
     if before.steps is None or after.steps is None:
         return None
     if after.steps < before.steps:
@@ -82,12 +82,12 @@ def _doubt(before: Run, after: Run) -> str | None:
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
-    """An edit moves lines, so the location is no part of it."""
+    """Returns what makes two findings the same. An edit moves lines, so the location is left out."""
     return finding.cause, finding.holder, finding.where == "host"
 
 
 def _pair(before: Profiles, after: Profiles) -> dict[str, tuple[Profile, Profile]]:
-    """A run with one GPU compares with another, whichever card each was given."""
+    """Pairs the devices by name, and two single GPUs whatever their names."""
     pairs = {key: (before[key], profile) for key, profile in after.items() if key in before}
     cards = [[key for key in profiles if key != HOST] for profiles in (before, after)]
     if len(cards[0]) == len(cards[1]) == 1:
@@ -100,7 +100,7 @@ def _change(before: int | None, after: int | None) -> dict[str, int | None]:
 
 
 def _changes(before: dict[str, int], after: dict[str, int], are_known: tuple[bool, bool]) -> dict[str, Any]:
-    """A name that a search did not find holds nothing worth naming. With no search at all, it is unknown."""
+    """Returns the change of each name, largest first. One not found is 0, or unknown if nothing was searched."""
     sides = [
         {name: sizes.get(name, 0) if is_known else None for name in before | after}
         for sizes, is_known in zip((before, after), are_known, strict=True)
@@ -110,7 +110,7 @@ def _changes(before: dict[str, int], after: dict[str, int], are_known: tuple[boo
 
 
 def _by_outermost(holders: dict[str, int], others: dict[str, int]) -> dict[str, int]:
-    """One search may name a container where the other names its items."""
+    """Adds up a container's items where the other run names only the container."""
     sizes = Counter[str]()
     for path, size_bytes in holders.items():
         sizes[next((other for other in others if is_part_of(path, other)), path)] += size_bytes

@@ -1,7 +1,11 @@
-"""What a diagnosis says."""
+"""What a diagnosis says: a report, its findings, and its figures for each device."""
 
+import enum
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
+
+from oomwise.diagnose.fixes import Remedy
 
 _REPORT_FORMAT = 1
 _FINDING_KEYS = "cause where bytes holder location step rank ranks node confidence summary evidence fix"
@@ -33,9 +37,103 @@ class Finding:
     confidence: str = "measured"
     evidence: list[str] = field(default_factory=list)
     forecast: Forecast | None = None
+    # Not public: the data that `fix` was rendered from, and in a snapshot the number of the GPU.
+    remedies: tuple[Remedy, ...] = field(default=(), repr=False, compare=False)
+    gpu: int | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _FINDING_KEYS.split()}
+
+
+# A detector yields findings, and notes as plain strings.
+Result = Finding | str
+
+
+class RecordedDevice(TypedDict):
+    peak_allocated: int | None
+    peak_reserved: int | None
+    final_allocated: int | None
+    final_reserved: int | None
+    roles: dict[str, int] | None
+    simulated: bool
+
+
+class LiveLine(TypedDict):
+    """The blocks that one line allocated, and that were live at a snapshot's peak."""
+
+    location: str | None
+    detail: str | None
+    label: str
+    bytes: int
+    blocks: int
+
+
+class MaybeSimulated(TypedDict, total=False):
+    simulated: bool
+
+
+class SnapshotDevice(MaybeSimulated):
+    """The peaks are None where the snapshot has no trace."""
+
+    peak_allocated: int | None
+    peak_reserved: int | None
+    final_allocated: int
+    final_reserved: int
+    allocated_after_steps: list[int] | None
+    lines: list[LiveLine]
+
+
+class ReplayedSettings(MaybeSimulated):
+    settings: str
+    capacity: int | None
+    out_of_memory: bool
+    peak_allocated: int
+    peak_reserved: int
+    final_allocated: int | None
+    final_reserved: int | None
+    driver_calls: int
+    retries: int
+
+
+class ReplayedDevice(ReplayedSettings):
+    alternatives: list[ReplayedSettings]
+
+
+class RehearsedDevice(TypedDict):
+    peak_allocated: int
+    peak_reserved: int
+    final_allocated: None
+    final_reserved: None
+    roles: dict[str, int]
+    modules: dict[str, int]
+    peak_phase: str
+    peak_step: int
+    batch_size: int | None
+    input_shape: list[int] | None
+    unconfirmed: list[str]
+    simulated: bool
+    capacity: int | None
+    context: int
+    largest_batch: int | None
+
+
+DeviceSummary = RecordedDevice | SnapshotDevice | ReplayedDevice | RehearsedDevice
+
+
+class FirstFailure(TypedDict):
+    """The rank that failed before the others. `rank` is None where one kill took several."""
+
+    rank: int | None
+    node: str
+    out_of_memory: bool
+
+
+class JobEnd(str, enum.Enum):
+    """How a job ended, if memory is not known to have ended it."""
+
+    NO_FAILURE = "no-failure"
+    OTHER_FAILURE = "other-failure"
+    UNEXPLAINED = "unexplained"
 
 
 @dataclass(kw_only=True)
@@ -47,11 +145,13 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     figures: dict[str, int | None] | None = None
-    devices: dict[str, dict[str, Any]] = field(default_factory=dict)
-    first_failure: dict[str, Any] | None = None
+    devices: Mapping[str, DeviceSummary] = field(default_factory=dict)
+    first_failure: FirstFailure | None = None
+    # Not public: it chooses the headline.
+    job_end: JobEnd = field(default=JobEnd.NO_FAILURE, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The object that `--json` prints."""
+        """Returns the object that `--json` prints."""
         return {
             "format": _REPORT_FORMAT,
             "out_of_memory": self.out_of_memory,
@@ -64,5 +164,13 @@ class Report:
         }
 
 
-# A rule yields findings, and remarks as plain strings.
-Result = Finding | str
+class SnapshotReport(Report):
+    devices: Mapping[str, SnapshotDevice]
+
+
+class ReplayReport(Report):
+    devices: Mapping[str, ReplayedDevice]
+
+
+class FitReport(Report):
+    devices: Mapping[str, RehearsedDevice]

@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from oomwise._base.devices import HOST, SIMULATED
-from oomwise._base.sizes import MIB, format_size
-from oomwise._base.wording import count
-from oomwise.diagnose.findings import Report
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count, name_device
+from oomwise.diagnose.findings import SnapshotReport
+from oomwise.diagnose.policy import SMALLEST_FINDING_BYTES, SMALLEST_LISTED_BYTES
 from oomwise.diagnose.recording.attempts import Attempt
-from oomwise.diagnose.recording.growth import find_growths, is_part_of
-from oomwise.diagnose.recording.process_view import SMALLEST_WASTE_BYTES, ProcessView, footprint
-from oomwise.diagnose.recording.trend import Trend
+from oomwise.diagnose.recording.growth import find_growths
+from oomwise.diagnose.recording.holder_paths import is_part_of
+from oomwise.diagnose.recording.levels import footprint
+from oomwise.diagnose.recording.process_view import ProcessView
 from oomwise.evidence.recording import LaunchLog
-from oomwise.evidence.records import OFFLOADED, LaunchEnd, NotebookInventory, Phase, Sample
+from oomwise.evidence.records import OFFLOADED, LaunchEnd, Sample
 
 LOADING = "checkpoint being loaded"
 OTHER_PROCESSES = "workers and launchers"
-
-_SMALLEST_HOLDER_BYTES = MIB
 
 
 @dataclass
@@ -42,30 +42,25 @@ Profiles = dict[str, Profile]
 
 
 def profile_recording(attempts: list[Attempt]) -> Profiles:
-    """For each device the fullest rank, and for the host the fullest node."""
-    subjects = [subject for attempt in attempts for subject in attempt.subjects]
+    """Profiles the fullest rank of each device, and the host of the fullest node."""
+    views = [view for attempt in attempts for view in attempt.views]
     profiles = {}
-    for device in sorted({device for subject in subjects for device in subject.accelerators}):
-        subject = max((one for one in subjects if device in one.accelerators), key=lambda one: one.peak(device))
-        known, whose = subject.device(device), "" if subject.rank is None else f", rank {subject.rank}"
-        profile = _sum_of([subject], device, f"{name_device(device)}{whose}")
+    for device in sorted({device for view in views for device in view.accelerators}):
+        view = max((one for one in views if device in one.accelerators), key=lambda one: one.peak(device))
+        known, whose = view.device(device), "" if view.rank is None else f", rank {view.rank}"
+        profile = _sum_of([view], device, f"{name_device(device)}{whose}")
         profile.limit = known.capacity if known else None
         profiles[device.rpartition(":")[2]] = profile
     nodes = [node for attempt in attempts for node in _nodes(attempt)]
-    if nodes and not any(subject.is_simulated for subject in subjects):
+    if nodes and not any(view.is_simulated for view in views):
         profiles[HOST] = _profile_host(*max(nodes, key=lambda node: _host_peak(*node)))
     return profiles
 
 
-def name_device(device: str) -> str:
-    kind, _, index = device.partition(":")
-    return "Host" if device == HOST else "Simulated GPU" if kind == SIMULATED else f"GPU {index} ({kind})"
-
-
-def profile_snapshot(report: Report) -> Profiles:
+def profile_snapshot(report: SnapshotReport) -> Profiles:
     profiles = {}
     for index, device in report.devices.items():
-        where, floors = SIMULATED if device.get(SIMULATED) else "cuda", device["allocated_after_steps"] or []
+        where, floors = SIMULATED if device.get("simulated") else "cuda", device["allocated_after_steps"] or []
         profile = profiles[index] = Profile(
             where, f"GPU {index}", device["peak_allocated"] or device["final_allocated"]
         )
@@ -77,16 +72,16 @@ def profile_snapshot(report: Report) -> Profiles:
 
 
 def describe_offloading(attempt: Attempt) -> Iterator[str]:
-    """What the ranks of the fullest node keep in host memory on purpose, and what loading added to it."""
-    if not attempt.subjects:
+    """Says what the ranks of the fullest node keep in host memory on purpose, and what loading added to it."""
+    if not attempt.views:
         return
-    _, subjects = max(_nodes(attempt), key=lambda node: _host_peak(*node))
-    members = _members(subjects)
+    _, views = max(_nodes(attempt), key=lambda node: _host_peak(*node))
+    members = _members(views)
     # A run that dies while it loads has had no search, and the fresh run had the same buffers.
-    searched = [one if one.censuses or one.fresh is None else one.fresh for one in members]
+    searched = [one if one.searches or one.fresh is None else one.fresh for one in members]
     offloaded = sum(size for one in searched for role, size in one.roles(HOST).items() if role.startswith(OFFLOADED))
     pinned, loading = sum(map(_pinned_bytes, searched)), sum(_loading_bytes(one, HOST) for one in members)
-    if max(offloaded, pinned) >= SMALLEST_WASTE_BYTES:
+    if max(offloaded, pinned) >= SMALLEST_FINDING_BYTES:
         whose = f"of the {count(len(members), 'rank')} on {members[0].node}" if len(members) > 1 else "of the job"
         parts = [f"{format_size(offloaded)} is offloaded state"] if offloaded else []
         parts += [f"{format_size(pinned)} is pinned{', offloaded or not' * bool(offloaded)}"] if pinned else []
@@ -95,19 +90,19 @@ def describe_offloading(attempt: Attempt) -> Iterator[str]:
 
 
 def _nodes(attempt: Attempt) -> list[tuple[list[LaunchLog], list[ProcessView]]]:
-    """Slurm may start several launches on one node."""
+    """Groups the launches and their processes by node. Slurm may start several launches on one."""
     nodes: dict[str | None, tuple[list[LaunchLog], list[ProcessView]]] = {}
-    for launch, subjects in attempt.by_launch():
-        name = subjects[0].node if subjects else launch.header.node if launch.header else None
+    for launch, views in attempt.by_launch():
+        name = views[0].node if views else launch.header.node if launch.header else None
         launches, members = nodes.setdefault(name, ([], []))
         launches.append(launch)
-        members += subjects
+        members += views
     return list(nodes.values())
 
 
-def _members(subjects: list[ProcessView]) -> list[ProcessView]:
-    """Those that are sure to have been there together."""
-    return max(subjects, key=lambda one: (one.rank is not None, one.peak(HOST))).peers if subjects else []
+def _members(views: list[ProcessView]) -> list[ProcessView]:
+    """Returns the processes that are sure to have been on the node at the same time."""
+    return max(views, key=lambda one: (one.rank is not None, one.peak(HOST))).peers if views else []
 
 
 def _launch_peak(launch: LaunchLog) -> int:
@@ -115,15 +110,15 @@ def _launch_peak(launch: LaunchLog) -> int:
     return max([*(sample.total for sample in launch.all(Sample)), (ending and ending.peak) or 0])
 
 
-def _host_peak(launches: list[LaunchLog], subjects: list[ProcessView]) -> int:
-    return max([sum(map(_launch_peak, launches)), *(subject.peak(HOST) for subject in subjects)])
+def _host_peak(launches: list[LaunchLog], views: list[ProcessView]) -> int:
+    return max([sum(map(_launch_peak, launches)), *(view.peak(HOST) for view in views)])
 
 
-def _profile_host(launches: list[LaunchLog], subjects: list[ProcessView]) -> Profile:
-    members = _members(subjects)
+def _profile_host(launches: list[LaunchLog], views: list[ProcessView]) -> Profile:
+    members = _members(views)
     label = f"Host, {count(len(members), 'rank')} on {members[0].node}" if len(members) > 1 else "Host"
     profile = _sum_of(members, HOST, label)
-    profile.peak = _host_peak(launches, subjects) or None
+    profile.peak = _host_peak(launches, views) or None
     profile.pinned = sum(map(_pinned_bytes, members)) or None
     sample = launches[0].last(Sample)
     profile.limit = sample.limit.bytes if sample and sample.limit and len(launches) == 1 else None
@@ -134,7 +129,7 @@ def _profile_host(launches: list[LaunchLog], subjects: list[ProcessView]) -> Pro
 
 
 def _others_bytes(launch: LaunchLog, trainers: set[int]) -> int:
-    """Their own pages alone, where that is known: those that they share with their parent are in its figures."""
+    """Returns the peak of the workers and launchers, without the pages that they share with their parent."""
     sweeps = (sample.processes for sample in launch.all(Sample) if any(one.pid in trainers for one in sample.processes))
     sizes = (
         sum(one.resident if one.private is None else one.private for one in sweep if one.pid not in trainers)
@@ -143,22 +138,22 @@ def _others_bytes(launch: LaunchLog, trainers: set[int]) -> int:
     return max(sizes, default=0)
 
 
-def _sum_of(subjects: list[ProcessView], device: str, label: str) -> Profile:
+def _sum_of(views: list[ProcessView], device: str, label: str) -> Profile:
     roles, holders = Counter[str](), Counter[str]()
-    for subject in subjects:
-        own_holders, own_roles = _holders(subject, device), dict(subject.roles(device))
+    for view in views:
+        own_holders, own_roles = _holders(view, device), dict(view.roles(device))
         own_roles["other"] = max(own_roles.get("other", 0), sum(own_holders.values()))
-        own_roles[LOADING] = _loading_bytes(subject, device) if _peaked_while_loading(subject, device) else 0
+        own_roles[LOADING] = _loading_bytes(view, device) if _peaked_while_loading(view, device) else 0
         roles.update(own_roles)
         holders.update(own_holders)
-    trends = [Trend(subject.steps or subject.passes, device, reserved=device == HOST) for subject in subjects]
+    trends = [view.trend(device, reserved=device == HOST) for view in views]
     return Profile(
-        where=subjects[0].where(device) if subjects else "host",
+        where=views[0].where(device) if views else "host",
         label=label,
-        peak=sum(subject.peak(device) for subject in subjects) or None,
+        peak=sum(view.peak(device) for view in views) or None,
         floor=_total(trend.last_floor for trend in trends),
         growth_per_step=_total(trend.late_slope for trend in trends),
-        is_searched=any(subject.censuses for subject in subjects),
+        is_searched=any(view.searches for view in views),
         roles=dict((+roles).most_common()),
         holders=dict(holders.most_common()),
     )
@@ -169,45 +164,45 @@ def _total(figures: Iterable[float | None]) -> int | None:
     return round(sum(known)) if known else None
 
 
-def _holders(subject: ProcessView, device: str) -> dict[str, int]:
-    """Searches thin out, so a holder that grows has gained more since the last of them."""
-    inventory = subject.process.last(NotebookInventory)
-    censuses = [census for census in subject.censuses if census.trigger != "failure" or subject.death]
-    holders = [holder for census in censuses for holder in census.holders]
-    holders += [holder for record in subject.process.checkpoints for holder in record.holders]
+def _holders(view: ProcessView, device: str) -> dict[str, int]:
+    """Returns each holder at its largest, with what one that grows has gained since the last search."""
+    inventory = view.inventory
+    searches = [search for search in view.searches if search.trigger != "failure" or view.death]
+    holders = [holder for search in searches for holder in search.holders]
+    holders += [holder for record in view.process.checkpoints for holder in record.holders]
     holders += inventory.leftovers if inventory else []
     sizes = [(holder.path, holder.bytes.get(device, 0)) for holder in holders]
-    for growth in find_growths(subject):
+    for growth in find_growths(view):
         if growth.device == device:
             since_last_search = growth.total_bytes - growth.measured_bytes
             sizes.append((growth.holder.path, growth.holder.bytes.get(device, 0) + since_last_search))
     found: dict[str, int] = {}
     for path, size_bytes in sorted(sizes, key=lambda entry: -entry[1]):
         is_counted = any(path == other or is_part_of(path, other) or is_part_of(other, path) for other in found)
-        if size_bytes >= _SMALLEST_HOLDER_BYTES and not is_counted:
+        if size_bytes >= SMALLEST_LISTED_BYTES and not is_counted:
             found[path] = size_bytes
     return found
 
 
-def _pinned_bytes(subject: ProcessView) -> int:
-    return max((census.pinned or 0 for census in subject.censuses), default=0)
+def _pinned_bytes(view: ProcessView) -> int:
+    return max((search.pinned or 0 for search in view.searches), default=0)
 
 
-def _load_peak(subject: ProcessView, device: str) -> int:
-    death = subject.died_on(device)
-    peaks = [footprint(device, record.peak.get(device)) for record in subject.process.checkpoints]
+def _load_peak(view: ProcessView, device: str) -> int:
+    death = view.died_on(device)
+    peaks = [footprint(device, record.peak.get(device)) for record in view.process.checkpoints]
     return max([*peaks, death.needed_bytes if death and death.phase == "load" else 0])
 
 
-def _peaked_while_loading(subject: ProcessView, device: str) -> bool:
-    return _load_peak(subject, device) >= subject.peak(device)
+def _peaked_while_loading(view: ProcessView, device: str) -> bool:
+    return _load_peak(view, device) >= view.peak(device)
 
 
-def _loading_bytes(subject: ProcessView, device: str) -> int:
-    """Above what stayed once the last load was over; or above its start, if it never was."""
-    phases = subject.process.all(Phase)
+def _loading_bytes(view: ProcessView, device: str) -> int:
+    """Returns the peak of loading above what stayed afterwards, or above its start if it never ended."""
+    phases = view.phases
     last = next((index for index in reversed(range(len(phases))) if phases[index].name == "load"), None)
     if last is None:
         return 0
     settled = phases[min(last + 1, len(phases) - 1)].memory.get(device)
-    return max(0, _load_peak(subject, device) - footprint(device, settled))
+    return max(0, _load_peak(view, device) - footprint(device, settled))

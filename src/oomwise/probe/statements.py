@@ -6,12 +6,10 @@ import itertools
 import linecache
 import math
 import re
-import warnings
 from types import CodeType, FrameType
-from typing import Any
 
-_PARSE_NAME = "<oomwise>"
-_IGNORE_OUR_PARSE = ("ignore", None, Warning, re.compile(_PARSE_NAME), 0)
+from oomwise._base.syntax import REDACTED, parse_quietly
+
 _LONGEST_STATEMENT = 160
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/]{0,20}|[\w./-]{0,60}\.(?:pt|pth|ckpt|bin|tar|safetensors)")
 _MOVING_METHODS = ("to", "cuda", "float", "half")
@@ -20,17 +18,7 @@ _MOVING_METHODS = ("to", "cuda", "float", "half")
 def parse_file(filename: str, word: str = "") -> ast.AST | None:
     """Returns the file's syntax tree, or None if it lacks `word` or has been edited into bad syntax."""
     text = "".join(linecache.getlines(filename))
-    if word not in text:
-        return None
-    # Parsing would repeat the file's SyntaxWarnings, and `catch_warnings` would make the job repeat all its others.
-    filters: Any = warnings.filters
-    filters.insert(0, _IGNORE_OUR_PARSE)
-    try:
-        return ast.parse(text, _PARSE_NAME)
-    except (SyntaxError, ValueError):
-        return None
-    finally:
-        filters.remove(_IGNORE_OUR_PARSE)
+    return parse_quietly(text) if word in text else None
 
 
 def without_literals(statement: ast.AST) -> str:
@@ -39,7 +27,7 @@ def without_literals(statement: ast.AST) -> str:
     for part in ast.walk(copy):
         if isinstance(part, ast.Constant) and isinstance(part.value, (str, bytes)):
             is_plain = isinstance(part.value, str) and _PLAIN_TEXT.fullmatch(part.value)
-            part.value = part.value if is_plain else "..."
+            part.value = part.value if is_plain else REDACTED
     text = ast.unparse(copy)
     return text if len(text) <= _LONGEST_STATEMENT else ""
 

@@ -1,4 +1,4 @@
-"""The device at the failed allocation as a bar, with the request beside it on the same scale."""
+"""Draws the device at the failed allocation as a bar, with the request beside it on the same scale."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _GAP = "   "
 
 
 class _Part(NamedTuple):
-    """Each has its own character, so that the bar needs no colour."""
+    """A part of the bar. Each has its own character, so that the bar needs no colour."""
 
     name: str
     character: str
@@ -46,14 +46,18 @@ def split_device(figures: Mapping[str, int | None], capacity: int) -> dict[_Part
     return sizes
 
 
+def is_free(part: _Part) -> bool:
+    return part is _FREE
+
+
 def _cells(sizes: list[int], width: int) -> list[int]:
-    """Rounds the edges, not the lengths, so that they add up."""
+    """Returns each part's width. It rounds the edges, not the widths, so that they add up."""
     edges = [round(width * sum(sizes[:end]) / sum(sizes)) for end in range(len(sizes) + 1)]
     return [edges[index + 1] - edges[index] for index in range(len(sizes))]
 
 
 def draw_bar(figures: Mapping[str, int | None], columns: int, is_ascii: bool) -> Iterator[tuple[str, Text]]:
-    """Labelled rows of at most `columns`; none if the figures are too few."""
+    """Yields labelled rows of at most `columns`, or none if the figures are too few."""
     capacity = figures.get("capacity")
     if not capacity or not (sizes := split_device(figures, capacity)):
         return

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -10,14 +9,14 @@ from rich.text import Text
 from oomwise._base.errors import printable
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import describe_moment, describe_roles, describe_shape
-from oomwise.diagnose.findings import Report
+from oomwise.diagnose.findings import FitReport, RehearsedDevice
 from oomwise.report.screen import open_console, write_parts
 from oomwise.report.terminal import in_full, row
 
 _MODULES_SHOWN = 3
 
 
-def show_fit(report: Report) -> None:
+def show_fit(report: FitReport) -> None:
     device = report.devices["0"]
     verdict = Text("does not fit. ", "bold red") if report.out_of_memory else Text("fits. ", "bold green")
     parts: list[RenderableType] = [
@@ -30,7 +29,7 @@ def show_fit(report: Report) -> None:
     write_parts(open_console(sys.stdout), parts)
 
 
-def _facts(device: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _facts(device: RehearsedDevice) -> Iterator[tuple[str, str]]:
     moment = describe_moment(device["peak_phase"], device["peak_step"] - 1)
     yield "peak", f"{format_size(device['peak_allocated'])} allocated, {moment}"
     yield (
@@ -43,4 +42,4 @@ def _facts(device: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if device["input_shape"]:
         largest = device["largest_batch"]
         limit = "" if largest is None else f"; the largest that fits is about {largest:,}" if largest else "; none fits"
-        yield "batch", f"{device['batch_size']:,}, with an input of {describe_shape(device['input_shape'])}{limit}"
+        yield "batch", f"{device['batch_size'] or 1:,}, with an input of {describe_shape(device['input_shape'])}{limit}"

@@ -1,4 +1,4 @@
-"""The view of `explain --follow`: redrawn on a terminal, and a line for each piece of news in a pipe."""
+"""The view of `explain --follow`: redrawn on a terminal, and a line for each change in a pipe."""
 
 import time
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from oomwise._base.errors import printable
-from oomwise._base.sizes import KIB, format_size
+from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Report
+from oomwise.diagnose.policy import SMALLEST_SLOPE_BYTES
 from oomwise.diagnose.recording.live_gauges import Gauge
 from oomwise.report.screen import is_ascii, open_console, write_parts
 from oomwise.report.tables import grid
@@ -19,7 +20,6 @@ from oomwise.report.terminal import row, title_of
 
 _BAR_CELLS, _TREND_CELLS = 16, 16
 _LEVELS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
-_SMALLEST_SLOPE_BYTES = 64 * KIB
 _MOST_FINDINGS = 5
 _PIPED_GAP_S = 60.0
 
@@ -29,7 +29,7 @@ class LiveView:
         self._console = open_console(stream)
         is_drawable = self._console.is_terminal and not self._console.is_dumb_terminal
         self._live = Live(console=self._console, auto_refresh=False, transient=True) if is_drawable else None
-        self._told: set[tuple[object, ...]] = set()
+        self._printed: set[tuple[object, ...]] = set()
         self._gauges_due = 0.0
 
     def __enter__(self) -> "LiveView":
@@ -45,7 +45,9 @@ class LiveView:
         if self._live is not None:
             self._live.update(Group(*self._screen(report, gauges)), refresh=True)
         else:
-            write_parts(self._console, [Text(printable(line), no_wrap=True) for line in self._news(report, gauges)])
+            write_parts(
+                self._console, [Text(printable(line), no_wrap=True) for line in self._new_lines(report, gauges)]
+            )
 
     def _screen(self, report: Report, gauges: list[Gauge]) -> Iterator[RenderableType]:
         yield Text.assemble(("oomwise: ", "bold"), printable(report.outcome), "\n")
@@ -56,18 +58,18 @@ class LiveView:
         yield table
         yield Text("")
         forecast = next((finding.forecast for finding in report.findings if finding.forecast), None)
-        yield row("forecast", forecast.text if forecast else "no lasting growth with a holder so far")
+        yield row("forecast", forecast.text if forecast else "no variable has kept growing so far")
         for finding in report.findings[:_MOST_FINDINGS]:
             yield row("finding", f"{title_of(finding)}: {finding.summary}", "yellow")
         yield Text("\nCtrl-C ends this view, and leaves the job running.", "dim")
 
-    def _news(self, report: Report, gauges: list[Gauge]) -> Iterator[str]:
+    def _new_lines(self, report: Report, gauges: list[Gauge]) -> Iterator[str]:
         if gauges and time.monotonic() >= self._gauges_due:
             self._gauges_due = time.monotonic() + _PIPED_GAP_S
             yield "; ".join(f"{one.label}: {_describe_level(one)} {_describe_slope(one)}".rstrip() for one in gauges)
         for finding in report.findings:
-            if (identity := (finding.cause, finding.where, finding.holder)) not in self._told:
-                self._told.add(identity)
+            if (identity := (finding.cause, finding.where, finding.holder)) not in self._printed:
+                self._printed.add(identity)
                 yield f"{title_of(finding)}: {finding.summary}"
                 yield from [f"forecast: {finding.forecast.text}"] if finding.forecast else []
 
@@ -80,7 +82,7 @@ def _describe_slope(gauge: Gauge) -> str:
     slope = gauge.growth_per_step
     if slope is None:
         return ""
-    return "level" if abs(slope) < _SMALLEST_SLOPE_BYTES else f"{'+' * (slope > 0)}{format_size(slope)} a step"
+    return "level" if abs(slope) < SMALLEST_SLOPE_BYTES else f"{'+' * (slope > 0)}{format_size(slope)} a step"
 
 
 def _bar(gauge: Gauge, in_ascii: bool) -> Text:
@@ -90,7 +92,7 @@ def _bar(gauge: Gauge, in_ascii: bool) -> Text:
 
 
 def _trend(gauge: Gauge, in_ascii: bool) -> Text:
-    """The whole run, from zero to its peak, with the highest of each stretch."""
+    """Draws the whole run as a sparkline, with the highest level of each stretch."""
     history, levels = gauge.history, _ASCII_LEVELS if in_ascii else _LEVELS
     cells, top = min(_TREND_CELLS, len(history)), max(1, *history)
     highs = (max(history[len(history) * at // cells : len(history) * (at + 1) // cells]) for at in range(cells))

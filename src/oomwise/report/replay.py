@@ -6,12 +6,12 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from oomwise._base.errors import printable
-from oomwise.diagnose.findings import Report
+from oomwise.diagnose.findings import ReplayReport
 from oomwise.report.screen import open_console, write_parts
 from oomwise.report.tables import replay_table
 
 
-def show_replay(report: Report) -> None:
+def show_replay(report: ReplayReport) -> None:
     if report.out_of_memory:
         verdict = Text("does not fit.", "bold red")
     else:

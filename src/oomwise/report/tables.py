@@ -1,7 +1,5 @@
 """Tables of a device's figures."""
 
-from typing import Any
-
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
@@ -10,6 +8,7 @@ from rich.text import Text
 from oomwise._base.errors import printable
 from oomwise._base.sizes import format_mib, format_size
 from oomwise._base.wording import count
+from oomwise.diagnose.findings import ReplayedDevice, SnapshotDevice
 
 _LINES_IN_BRIEF = 5
 
@@ -21,8 +20,8 @@ def grid(*right_aligned: bool) -> Table:
     return table
 
 
-def lines_table(index: str, device: dict[str, Any], everything: bool) -> RenderableType:
-    """What was live at the peak of a snapshot's trace, or else at its dump."""
+def lines_table(index: str, device: SnapshotDevice, everything: bool) -> RenderableType:
+    """Lists what was live at the peak of a snapshot's trace, or else at its dump."""
     moment = "at the dump" if device["peak_allocated"] is None else "at its peak"
     total_bytes = device["peak_allocated"] or device["final_allocated"]
     table = grid(True, True, False)
@@ -40,7 +39,7 @@ def lines_table(index: str, device: dict[str, Any], everything: bool) -> Rendera
     return Padding(table, (1, 0, 1, 2), expand=False)
 
 
-def replay_table(index: str, device: dict[str, Any]) -> RenderableType:
+def replay_table(index: str, device: ReplayedDevice) -> RenderableType:
     table = grid(False, False, True, True, True)
     headings = (f"GPU {index}", "fits", "peak reserved", "driver calls", "retries")
     table.add_row(*map(Text, headings), style="bold")

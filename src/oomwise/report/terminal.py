@@ -1,8 +1,8 @@
-"""The verdict on one screen. Everything is built as `Text`, so nothing from a recording is read as markup."""
+"""Prints a verdict. Everything is built as `Text`, so nothing from a recording is read as markup."""
 
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console, RenderableType
 from rich.table import Table
@@ -10,7 +10,10 @@ from rich.text import Text
 
 from oomwise._base.errors import printable
 from oomwise._base.wording import count, describe_ranks
-from oomwise.diagnose.findings import Finding, Report
+from oomwise.diagnose.cause import AtDeath
+from oomwise.diagnose.findings import Finding, JobEnd, Report, SnapshotReport
+from oomwise.diagnose.fixes import Command
+from oomwise.diagnose.registry import cause_of
 from oomwise.report.bar import draw_bar
 from oomwise.report.screen import is_ascii, open_console, write_parts
 from oomwise.report.tables import lines_table
@@ -18,10 +21,15 @@ from oomwise.report.tables import lines_table
 _SCREEN_LINES = 24
 _INDENT = "  "
 _LABEL_COLUMNS = 10
+_WITHOUT_FINDINGS = {
+    JobEnd.NO_FAILURE: ("no memory problem found.", "green"),
+    JobEnd.OTHER_FAILURE: ("no sign that memory ran out.", "yellow"),
+    JobEnd.UNEXPLAINED: ("cannot tell why the job failed.", "yellow"),
+}
 
 
 def show(report: Report, *, to_stderr: bool = False, everything: bool = False, more_command: str = "") -> None:
-    """The root cause in full, then as many other findings and notes as fit; or, if asked, `everything`."""
+    """Prints the root cause in full, then as many other findings and notes as fit on a screen, or `everything`."""
     stream = sys.stderr if to_stderr else sys.stdout
     if stream is not None:
         _write(report, open_console(stream), everything, more_command)
@@ -44,18 +52,19 @@ def _write(report: Report, console: Console, everything: bool, more_command: str
     while extras and (everything or (lines_left := lines_left - _height(console, extras[0])) >= 0):
         parts.append(extras.pop(0))
     if not everything and (extras or others):
-        unseen = f"{count(len(extras), 'more remark')}; everything" if extras else "Everything"
+        unseen = f"{count(len(extras), 'more item')}; everything" if extras else "Everything"
         parts.append(Text(printable(f"{unseen} in full: {more_command}"), "dim", no_wrap=True))
     write_parts(console, parts)
 
 
 def _snapshot_lines(report: Report, everything: bool) -> Iterator[RenderableType]:
-    """The fullest device first."""
-    devices = [(index, device) for index, device in report.devices.items() if device.get("lines")]
+    """Yields a table for each device of a snapshot, the fullest first."""
+    devices = report.devices.items() if isinstance(report, SnapshotReport) else ()
     for index, device in sorted(
         devices, key=lambda entry: -(entry[1]["peak_allocated"] or entry[1]["final_allocated"])
     ):
-        yield lines_table(index, device, everything)
+        if device["lines"]:
+            yield lines_table(index, device, everything)
 
 
 def _bar(report: Report, columns: int, in_ascii: bool) -> Iterator[RenderableType]:
@@ -66,14 +75,17 @@ def _bar(report: Report, columns: int, in_ascii: bool) -> Iterator[RenderableTyp
 
 
 def _settling_command(report: Report) -> list[RenderableType]:
-    """A guess shown in brief still says how to test it."""
-    shown = report.findings[0].fix.split("\n") if report.findings else []
-    guesses = (finding for finding in report.findings[1:] if finding.confidence == "possible")
-    commands = [line for finding in guesses for line in finding.fix.split("\n") if line.startswith("oomwise run")]
+    """Returns the command that would test a guess, since a finding in brief does not show its fix."""
+
+    def commands(findings: Iterable[Finding]) -> list[str]:
+        return [remedy.line for finding in findings for remedy in finding.remedies if isinstance(remedy, Command)]
+
+    shown, wanted = (
+        commands(report.findings[:1]),
+        commands(one for one in report.findings[1:] if one.confidence == "possible"),
+    )
     label = Text(f"{_INDENT}settle".ljust(_LABEL_COLUMNS + 1), "dim")
-    return [
-        Text.assemble(label, (printable(line), "green"), no_wrap=True) for line in commands[:1] if line not in shown
-    ]
+    return [Text.assemble(label, (printable(line), "green"), no_wrap=True) for line in wanted[:1] if line not in shown]
 
 
 def _height(console: Console, part: RenderableType) -> int:
@@ -81,14 +93,14 @@ def _height(console: Console, part: RenderableType) -> int:
 
 
 def headline_of(report: Report) -> tuple[str, str]:
-    """With its colour."""
+    """Returns the verdict in a few words, and its colour."""
     if report.out_of_memory:
         is_guess = bool(report.findings) and all(finding.confidence == "possible" for finding in report.findings)
-        is_guess = is_guess and report.findings[0].cause == "undetermined"
+        is_guess = is_guess and cause_of(report.findings[0]).at_death is AtDeath.SYMPTOM
         return "possibly out of memory." if is_guess else "out of memory.", "red"
     if report.findings:
         return f"{count(len(report.findings), 'memory problem')}.", "yellow"
-    return "no memory problem found.", "green"
+    return _WITHOUT_FINDINGS[report.job_end]
 
 
 def _headline(report: Report) -> Text:

@@ -79,7 +79,7 @@ class Monitor:
 
     def _update_forecast(self) -> bool:
         """Publishes the latest forecast, and warns of the first one. Returns whether to continue."""
-        from oomwise.diagnose.recording.explain import explain_recording  # slow, so loaded while the job runs
+        from oomwise.diagnose.verdicts.recording import explain_recording  # slow, so loaded while the job runs
 
         try:
             launch = self._reader.refresh().launches.get(self._launch_id)

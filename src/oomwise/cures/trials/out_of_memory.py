@@ -52,7 +52,7 @@ class TrialMonitor:
     def _explain(self, headline: str, ending: LaunchEnd, detail: str = "") -> TrialOutOfMemory:
         """Diagnoses the trial's recording. The headline is followed by the root cause, or without one by `detail`."""
         # Imported here, so that a search in which no trial fails does not pay for them.
-        from oomwise.diagnose.recording.explain import explain_recording
+        from oomwise.diagnose.verdicts.recording import explain_recording
         from oomwise.evidence.reader import RecordingReader
         from oomwise.evidence.recording import LaunchLog
 

@@ -1,1 +1,1 @@
-"""Judges a rehearsal against a card."""
+"""Builds the view of a rehearsal that causes read."""

@@ -7,6 +7,8 @@ from oomwise.allocator.blocks import Block
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.model import Allocator
 from oomwise.allocator.settings import Settings, parse_settings
+from oomwise.diagnose.findings import RehearsedDevice
+from oomwise.diagnose.remedies import TrainingSetup
 from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal, Request
 
@@ -54,13 +56,35 @@ def replay_on_card(
     )
 
 
+class PredictedFailure(NamedTuple):
+    """A request that the card would refuse, and the rehearsal's peak on a card with no limit."""
+
+    rehearsal: Rehearsal
+    request: Request
+    capacity: int
+    device: RehearsedDevice
+
+    @property
+    def settings(self) -> Settings:
+        return settings_of(self.rehearsal)
+
+    @property
+    def setup(self) -> TrainingSetup:
+        rehearsal, features = self.rehearsal, self.rehearsal.features
+        is_low_precision = "autocast" in features or "low precision" in features
+        return TrainingSetup(rehearsal.batch_size, "checkpointing" in features, is_low_precision, rehearsal.optimizer)
+
+    def fits_with(self, settings: Settings) -> bool:
+        return replay_on_card(self.rehearsal, self.capacity, settings).failure is None
+
+
 def live_at(rehearsal: Rehearsal, position: int) -> list[Request]:
     numbers = set(rehearsal.events[: position + 1])
     return [rehearsal.requests[number - 1] for number in sorted(numbers) if number > 0 and -number not in numbers]
 
 
 def largest_batch(rehearsal: Rehearsal, capacity: int, settings: Settings) -> int | None:
-    """0 if not even one sample fits. The live bytes give a ceiling, and the allocator then has its say."""
+    """Returns the largest batch that fits, or 0. The live bytes give a ceiling, and replay searches below it."""
     if not rehearsal.batch_size or not any(request.is_per_sample for request in rehearsal.requests):
         return None
     fixed = per_batch = 0

@@ -1,4 +1,4 @@
-"""All that a rehearsal guessed, skipped or could not confirm."""
+"""Lists all that a rehearsal guessed, skipped or could not confirm."""
 
 from collections.abc import Iterator
 
@@ -20,9 +20,9 @@ _PLAIN_FEATURES = (
     "checkpointing",
 )
 _GUESSES = {
-    "branch": "branches on a value that a rehearsal cannot know, and went on as if a loss were 1 and all else 0",
-    "count": "reads a number that a rehearsal cannot know; if it decides a shape or a branch, the answer may be off",
-    "size": "makes a tensor whose size depends on values, which was taken at its largest",
+    "branch": "branches on a value that `fit` does not compute. It was given 1.0 for a loss, and 0 for anything else",
+    "count": "reads a number that `fit` does not compute. If that decides a shape or a branch, the answer may be off",
+    "size": "makes a tensor whose size depends on the data, so `fit` assumed the largest size it could have",
 }
 _NOTES = {
     "convolutions": "cuDNN takes workspaces for convolutions where there is room, and they are not counted.",
@@ -42,13 +42,13 @@ def unconfirmed(rehearsal: Rehearsal) -> list[str]:
     return [feature for feature in rehearsal.features if feature not in _PLAIN_FEATURES]
 
 
-def caveats(rehearsal: Rehearsal) -> Iterator[str]:
+def describe_caveats(rehearsal: Rehearsal) -> Iterator[str]:
     for kind, words in _GUESSES.items():
         for is_users in (True, False):
             places = [one.location for one in rehearsal.guesses if (one.kind, one.is_users) == (kind, is_users)]
             if places and (is_users or kind != "count"):
                 more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
-                yield f"{', '.join(places[:_PLACES_SHOWN])}{more}: this {words}."
+                yield f"{', '.join(places[:_PLACES_SHOWN])}{more}: the script {words}."
     yield from _on_data(rehearsal)
     yield from _on_length(rehearsal)
     if features := unconfirmed(rehearsal):

@@ -1,4 +1,4 @@
-"""One death leaves many errors, from many ranks and from the launcher. This finds the one that began it."""
+"""Groups a log's errors by the failure that caused them, and finds the first. One failure leaves many errors."""
 
 import bisect
 import dataclasses
@@ -9,7 +9,7 @@ from oomwise.evidence.logs.parsed_log import BlamedRank, LoggedError, ParsedLog,
 
 _FARTHEST_LINES = 2000
 _LONGEST_PAUSE_S = 1800
-_STEPS_THAT_SHOW_LIFE = 3
+_STEPS_THAT_SHOW_TRAINING = 3
 _WEAK_KINDS = (MessageKind.SUSPECT, MessageKind.SIGKILL)
 
 
@@ -27,7 +27,7 @@ class Episode:
         return self.goes_on and all(event.is_handled for event in self.events)
 
     @property
-    def echoes(self) -> list[LoggedError]:
+    def repeats(self) -> list[LoggedError]:
         """The root, and the same kind of error from other ranks or tries."""
         return [event for event in self.events if event.sign == self.root.sign]
 
@@ -38,8 +38,8 @@ def progress_between(log: ParsedLog, first_line: int, last_line: int | None) -> 
     return log.progress[start:end]
 
 
-def _shows_life(marks: list[Progress]) -> bool:
-    return len({(mark.step, mark.epoch) for mark in marks}) >= _STEPS_THAT_SHOW_LIFE
+def _shows_training(marks: list[Progress]) -> bool:
+    return len({(mark.step, mark.epoch) for mark in marks}) >= _STEPS_THAT_SHOW_TRAINING
 
 
 def _are_apart(log: ParsedLog, one: LoggedError, other: LoggedError) -> bool:
@@ -50,22 +50,22 @@ def _are_apart(log: ParsedLog, one: LoggedError, other: LoggedError) -> bool:
     return (
         is_later
         or (other.quiet_lines > _FARTHEST_LINES and other.line > one.line)
-        or _shows_life(marks)
+        or _shows_training(marks)
         or (one.is_handled and bool(marks))
     )
 
 
-def _is_excused(event: LoggedError, excuses: list[LoggedError]) -> bool:
+def _has_other_reason(event: LoggedError, reasons: list[LoggedError]) -> bool:
     """Whether the log gives a weak sign another reason."""
-    for excuse in excuses if event.sign.kind in _WEAK_KINDS else ():
-        if abs(excuse.line - event.line) > _FARTHEST_LINES:
+    for reason in reasons if event.sign.kind in _WEAK_KINDS else ():
+        if abs(reason.line - event.line) > _FARTHEST_LINES:
             continue
-        if (event.sign.kind, excuse.sign.kind) == (MessageKind.SUSPECT, MessageKind.FAULT):
+        if (event.sign.kind, reason.sign.kind) == (MessageKind.SUSPECT, MessageKind.FAULT):
             return True
-        if (event.sign.kind, excuse.sign.kind) == (MessageKind.SIGKILL, MessageKind.STOPPED):
+        if (event.sign.kind, reason.sign.kind) == (MessageKind.SIGKILL, MessageKind.STOPPED):
             # Cancelling and tearing down also follow a kill, and torchrun names the first failure after both.
-            is_first_failure = excuse.sign.name == "teardown" and event.rank is not None
-            if excuse.sign.name in ("time-limit", "liveness") or (excuse.line < event.line and not is_first_failure):
+            is_first_failure = reason.sign.name == "teardown" and event.rank is not None
+            if reason.sign.name in ("time-limit", "liveness") or (reason.line < event.line and not is_first_failure):
                 return True
     return False
 
@@ -79,22 +79,22 @@ def _episode(log: ParsedLog, events: list[LoggedError]) -> Episode:
 
     root = min(events, key=order)
     # Of one failure's several messages, take the fullest: a wrapper may quote it cut short or without its frames.
-    twins = [event for event in events if order(event) == order(root) and event.sign.where == root.sign.where]
+    same = [event for event in events if order(event) == order(root) and event.sign.where == root.sign.where]
     if root.sign.kind is MessageKind.ALLOCATOR:
-        twins = [twin for twin in twins if (twin.rank, twin.figures.requested) == (root.rank, root.figures.requested)]
-    fullest = max(twins, key=lambda twin: sum(size is not None for size in twin.figures.to_dict().values()))
-    frames = max((twin.frames for twin in twins if root.frames[-1:] in ([], twin.frames[-1:])), key=len)
+        same = [one for one in same if (one.rank, one.figures.requested) == (root.rank, root.figures.requested)]
+    fullest = max(same, key=lambda one: sum(size is not None for size in one.figures.to_dict().values()))
+    frames = max((one.frames for one in same if root.frames[-1:] in ([], one.frames[-1:])), key=len)
     root = dataclasses.replace(root, figures=fullest.figures, details=fullest.details, frames=frames)
-    return Episode(events, root, blame, _shows_life(progress_between(log, events[-1].line, None)))
+    return Episode(events, root, blame, _shows_training(progress_between(log, events[-1].line, None)))
 
 
 def find_episodes(log: ParsedLog) -> list[Episode]:
     # An assert prints a line for each thread, and one in a hundred lines serves as well as all.
-    reasons = (event for event in reversed(log.events) if event.sign.kind in (MessageKind.STOPPED, MessageKind.FAULT))
-    excuses = list({(event.sign, event.line // 100): event for event in reasons}.values())
+    stated = (event for event in reversed(log.events) if event.sign.kind in (MessageKind.STOPPED, MessageKind.FAULT))
+    reasons = list({(event.sign, event.line // 100): event for event in stated}.values())
     groups: list[list[LoggedError]] = []
     for event in log.events:
-        if event.sign.where and not _is_excused(event, excuses):
+        if event.sign.where and not _has_other_reason(event, reasons):
             if not groups or _are_apart(log, groups[-1][-1], event):
                 groups.append([])
             groups[-1].append(event)

@@ -1,19 +1,26 @@
-"""Where the job stood when it failed."""
+"""A log's failure, with where the job stood when it happened."""
 
+import dataclasses
 import re
-from dataclasses import dataclass
+import shlex
 
-from oomwise._base.wording import PHASE_NAMES
+from oomwise._base.wording import describe_phase
+from oomwise.diagnose.fixes import Advice, Command
 from oomwise.diagnose.logs.episodes import Episode, progress_between
+from oomwise.diagnose.policy import LARGE_CONTEXT_BYTES, LONG_RUN_STEPS, OTHER_PROCESSES_SHARE, STEPS_AFTER_RESUME
 from oomwise.evidence.logs.parsed_log import JobSetup, LoggedError, LoggedFrame, LoggedTrial, ParsedLog, Progress
+from oomwise.evidence.oom_figures import OomFigures
 
-_LONG_RUN_STEPS = 200
 _LONG_RUN_EPOCHS = 2
-_RESUME_STEPS = 50
+# Where a log does not count its steps, these stand in for "soon after the resume".
 _RESUME_LINES = 500
 _RESUME_LOSSES = 10
 _RESUME_S = 1800
+# CUDA's context and its libraries' workspaces stay below this share of a card.
+_OUTSIDE_PYTORCH_SHARE = 0.15
 
+# Trainer's helpers that join the outputs of all evaluation batches.
+_JOINING_OUTPUTS = r":(?:nested_concat|\w*pad_and_concatenate)$"
 # The first that any frame fits wins, so an evaluation's forward pass is evaluation. A frame reads "file:function".
 _PHASES = (
     ("data", r"utils/data/(?:dataloader|_utils/)"),
@@ -24,16 +31,18 @@ _PHASES = (
         "evaluation",
         r":_?(?:run_|do_)?(?:eval(?:uat(?:e|ion))?|val(?:idat(?:e|ion))?|test|predict(?:ion)?)(?:_step|_loop|_epoch|_model)?$",
     ),
+    ("evaluation", _JOINING_OUTPUTS),
     ("backward", r":_?(?:engine_run_)?backward$|torch/autograd/__init__"),
     ("forward", r":(?:forward|_call_impl|compute_loss)$"),
     ("optimizer", r"/optim/|optim\w*\.py:step$|/adamw?\.py:"),
 )
 
 
-@dataclass
+@dataclasses.dataclass
 class FailureContext:
-    """`progress` is the last that the log shows before the failure."""
+    """`event` is the error that began the episode, and `progress` the last that the log shows before it."""
 
+    episode: Episode
     event: LoggedError
     setup: JobSetup
     phase: str | None
@@ -46,18 +55,22 @@ class FailureContext:
 
     @property
     def step(self) -> int | None:
-        """A count within a later epoch is no count of steps."""
+        """The step reached, unless the log counts only within a later epoch."""
         return (self.progress.step or None) if self.progress and (self.progress.epoch or 0) <= 1 else None
 
     @property
     def ran_long(self) -> bool:
         if self.progress is None or self.was_just_resumed:
             return False
-        return (self.progress.step or 0) >= _LONG_RUN_STEPS or (self.progress.epoch or 0) >= _LONG_RUN_EPOCHS
+        return (self.progress.step or 0) >= LONG_RUN_STEPS or (self.progress.epoch or 0) >= _LONG_RUN_EPOCHS
 
     @property
-    def distance(self) -> str:
-        """Such as "step 4,000" or "batch 12 of epoch 3"."""
+    def failed_late_in_training(self) -> bool:
+        return self.ran_long and self.phase not in ("evaluation", "save", "load")
+
+    @property
+    def reached(self) -> str:
+        """How far the job got, such as "step 4,000" or "batch 12 of epoch 3"."""
         step, epoch = (self.progress.step, self.progress.epoch) if self.progress else (None, None)
         if epoch is None:
             return f"step {step:,}" if step else ""
@@ -65,18 +78,68 @@ class FailureContext:
 
     @property
     def moment(self) -> str:
-        """Empty, or such as " in the backward pass after step 4,000"."""
+        """When it failed: empty, or such as " in the backward pass after step 4,000"."""
         parts = []
         if self.phase:
-            parts.append(f"{'in' if PHASE_NAMES[self.phase].startswith('the') else 'during'} {PHASE_NAMES[self.phase]}")
-        if self.distance:
-            parts.append(f"{'after' if self.progress and self.progress.step else 'in'} {self.distance}")
+            parts.append(describe_phase(self.phase))
+        if self.reached:
+            parts.append(f"{'after' if self.progress and self.progress.step else 'in'} {self.reached}")
         if self.trial:
             parts.append(f"in {self.trial.noun} {self.trial.number}")
         return "".join(f" {part}" for part in parts)
 
+    @property
+    def was_joining_outputs(self) -> bool:
+        return self.passes_through(_JOINING_OUTPUTS)
+
+    @property
+    def killed_a_worker(self) -> bool:
+        return self.event.sign.name == "worker"
+
     def passes_through(self, pattern: str) -> bool:
         return _passes_through(self.event.frames, pattern)
+
+    @property
+    def held_by_others_bytes(self) -> int:
+        """What other processes hold, whether or not the message lists them: a container hides its neighbours."""
+        figures, own_bytes = self.event.figures, self.event.details.process_bytes
+        if own_bytes is None and figures.reserved is not None:
+            own_bytes = figures.reserved + LARGE_CONTEXT_BYTES
+        if own_bytes is None or figures.capacity is None or figures.free is None:
+            return figures.other_processes or 0
+        return max(figures.other_processes or 0, figures.capacity - figures.free - own_bytes)
+
+    @property
+    def outside_pytorch_bytes(self) -> int:
+        """What this process holds beside PyTorch's allocator, or 0 if that is no more than usual."""
+        figures, details = self.event.figures, self.event.details
+        size_bytes = details.used_bytes or 0
+        if details.process_bytes is not None and figures.reserved is not None:
+            size_bytes = details.process_bytes - figures.reserved
+        usual_bytes = max(_OUTSIDE_PYTORCH_SHARE * (figures.capacity or 0), 2 * LARGE_CONTEXT_BYTES)
+        return size_bytes if size_bytes >= usual_bytes else 0
+
+    @property
+    def figures(self) -> OomFigures:
+        """The message's figures. A small remainder may be this process's own, so only a large one counts as others'."""
+        figures, others_bytes = self.event.figures, self.held_by_others_bytes
+        is_large = figures.capacity and others_bytes >= OTHER_PROCESSES_SHARE * figures.capacity
+        is_unlisted = figures.other_processes is None
+        return dataclasses.replace(figures, other_processes=others_bytes) if is_large and is_unlisted else figures
+
+    def rerun(self, purpose: str, options: str = "") -> Command | Advice:
+        """Returns the command that records this job, under a comment that says what it would show."""
+        own = [frame for frame in self.event.frames if frame.is_users]
+        if any(re.match(r"<ipython|In ?\[|.*ipykernel", frame.file) for frame in own):
+            comment = f"{purpose}, use `oomwise run` on it as a script, or in the notebook"
+            return Advice(comment, "with oomwise.watch() as run: ...", changes_results=False)
+        scripts = (frame.file for frame in own if frame.function == "<module>" and frame.file.endswith(".py"))
+        script = self.setup.script or next(scripts, None)
+        how = "with your usual arguments" if script else "with your own script and arguments"
+        script = shlex.quote(f"./{script}" if script and script.startswith("-") else script or "train.py")
+        launcher = f"-- {self.setup.launcher} " if self.setup.launcher else ""
+        line = f"oomwise run {options}{launcher}{script}"
+        return Command(f"{purpose}, run it again {how}", line, changes_results=False)
 
 
 def _passes_through(frames: list[LoggedFrame], pattern: str) -> bool:
@@ -92,7 +155,7 @@ def _phase(frames: list[LoggedFrame]) -> str | None:
 
 
 def _trial(log: ParsedLog, episode: Episode) -> tuple[LoggedTrial | None, bool]:
-    """The trial that failed, and whether one ran before it."""
+    """Returns the trial that failed, and whether one ran before it."""
     line = episode.root.line
     before = [trial for trial in log.trials if trial.line <= line]
     trial = before[-1] if before else None
@@ -126,14 +189,14 @@ def _was_just_resumed(log: ParsedLog, episode: Episode) -> bool:
         return False
     if not marks:
         losses = sum(resume.line < line < event.line for line in log.loss_lines)
-        traceback_lines = 3 * len(event.frames) * len(episode.echoes)
+        traceback_lines = 3 * len(event.frames) * len(episode.repeats)
         return losses <= _RESUME_LOSSES and event.line - resume.line <= _RESUME_LINES + traceback_lines
     # A resumed progress bar shows 0 before it jumps to where it was.
     steps = [mark.step for mark in marks if mark.step]
     named = [one.step for one in resumes if one.step and steps and one.step <= steps[0] and one.line > resume.line - 20]
     steps_since = max(steps) - max(named, default=min(steps)) if steps else 0
     epochs = {mark.epoch for mark in marks if mark.epoch is not None}
-    return steps_since <= _RESUME_STEPS and len(epochs) <= 1
+    return steps_since <= STEPS_AFTER_RESUME and len(epochs) <= 1
 
 
 def read_context(log: ParsedLog, episode: Episode) -> FailureContext:
@@ -145,6 +208,7 @@ def read_context(log: ParsedLog, episode: Episode) -> FailureContext:
     starts += [resume.line for resume in log.resumes]
     marks = progress_between(log, max((line for line in starts if line < event.line), default=-1), event.line)
     return FailureContext(
+        episode=episode,
         event=event,
         setup=log.setup,
         phase=_phase(event.frames),

@@ -1,1 +1,1 @@
-"""Builds the view of a recording that causes read, and joins their findings across ranks."""
+"""Builds the view of a recording that causes read."""

@@ -11,28 +11,28 @@ from oomwise.evidence.records import Process
 
 @dataclass
 class Attempt:
-    """A new one begins with a launch after the others have ended, or when a launcher starts its ranks again."""
+    """The ranks that ran together. Another begins with a later launch, or when a launcher restarts its ranks."""
 
     launches: list[LaunchLog]
-    subjects: list[ProcessView] = field(default_factory=list)
+    views: list[ProcessView] = field(default_factory=list)
 
     @property
     def ranks(self) -> set[int]:
-        return {subject.rank for subject in self.subjects if subject.rank is not None}
+        return {view.rank for view in self.views if view.rank is not None}
 
     @property
     def nodes(self) -> set[str]:
-        return {subject.node for subject in self.subjects}
+        return {view.node for view in self.views}
 
     def by_launch(self) -> list[tuple[LaunchLog, list[ProcessView]]]:
-        subjects: defaultdict[int, list[ProcessView]] = defaultdict(list)
-        for subject in self.subjects:
-            subjects[id(subject.launch)].append(subject)
-        return [(launch, subjects[id(launch)]) for launch in self.launches]
+        views: defaultdict[int, list[ProcessView]] = defaultdict(list)
+        for view in self.views:
+            views[id(view.launch)].append(view)
+        return [(launch, views[id(launch)]) for launch in self.launches]
 
 
 def find_attempts(recording: Recording) -> list[Attempt]:
-    """In order of time."""
+    """Returns them in order of time."""
     return [attempt for launches in _concurrent(recording) for attempt in _split_at_restarts(launches)]
 
 
@@ -49,46 +49,46 @@ def _concurrent(recording: Recording) -> list[list[LaunchLog]]:
 
 
 def _split_at_restarts(launches: list[LaunchLog]) -> list[Attempt]:
-    """A rank's number comes up again, after its last holder fell silent. Its own children start before that."""
-    subjects = [ProcessView(launch, process) for launch in launches for process in launch.processes]
-    _name_nodes(subjects)
-    attempts, heard_until = [Attempt(launches)], dict[int, float]()
-    for subject in sorted(subjects, key=lambda one: one.process.header.time):
-        if subject.rank is not None:
-            if subject.process.header.time > heard_until.get(subject.rank, math.inf):
+    """Starts an attempt where a rank's number is used again after its last record. Its children start earlier."""
+    views = [ProcessView(launch, process) for launch in launches for process in launch.processes]
+    _name_nodes(views)
+    attempts, last_record_at = [Attempt(launches)], dict[int, float]()
+    for view in sorted(views, key=lambda one: one.process.header.time):
+        if view.rank is not None:
+            if view.process.header.time > last_record_at.get(view.rank, math.inf):
                 attempts.append(Attempt(launches))
-                heard_until = {}
-            heard_until[subject.rank] = max(heard_until.get(subject.rank, 0), subject.process.last_time)
-        attempts[-1].subjects.append(subject)
+                last_record_at = {}
+            last_record_at[view.rank] = max(last_record_at.get(view.rank, 0), view.process.last_time)
+        attempts[-1].views.append(view)
     for attempt in attempts:
-        _introduce(attempt.subjects)
+        _link_peers(attempt.views)
     for number, attempt in enumerate(attempts[:-1], 1):
-        restarted = {id(subject.launch) for later in attempts[number:] for subject in later.subjects}
-        for subject in attempt.subjects:
-            subject.was_restarted = subject.rank is not None and id(subject.launch) in restarted
+        restarted = {id(view.launch) for later in attempts[number:] for view in later.views}
+        for view in attempt.views:
+            view.was_restarted = view.rank is not None and id(view.launch) in restarted
     return attempts
 
 
-def _name_nodes(subjects: list[ProcessView]) -> None:
-    """Launchers that share a machine, and call themselves different nodes, are `HOST/0` and `HOST/1`."""
+def _name_nodes(views: list[ProcessView]) -> None:
+    """Names launchers that share a machine, and call themselves different nodes, `HOST/0` and `HOST/1`."""
     launches: defaultdict[str, dict[int, int]] = defaultdict(dict)
-    for subject in subjects:
-        header: Process = subject.process.header
+    for view in views:
+        header: Process = view.process.header
         if header.node_rank is not None:
-            launches[header.node].setdefault(id(subject.launch), header.node_rank)
-    for subject in subjects:
-        numbers = launches[subject.node]
-        if len(set(numbers.values())) > 1 and id(subject.launch) in numbers:
-            subject.node = f"{subject.node}/{numbers[id(subject.launch)]}"
+            launches[header.node].setdefault(id(view.launch), header.node_rank)
+    for view in views:
+        numbers = launches[view.node]
+        if len(set(numbers.values())) > 1 and id(view.launch) in numbers:
+            view.node = f"{view.node}/{numbers[id(view.launch)]}"
 
 
-def _introduce(subjects: list[ProcessView]) -> None:
-    """Each rank's first process stands for it; the later ones are its children."""
+def _link_peers(views: list[ProcessView]) -> None:
+    """Tells each rank of the others on its node. A rank is its first process; the later ones are its children."""
     by_node: defaultdict[str, dict[int, ProcessView]] = defaultdict(dict)
-    for subject in subjects:
-        if subject.rank is not None:
-            by_node[subject.node].setdefault(subject.rank, subject)
+    for view in views:
+        if view.rank is not None:
+            by_node[view.node].setdefault(view.rank, view)
     for ranks in by_node.values():
         peers = list(ranks.values())
-        for subject in peers:
-            subject.peers = peers
+        for view in peers:
+            view.peers = peers

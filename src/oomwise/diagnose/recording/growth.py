@@ -1,34 +1,34 @@
-"""Follows each holder through the censuses, and tells what kind of growth it shows."""
+"""Follows each holder through the searches, and tells what kind of growth it shows."""
 
-import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from oomwise._base.devices import HOST
-from oomwise._base.sizes import format_size
+from oomwise._base.sizes import KIB, MIB, format_size
 from oomwise.diagnose.findings import Forecast
+from oomwise.diagnose.policy import LONG_RUN_STEPS, SMALLEST_FINDING_BYTES
+from oomwise.diagnose.recording.holder_paths import is_part_of
+from oomwise.diagnose.recording.levels import Trend
 from oomwise.diagnose.recording.process_view import ProcessView
-from oomwise.diagnose.recording.trend import Trend
-from oomwise.evidence.records import Holder, HolderSearch, PlannedSteps, TrialStart
+from oomwise.evidence.records import Holder, HolderSearch
 
 _MOST_OF_IT = 0.7
+# Logits, labels and a loss or two. More per batch than that is not the model's output.
 _OUTPUTS_PER_PASS = 4
+# With less of a holder's bytes in its graphs, detaching would leave most of it.
 _GRAPH_SHARE = 0.3
+# At this rate 100,000 steps keep 0.8 GiB. The size tells such a leak from a list of numbers.
+_SLOWEST_LEAK_BYTES_PER_STEP = 8 * KIB
+_SMALLEST_SLOW_LEAK_BYTES = 8 * MIB
 
-
-class GrowthKind(enum.Enum):
-    TRIALS = enum.auto()
-    CYCLE = enum.auto()
-    EVALUATION = enum.auto()
-    GRAPH = enum.auto()
-    PLAIN = enum.auto()
+GrowthKind = Literal["trials", "cycle", "evaluation", "graph", "plain"]
 
 
 class Rise(NamedTuple):
-    """Between two censuses, the holder passed its old high by `bytes`."""
+    """Between two searches, the holder passed its old high by `bytes`."""
 
     before: HolderSearch
     after: HolderSearch
@@ -37,15 +37,17 @@ class Rise(NamedTuple):
 
 class HolderSample(NamedTuple):
     before: HolderSearch
-    census: HolderSearch
+    search: HolderSearch
     holder: Holder
 
 
 @dataclass
 class Growth:
-    subject: ProcessView
+    """A holder that rose on one device. `holder` is its record at its largest."""
+
+    view: ProcessView
     device: str
-    sightings: list[HolderSample]
+    samples: list[HolderSample]
     rises: list[Rise]
     holder: Holder
 
@@ -55,52 +57,52 @@ class Growth:
 
     @property
     def unit(self) -> str:
-        """A job that only runs inference has no steps."""
-        return "step" if self.subject.steps else "pass"
+        """What time is counted in. A job that only runs inference has no steps."""
+        return "step" if self.view.steps else "pass"
 
-    def tick(self, census: HolderSearch) -> int:
-        return census.step if self.subject.steps else census.passes
+    def time_of(self, search: HolderSearch) -> int:
+        return search.step if self.view.steps else search.passes
 
     @property
     def began(self) -> int:
-        return self.tick(self.rises[0].before)
+        return self.time_of(self.rises[0].before)
 
     @property
     def last_seen(self) -> int:
-        return self.tick(self.rises[-1].after)
+        return self.time_of(self.rises[-1].after)
 
     @property
-    def bytes_per_tick(self) -> float:
-        """The first rise may include what the holder began with, so it counts only if it is the only one."""
+    def bytes_per_unit(self) -> float:
+        """The rate of growth. The first rise may include what the holder began with, so it counts only if alone."""
         rises = self.rises[1:] or self.rises
-        return sum(rise.bytes for rise in rises) / max(1, self.last_seen - self.tick(rises[0].before))
+        return sum(rise.bytes for rise in rises) / max(1, self.last_seen - self.time_of(rises[0].before))
 
     def trend(self, reserved: bool) -> Trend:
-        return Trend(self.subject.steps or self.subject.passes, self.device, reserved, self.began)
+        return self.view.trend(self.device, reserved, self.began)
 
     @functools.cached_property
     def own_trend(self) -> Trend:
-        """Of the gauge that sees this holder: malloc's count misses Python's small objects."""
+        """The trend of the counter that sees this holder: malloc's misses Python's small objects."""
         in_malloc = self.trend(reserved=False)
         sees_it = self.device != HOST or in_malloc.rise() >= _MOST_OF_IT * self.measured_bytes
         return in_malloc if sees_it else self.trend(reserved=True)
 
     @functools.cached_property
     def total_bytes(self) -> int:
-        """What the censuses saw, and what the floor shows that it has gained since the last of them."""
+        """What the searches saw, and what the floor shows that it has gained since the last of them."""
         trend = self.own_trend
-        at_same_rate = self.bytes_per_tick * max(0, trend.end - self.last_seen)
+        at_same_rate = self.bytes_per_unit * max(0, trend.end - self.last_seen)
         first_step_after = self.last_seen + (self.rises[-1].after.trigger != "step")
         return self.measured_bytes + round(min(at_same_rate, trend.rise(first_step_after)))
 
     @property
     def was_released(self) -> bool:
-        """It shrank, and has never since gone far past what it held before."""
+        """Whether it shrank, and has never since gone far past what it held before."""
         high = 0
-        for sighting in self.sightings:
-            size = sighting.holder.bytes.get(self.device, 0)
+        for sample in self.samples:
+            size = sample.holder.bytes.get(self.device, 0)
             if (
-                sighting.census.trigger == "step"
+                sample.search.trigger == "step"
                 and size < 0.75 * high
                 and self.holder.bytes.get(self.device, 0) < 2 * high
             ):
@@ -115,23 +117,23 @@ class Growth:
     @functools.cached_property
     def kind(self) -> GrowthKind:
         if self._share(self._spans_a_trial_start) >= _MOST_OF_IT and self._is_about_trials():
-            return GrowthKind.TRIALS
+            return "trials"
         if self.holder.cycle:
-            return GrowthKind.CYCLE
+            return "cycle"
         if self._grows_with_evaluation():
-            return GrowthKind.EVALUATION
-        return GrowthKind.GRAPH if self._graph_grows() else GrowthKind.PLAIN
+            return "evaluation"
+        return "graph" if self._graph_grows() else "plain"
 
     def _share(self, test: Callable[[Rise], bool]) -> float:
         return sum(rise.bytes for rise in self.rises if test(rise)) / max(1, self.measured_bytes)
 
     def _spans_a_trial_start(self, rise: Rise) -> bool:
-        starts = (trial.step for trial in self.subject.process.all(TrialStart) if trial.number > 1)
+        starts = (trial.step for trial in self.view.trial_starts if trial.number > 1)
         in_between = any(rise.before.step <= step < rise.after.step for step in starts)
         return rise.after.trigger == "trial" or (in_between and rise.before.trigger != "trial")
 
     def _is_about_trials(self) -> bool:
-        """A leak at every step also spans the starts of trials, but it grows within them too."""
+        """Whether it keeps models, or grows only between trials. A leak at every step spans their starts too."""
         return bool(self.holder.parameter_bytes) or all(map(self._spans_a_trial_start, self.rises))
 
     @property
@@ -150,57 +152,73 @@ class Growth:
         return sum(rise.bytes for rise in rises) / max(1, sum(rise.after.passes - rise.before.passes for rise in rises))
 
     def _grows_with_evaluation(self) -> bool:
-        """An agent fills its buffer between steps too, but with what it observes, and it keeps it for training."""
+        """Whether it keeps evaluation's results. An RL agent fills a buffer between steps too, but trains on it."""
         if not self.evaluation_rises:
             return False
-        output_bytes = max((block.output_bytes or 0 for block in self.subject.passes), default=0)
+        output_bytes = max((block.output_bytes or 0 for block in self.view.passes), default=0)
         outlives_evaluation = any(
             holder.path == self.holder.path and holder.bytes
-            for census in self.subject.censuses
-            if census.trigger == "step"
-            for holder in census.holders
+            for search in self.view.searches
+            if search.trigger == "step"
+            for holder in search.holders
         )
         keeps_outputs = self.bytes_per_pass <= _OUTPUTS_PER_PASS * output_bytes
-        return keeps_outputs or bool(self.holder.graph_nodes) or (bool(self.subject.steps) and not outlives_evaluation)
+        return keeps_outputs or bool(self.holder.graph_nodes) or (bool(self.view.steps) and not outlives_evaluation)
 
     def _graph_grows(self) -> bool:
-        """Tensors that would be as large if they were detached are a plain leak."""
-        first, holder = self.sightings[0].holder, self.holder
+        """Whether its graphs are what grows. Tensors that would be as large if detached are a plain leak."""
+        first, holder = self.samples[0].holder, self.holder
         if holder.graph_nodes <= first.graph_nodes:
             return False
         return holder.graph_bytes >= _GRAPH_SHARE * sum(holder.bytes.values())
 
     @property
     def is_accumulating(self) -> bool:
-        """A variable that is merely reassigned, such as the batch, also sets new highs when lengths vary."""
-        first, holder = self.sightings[0].holder, self.holder
+        """Whether it is added to. A variable that is only reassigned also sets new highs when lengths vary."""
+        first, holder = self.samples[0].holder, self.holder
         gains_items = holder.length is not None and holder.length > (first.length or 0)
-        return gains_items or bool(holder.site and holder.site.accumulates) or self.kind is GrowthKind.GRAPH
+        return gains_items or bool(holder.site and holder.site.accumulates) or self.kind == "graph"
+
+    @property
+    def keeps_graphs(self) -> bool:
+        """Whether it gains autograd graphs, which take memory that no search can see."""
+        return self.kind == "graph" and len(self.rises) >= 2
+
+    def is_serious(self, size_bytes: int) -> bool:
+        """Whether it is large already, or so steady that only the run's length keeps it small."""
+        if size_bytes >= SMALLEST_FINDING_BYTES or self.view.matters(self.device, size_bytes):
+            return True
+        if size_bytes < _SMALLEST_SLOW_LEAK_BYTES or len(self.rises) < 3 or self.levelled_at is not None:
+            return False
+        steps = max(1, self.own_trend.end - self.began)
+        if (plan := self.view.planned_steps) is not None:
+            return size_bytes / steps * (plan.last_step - self.began) >= SMALLEST_FINDING_BYTES
+        return steps >= LONG_RUN_STEPS and size_bytes / steps >= _SLOWEST_LEAK_BYTES_PER_STEP
 
     @property
     def location(self) -> str | None:
         return self.holder.site.location if self.holder.site else self.rises[-1].after.location
 
-    def forecast(self, bytes_per_tick: float) -> Forecast:
-        text = f"+{format_size(bytes_per_tick)} a {self.unit}, held by `{self.holder.path}`"
-        tick = self.tick_at_limit(bytes_per_tick)
-        room = self.subject.room(self.device)
-        if tick is None or room is None:
-            return Forecast(text, bytes_per_tick)
-        plan = self.subject.process.last(PlannedSteps)
+    def forecast(self, bytes_per_unit: float) -> Forecast:
+        text = f"+{format_size(bytes_per_unit)} a {self.unit}, held by `{self.holder.path}`"
+        full_at = self._time_at_limit(bytes_per_unit)
+        room = self.view.room(self.device)
+        if full_at is None or room is None:
+            return Forecast(text, bytes_per_unit)
+        plan = self.view.planned_steps
         ends_sooner = (
-            f", after the planned {plan.last_step:,}" if plan and self.own_trend.end < plan.last_step < tick else ""
+            f", after the planned {plan.last_step:,}" if plan and self.own_trend.end < plan.last_step < full_at else ""
         )
-        text += f"; reaches the {format_size(room[0])} limit near {self.unit} {_rounded(tick):,}{ends_sooner}"
-        return Forecast(text, bytes_per_tick, tick)
+        text += f"; reaches the {format_size(room[0])} limit near {self.unit} {_rounded(full_at):,}{ends_sooner}"
+        return Forecast(text, bytes_per_unit, full_at)
 
-    def tick_at_limit(self, bytes_per_tick: float) -> int | None:
-        room = self.subject.room(self.device)
-        if room is None or bytes_per_tick <= 0:
+    def _time_at_limit(self, bytes_per_unit: float) -> int | None:
+        room = self.view.room(self.device)
+        if room is None or bytes_per_unit <= 0:
             return None
         # Ranks on one machine run the same code, and fill the same RAM.
-        sharers = len(self.subject.peers)
-        rate = bytes_per_tick * (sharers if self.device == HOST else 1)
+        sharers = len(self.view.peers)
+        rate = bytes_per_unit * (sharers if self.device == HOST else 1)
         return self.own_trend.end + round(max(0, room[1]) / rate)
 
 
@@ -208,19 +226,19 @@ def _rounded(number: int) -> int:
     return round(number, min(0, 3 - len(str(number))))
 
 
-def find_growths(subject: ProcessView) -> list[Growth]:
+def find_growths(view: ProcessView) -> list[Growth]:
     by_path: dict[str, list[HolderSample]] = {}
-    # A failure's census sees the middle of a step, and counts only where there is no later one to be had.
-    censuses = [census for census in subject.censuses[:-1] if census.trigger != "failure"]
-    censuses += [census for census in subject.censuses[-1:] if census.trigger != "failure" or subject.death]
-    for before, census in itertools.pairwise(censuses):
-        for holder in census.holders:
+    # A failure's search sees the middle of a step, and counts only where there is no later one to be had.
+    searches = [search for search in view.searches[:-1] if search.trigger != "failure"]
+    searches += [search for search in view.searches[-1:] if search.trigger != "failure" or view.death]
+    for before, search in itertools.pairwise(searches):
+        for holder in search.holders:
             if holder.before is not None:
-                by_path.setdefault(holder.path, []).append(HolderSample(before, census, holder))
+                by_path.setdefault(holder.path, []).append(HolderSample(before, search, holder))
     growths = []
-    for sightings in by_path.values():
-        devices = sorted({device for sighting in sightings for device in sighting.holder.bytes})
-        candidates = [growth for device in devices for growth in _follow(subject, device, sightings)]
+    for samples in by_path.values():
+        devices = sorted({device for sample in samples for device in sample.holder.bytes})
+        candidates = [growth for device in devices for growth in _follow(view, device, samples)]
         if candidates:
             growths.append(max(candidates, key=lambda growth: growth.measured_bytes))
     growths.sort(key=lambda growth: (not growth.is_accumulating, -growth.measured_bytes, len(growth.holder.path)))
@@ -232,18 +250,14 @@ def _overlap(one: Growth, other: Growth) -> bool:
     return is_part_of(one.holder.path, other.holder.path) or is_part_of(other.holder.path, one.holder.path)
 
 
-def is_part_of(inner: str, outer: str) -> bool:
-    return len(inner) > len(outer) and inner.startswith(outer) and inner[len(outer)] in ".[ ("
-
-
-def _follow(subject: ProcessView, device: str, sightings: list[HolderSample]) -> Iterator[Growth]:
-    largest = sightings[0].holder
+def _follow(view: ProcessView, device: str, samples: list[HolderSample]) -> Iterator[Growth]:
+    largest = samples[0].holder
     high = (largest.before or {}).get(device, 0)
     rises = []
-    for before, census, holder in sightings:
+    for before, search, holder in samples:
         size = holder.bytes.get(device, 0)
         if size > high * 1.01 or (size > high and (holder.length or 0) > (largest.length or 0)):
-            rises.append(Rise(before, census, size - high))
+            rises.append(Rise(before, search, size - high))
             high, largest = size, holder
     if rises:
-        yield Growth(subject, device, sightings, rises, largest)
+        yield Growth(view, device, samples, rises, largest)

@@ -1,48 +1,48 @@
-"""One process of a recording, with the questions that every rule asks of it."""
+"""One process of a recording, with the questions that causes ask of it."""
 
 import functools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from oomwise._base.devices import HOST, SHARED_MEMORY, SIMULATED
-from oomwise._base.sizes import MIB
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import describe_roles
+from oomwise.diagnose.policy import LARGE_CONTEXT_BYTES, NEAR_LIMIT_SHARE, SMALLEST_FINDING_BYTES, SMALLEST_SHARE
+from oomwise.diagnose.recording.levels import Trend, footprint, highest
+from oomwise.diagnose.remedies import TrainingSetup
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.recording import LaunchLog, ProcessLog
 from oomwise.evidence.records import (
+    LAST_TRACEBACK,
+    Batch,
     Device,
     FailedCell,
     Failure,
+    GradPass,
+    Holder,
     HolderSearch,
     LaunchEnd,
     Level,
+    Model,
     NotebookInventory,
     Phase,
+    PlannedSteps,
     ProcessExit,
+    ProcessMemory,
     RankExit,
     Rescue,
     Sample,
     StepBlock,
+    TrialStart,
+    Workers,
 )
 
-SMALLEST_WASTE_BYTES = 64 * MIB
-_SMALLEST_SHARE_OF_PEAK = 0.1
-_NEAR_LIMIT_SHARE = 0.92
-
-
-def footprint(device: str, level: Level | None) -> int:
-    """What counts against the limit: resident memory on the host, where freed memory is not always given back."""
-    if level is None:
-        return 0
-    return (level.reserved if device == HOST else level.allocated) or 0
-
-
-def highest(device: str, blocks: Iterable[StepBlock]) -> int:
-    usages = (block.memory[device] for block in blocks if device in block.memory)
-    return max((footprint(device, Level(usage.peak, usage.peak_reserved)) for usage in usages), default=0)
+if TYPE_CHECKING:
+    from oomwise.diagnose.snapshots.device_trace import DeviceTrace
 
 
 def was_killed_for_memory(launch: LaunchLog) -> str | None:
-    """How sure it is that the host's memory ended the launch: `measured`, `likely`, `possible` or None."""
+    """Returns how sure it is that the host's memory ended the launch: `measured`, `likely`, `possible` or None."""
     ending, sample = launch.last(LaunchEnd), launch.last(Sample)
     killer = ending.killer if ending else None
     if killer in ("host-limit", "kernel-oom"):
@@ -51,7 +51,7 @@ def was_killed_for_memory(launch: LaunchLog) -> str | None:
         return None
     if sample is None or sample.headroom is None:  # an isolated trial is sampled without its limit
         return "possible" if ending and killer == "probable-kernel-oom" and ending.signal == "SIGKILL" else None
-    at_limit = sample.headroom < (1 - _NEAR_LIMIT_SHARE) * (sample.total + sample.headroom)
+    at_limit = sample.headroom < (1 - NEAR_LIMIT_SHARE) * (sample.total + sample.headroom)
     if ending is None or (killer is None and (ending.signal == "SIGKILL" or ending.exit_code is None)):
         return "possible" if at_limit else None
     if killer == "probable-kernel-oom" and ending.signal in (None, "SIGKILL"):
@@ -59,9 +59,8 @@ def was_killed_for_memory(launch: LaunchLog) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class Death:
-    """`needed_bytes` is a lower bound: the process did not get to say how much more it wanted."""
+class Death(NamedTuple):
+    """How memory ended a process. `needed_bytes` is a lower bound, since it may have wanted more."""
 
     device: str
     steps_done: int
@@ -69,6 +68,22 @@ class Death:
     needed_bytes: int
     location: str | None
     failure: Failure | None = None
+
+
+class SilentEnd(NamedTuple):
+    """The end of a launch with no failed allocation. `view` is the process that a kill took, if it was recorded."""
+
+    ending: LaunchEnd | None
+    samples: list[Sample]
+    kill_confidence: str | None
+    view: "ProcessView | None" = None
+
+
+class WorkerPool(NamedTuple):
+    """One DataLoader's workers: each time that they started, and their memory in each sample that has any."""
+
+    starts: list[Workers]
+    samples: list[list[ProcessMemory]]
 
 
 class ProcessView:
@@ -84,7 +99,11 @@ class ProcessView:
         self.may_replay = True
         self.steps = [block for block in process.all(StepBlock) if not block.evaluation]
         self.passes = [block for block in process.all(StepBlock) if block.evaluation]
-        self.censuses = process.all(HolderSearch)
+        self.searches = process.all(HolderSearch)
+        self.batches, self.models, self.phases = process.all(Batch), process.all(Model), process.all(Phase)
+        self.grad_passes = process.all(GradPass)
+        self.trial_starts, self.samples = process.all(TrialStart), launch.all(Sample)
+        self.planned_steps, self.inventory = process.last(PlannedSteps), process.last(NotebookInventory)
         self.accelerators = list(dict.fromkeys(device.name for device in process.all(Device)))
         self.is_simulated = any(device.backend == SIMULATED for device in process.all(Device))
         # A simulated GPU's tensors lie in host memory, so there the host's levels say nothing about the host.
@@ -128,26 +147,30 @@ class ProcessView:
         failed = (
             failed
             or self.was_restarted
-            or self.casualty is not None
+            or self.rank_exit is not None
             or (cell is not None and cell.step == failure.step)
         )
         return failed and failure.step == self.steps_done
 
     @functools.cached_property
-    def casualty(self) -> RankExit | None:
+    def rank_exit(self) -> RankExit | None:
         return next((one for one in self.launch.first_rank_exits() if one.pid == self.process.header.pid), None)
 
     @functools.cached_property
     def fresh(self) -> "ProcessView | None":
-        """For a process that resumed: the run that began from scratch."""
+        """The run that began from scratch, if this process resumed from its checkpoint."""
         return ProcessView(LaunchLog(), self.process.fresh) if self.process.fresh else None
 
     def fresh_peak(self, device: str) -> int | None:
         return (self.fresh.peak(device) or None) if self.fresh else None
 
+    def describe_fresh_run(self, device: str) -> list[str]:
+        peak_bytes = self.fresh_peak(device)
+        return [f"This run resumed; the fresh run before it peaked at {format_size(peak_bytes)}."] if peak_bytes else []
+
     def _last_resident_bytes(self) -> int:
-        """The last sweep's figure for this process, plus what the tree has gained since."""
-        samples = self.launch.all(Sample)
+        """Returns this process's last reading, plus what the whole job has gained since."""
+        samples = self.samples
         for sample in reversed(samples):
             for process in sample.processes:
                 if process.pid == self.process.header.pid:
@@ -166,7 +189,7 @@ class ProcessView:
         for block in self.process.all(StepBlock):
             for device, usage in block.memory.items():
                 levels.setdefault(device, []).append(Level(usage.peak, usage.peak_reserved))
-        searches: list[HolderSearch | NotebookInventory] = [*self.censuses, *self.process.all(NotebookInventory)]
+        searches: list[HolderSearch | NotebookInventory] = [*self.searches, *self.process.all(NotebookInventory)]
         for memory in [record.memory for record in self.process.all(Phase)] + [one.memory for one in searches]:
             for device, level in memory.items():
                 levels.setdefault(device, []).append(level)
@@ -182,11 +205,31 @@ class ProcessView:
 
     def matters(self, device: str, waste_bytes: float) -> bool:
         """Whether one-off waste is worth a finding, and not just a note."""
-        is_large = waste_bytes >= SMALLEST_WASTE_BYTES or self.died_on(device) is not None
-        return is_large and waste_bytes > 0 and waste_bytes >= _SMALLEST_SHARE_OF_PEAK * self.peak(device)
+        is_large = waste_bytes >= SMALLEST_FINDING_BYTES or self.died_on(device) is not None
+        return is_large and waste_bytes > 0 and waste_bytes >= SMALLEST_SHARE * self.peak(device)
+
+    def died_of(self, device: str, waste_bytes: float) -> bool:
+        return self.died_on(device) is not None and self.matters(device, waste_bytes)
+
+    def peak_phase(self, device: str) -> str | None:
+        if death := self.died_on(device):
+            return death.phase
+        return max(self.steps, key=lambda block: highest(device, [block])).peak_phase if self.steps else None
+
+    def training_peak(self, device: str, step: int) -> int:
+        """Returns the peak of the steps up to that one. Later ones would not do: the host's heap stays large."""
+        return highest(device, [block for block in self.steps if block.step <= step] or self.steps[:1])
+
+    def evaluation_peak(self, device: str, passes: list[StepBlock], step: int) -> int:
+        death = self.died_on(device)
+        died_here = death is not None and death.phase == "evaluation" and death.steps_done >= step
+        return max(highest(device, passes), death.needed_bytes if death and died_here else 0)
+
+    def trend(self, device: str, reserved: bool, since: int = 0) -> Trend:
+        return Trend(self.steps or self.passes, device, reserved, since)
 
     def room(self, device: str) -> tuple[int, int] | None:
-        """The device's limit, and how far below it the latest steps peak."""
+        """Returns the device's limit, and how far below it the latest steps peak."""
         recent = highest(device, (self.steps or self.passes)[-3:])
         if device != HOST:
             known = self.device(device)
@@ -194,20 +237,94 @@ class ProcessView:
         sample = self.launch.last(Sample)
         if sample is None or sample.limit is None or sample.headroom is None:
             return None
-        sweep = next((sample for sample in reversed(self.launch.all(Sample)) if sample.processes), None)
-        own = [one.resident for one in sweep.processes if one.pid == self.process.header.pid] if sweep else []
-        others = max(0, sweep.total - own[0]) if sweep and own else 0
+        latest = next((sample for sample in reversed(self.samples) if sample.processes), None)
+        own = [one.resident for one in latest.processes if one.pid == self.process.header.pid] if latest else []
+        others = max(0, latest.total - own[0]) if latest and own else 0
         return sample.limit.bytes, sample.total + sample.headroom - others - recent
 
     def is_near_limit(self, device: str) -> bool:
         if device == HOST:
             return any(
-                sample.headroom is not None and sample.total >= _NEAR_LIMIT_SHARE * (sample.total + sample.headroom)
-                for sample in self.launch.all(Sample)
+                sample.headroom is not None and sample.total >= NEAR_LIMIT_SHARE * (sample.total + sample.headroom)
+                for sample in self.samples
             )
         known = self.device(device)
-        return bool(known and known.capacity and self.peak(device) >= _NEAR_LIMIT_SHARE * known.capacity)
+        return bool(known and known.capacity and self.peak(device) >= NEAR_LIMIT_SHARE * known.capacity)
 
     def roles(self, device: str) -> dict[str, int]:
-        """From the last census in the middle of training; between trials there is no model."""
-        return next((one.roles.get(device, {}) for one in reversed(self.censuses) if one.trigger != "trial"), {})
+        """Returns the bytes of each role at the last search during training. Between trials there is no model."""
+        return next((one.roles.get(device, {}) for one in reversed(self.searches) if one.trigger != "trial"), {})
+
+    def describe_contents(self, device: str) -> list[str]:
+        if roles := describe_roles(self.roles(device)):
+            return [f"What it held: {roles}."]
+        weights_bytes = max((model.parameter_bytes.get(device, 0) for model in self.models), default=0)
+        return [f"The model's parameters take {format_size(weights_bytes)}."] if weights_bytes else []
+
+    @property
+    def optimizer_phase(self) -> Phase | None:
+        """The latest phase that names an optimizer."""
+        return next((phase for phase in reversed(self.phases) if phase.optimizer), None)
+
+    @property
+    def setup(self) -> TrainingSetup:
+        shapes = self.batches[-1].inputs.values() if self.batches else ()
+        return TrainingSetup(
+            batch_size=next((shape[0] for shape in shapes if shape), None),
+            is_checkpointed=any(model.is_checkpointed for model in self.models),
+            is_low_precision=any(model.is_low_precision for model in self.models),
+            optimizer=self.optimizer_phase.optimizer if self.optimizer_phase else None,
+        )
+
+    @functools.cached_property
+    def worker_pools(self) -> list[WorkerPool]:
+        by_loader: dict[int, list[Workers]] = {}
+        for record in self.process.all(Workers):
+            by_loader.setdefault(record.loader, []).append(record)
+        pools = []
+        for starts in by_loader.values():
+            pids = {pid for start in starts for pid in start.pids}
+            samples = ([process for process in sample.processes if process.pid in pids] for sample in self.samples)
+            pools.append(WorkerPool(starts, list(filter(None, samples))))
+        return pools
+
+    @property
+    def trains_models_of_several_sizes(self) -> bool:
+        return len({sum(model.parameter_bytes.values()) for model in self.models}) > 1 and bool(self.trial_starts)
+
+    @property
+    def last_traceback(self) -> list[Holder]:
+        """What a notebook's last error keeps alive."""
+        return [one for one in self.inventory.leftovers if one.path == LAST_TRACEBACK] if self.inventory else []
+
+    def figures_at(self, failure: Failure) -> OomFigures:
+        device = self.device(failure.device)
+        capacity = device.capacity if device else failure.allowed
+        if failure.device == HOST and capacity is None and self.samples and self.samples[-1].limit:
+            capacity = self.samples[-1].limit.bytes
+        return OomFigures(
+            requested=failure.requested,
+            capacity=capacity,
+            free=failure.free,
+            allocated=failure.allocated,
+            reserved=failure.reserved,
+            other_processes=self._held_by_others(device, failure) if device and device.backend != SIMULATED else None,
+            allowed=failure.allowed,
+        )
+
+    def _held_by_others(self, device: Device, failure: Failure) -> int | None:
+        for gpu in self.samples[-1].gpus if self.samples else ():
+            if gpu.uuid == device.uuid and gpu.by_job is not None:
+                return max(0, gpu.used - gpu.by_job) if gpu.other_pids else None
+        if device.capacity is None or failure.free is None or failure.reserved is None:
+            return None
+        return max(0, device.capacity - failure.free - failure.reserved - LARGE_CONTEXT_BYTES) or None
+
+    def trace_at_death(self) -> "DeviceTrace | None":
+        """Reads the snapshot that was saved when the fatal allocation failed."""
+        from oomwise.diagnose.snapshots.device_trace import read_saved_trace  # slow to import, and seldom needed
+
+        failure = self.death and self.death.failure
+        if failure and failure.snapshot and self.may_replay and (snapshot := self.process.snapshot(failure.snapshot)):
+            return read_saved_trace(snapshot, int(failure.device.partition(":")[2] or 0))
+        return None

@@ -1,4 +1,4 @@
-"""When one rank fails, the others soon do too. This tells the first from the rest."""
+"""Tells the rank that failed first from those that failed because of it."""
 
 import math
 import signal
@@ -14,44 +14,48 @@ _CLOCK_SKEW_S = 1.0
 
 
 class RankFailure(NamedTuple):
-    """`is_own` if no other rank's failure could have brought it about."""
+    """`how` it ended, in words. It `is_own` if no other rank's failure could have brought it about."""
 
-    subject: ProcessView
+    view: ProcessView
     time: float
     how: str
     is_own: bool = False
 
     @property
+    def was_killed(self) -> bool:
+        return self.view.death is not None and self.view.death.failure is None
+
+    @property
     def order(self) -> float:
-        """A kill is noticed only at the launcher's next look, by when the others may have raised their errors."""
+        """Its time, for sorting. A launcher notices a kill only at its next poll, after the others' errors."""
         return self.time - LAUNCHER_POLL_S * self.is_own
 
 
 def find_rank_failures(attempt: Attempt) -> list[RankFailure]:
-    """The first comes first. Empty unless a rank of several failed by itself."""
-    ranks = [subject for subject in attempt.subjects if subject.rank is not None and subject in subject.peers]
-    falls = sorted(filter(None, map(_fall_of, ranks)), key=lambda fall: fall.order)
-    return falls if len(ranks) > 1 and falls and math.isfinite(falls[0].time) else []
+    """Returns the ranks' failures in order, or none unless one rank of several failed by itself."""
+    ranks = [view for view in attempt.views if view.rank is not None and view in view.peers]
+    failures = sorted(filter(None, map(_failure_of, ranks)), key=lambda failure: failure.order)
+    return failures if len(ranks) > 1 and failures and math.isfinite(failures[0].time) else []
 
 
-def _fall_of(subject: ProcessView) -> RankFailure | None:
-    death, ended, ending = subject.death, subject.process.last(ProcessExit), subject.launch.last(LaunchEnd)
-    casualty = subject.casualty
+def _failure_of(view: ProcessView) -> RankFailure | None:
+    death, ended, ending = view.death, view.process.last(ProcessExit), view.launch.last(LaunchEnd)
+    rank_exit = view.rank_exit
     if death and death.failure:
-        return RankFailure(subject, death.failure.time or subject.process.last_time, "ran out of memory", True)
+        return RankFailure(view, death.failure.time or view.process.last_time, "ran out of memory", True)
     if death:
-        return RankFailure(subject, casualty.time if casualty else subject.launch.span[1], "killed", True)
+        return RankFailure(view, rank_exit.time if rank_exit else view.launch.span[1], "killed", True)
     if ended and ended.error and ended.error != "KeyboardInterrupt":
-        return RankFailure(subject, ended.time or subject.process.last_time, f"raised {ended.error}")
-    if casualty and casualty.exit_code < 0:
-        return RankFailure(subject, casualty.time, f"got {_signal_name(-casualty.exit_code)}", True)
-    if casualty:
-        return RankFailure(subject, (ended and ended.time) or casualty.time, f"exited with code {casualty.exit_code}")
-    is_launched_alone = subject.launch.header and subject.launch.header.pid == subject.process.header.pid
+        return RankFailure(view, ended.time or view.process.last_time, f"raised {ended.error}")
+    if rank_exit and rank_exit.exit_code < 0:
+        return RankFailure(view, rank_exit.time, f"got {_signal_name(-rank_exit.exit_code)}", True)
+    if rank_exit:
+        return RankFailure(view, (ended and ended.time) or rank_exit.time, f"exited with code {rank_exit.exit_code}")
+    is_launched_alone = view.launch.header and view.launch.header.pid == view.process.header.pid
     if is_launched_alone and ending and ending.signal not in (None, "SIGTERM", "SIGINT") and not ending.killer:
-        return RankFailure(subject, ending.time, f"got {ending.signal}", True)
-    if ended is None and (subject.was_restarted or not subject.launch.running):
-        return RankFailure(subject, math.inf, "stopped")
+        return RankFailure(view, ending.time, f"got {ending.signal}", True)
+    if ended is None and (view.was_restarted or not view.launch.running):
+        return RankFailure(view, math.inf, "stopped")
     return None
 
 
@@ -62,29 +66,29 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def first_to_fail(falls: list[RankFailure]) -> list[RankFailure]:
-    """More than one, where a single kill took several."""
-    first = falls[0]
-    return [fall for fall in falls if fall is first or (fall.how == "killed" and fall.time == first.time)]
+def first_to_fail(failures: list[RankFailure]) -> list[RankFailure]:
+    """Returns the first failure, or several where one kill took them all."""
+    first = failures[0]
+    return [failure for failure in failures if failure is first or (failure.was_killed and failure.time == first.time)]
 
 
-def describe_rank_failures(falls: list[RankFailure], names_node: bool) -> str:
-    first, leaders = falls[0], first_to_fail(falls)
-    later = falls[len(leaders) :]
-    who = describe_ranks(fall.subject.rank for fall in leaders).capitalize()
-    who += f" on {first.subject.node}" * names_node
+def describe_rank_failures(failures: list[RankFailure], names_node: bool) -> str:
+    first, leaders = failures[0], first_to_fail(failures)
+    later = failures[len(leaders) :]
+    who = describe_ranks(failure.view.rank for failure in leaders).capitalize()
+    who += f" on {first.view.node}" * names_node
     if len(leaders) > 1:
         sentence = f"{who} were killed together"
     else:
-        sentence = f"{who} failed first: it {'was killed' if first.how == 'killed' else first.how}"
+        sentence = f"{who} failed first: it {'was killed' if first.was_killed else first.how}"
     rival = next(
-        (fall for fall in later if fall.subject.process.header.node != first.subject.process.header.node), None
+        (failure for failure in later if failure.view.process.header.node != first.view.process.header.node), None
     )
     if rival and rival.order - first.order < _CLOCK_SKEW_S and rival.is_own == first.is_own:
         sentence += ", if the nodes' clocks agree"
-    alike = [fall.subject.rank for fall in later if fall.is_own and fall.how == first.how]
-    others = [fall.subject.rank for fall in later if not (fall.is_own and fall.how == first.how)]
-    sentence += f". So did {describe_ranks(alike)}" if alike and first.how != "killed" else ""
-    others += alike if first.how == "killed" else []
+    alike = [failure.view.rank for failure in later if failure.is_own and failure.how == first.how]
+    others = [failure.view.rank for failure in later if not (failure.is_own and failure.how == first.how)]
+    sentence += f". So did {describe_ranks(alike)}" if alike and not first.was_killed else ""
+    others += alike if first.was_killed else []
     them = "them" if len(leaders) > 1 or alike else "it"
     return f"{sentence}. {describe_ranks(others).capitalize()} died after {them}." if others else f"{sentence}."

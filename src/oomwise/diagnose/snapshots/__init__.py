@@ -1,5 +1,1 @@
-"""Diagnoses snapshots of the CUDA allocator."""
-
-from oomwise.diagnose.snapshots.explain import explain_snapshot
-
-__all__ = ["explain_snapshot"]
+"""Builds the view of a CUDA snapshot that causes read."""

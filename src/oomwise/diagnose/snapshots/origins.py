@@ -66,7 +66,7 @@ class Origins:
         return self._by_stack[id(allocation.stack)] or Origin(None, unknown)
 
     def shares(self, allocations: Iterable[Allocation]) -> list[Share]:
-        """Largest first."""
+        """Adds the allocations up by origin, largest first."""
         sizes: dict[Origin, list[int]] = {}
         for allocation in allocations:
             sizes.setdefault(self.of(allocation), []).append(allocation.size)

@@ -17,39 +17,39 @@ Owned = list[tuple[Finding, ProcessView | None]]
 
 
 def tabulate_processes(attempts: list[Attempt], findings: Owned) -> Iterator[Table]:
-    subjects = [subject for attempt in reversed(attempts) for subject in attempt.subjects]
-    if not subjects:
+    views = [view for attempt in reversed(attempts) for view in attempt.views]
+    if not views:
         return
-    yield from _inventory(subjects[0])
-    yield _trainers(attempts, subjects, findings)
-    yield from _fullest_moment(next((one for one in subjects if one.death), subjects[0]))
+    yield from _inventory(views[0])
+    yield _trainers(attempts, views, findings)
+    yield from _fullest_moment(next((one for one in views if one.death), views[0]))
 
 
-def _inventory(subject: ProcessView) -> Iterator[Table]:
-    inventory = subject.process.last(NotebookInventory)
+def _inventory(view: ProcessView) -> Iterator[Table]:
+    inventory = view.process.last(NotebookInventory)
     holders = [*inventory.holders, *inventory.leftovers] if inventory else []
-    sizes = [(holder.bytes.get(device, 0), holder, device) for holder in holders for device in subject.devices]
+    sizes = [(holder.bytes.get(device, 0), holder, device) for holder in holders for device in view.devices]
     sizes = sorted((entry for entry in sizes if entry[0] >= 2**20), key=lambda entry: -entry[0])
     if sizes:
         rows: list[list[str | SizeCell]] = [
-            [holder.path, holder.type, subject.where(device), SizeCell(size, sizes[0][0])]
+            [holder.path, holder.type, view.where(device), SizeCell(size, sizes[0][0])]
             for size, holder, device in sizes
         ]
         caption = "Memory that several names lead to is counted under the first."
         yield Table("inventory", "What holds memory now", ["Name", "Type", "Where", "Size"], rows, caption)
 
 
-def _device_peak(subject: ProcessView) -> int:
-    return max(map(subject.peak, subject.accelerators), default=0)
+def _device_peak(view: ProcessView) -> int:
+    return max(map(view.peak, view.accelerators), default=0)
 
 
-def _trainers(attempts: list[Attempt], subjects: list[ProcessView], findings: Owned) -> Table:
+def _trainers(attempts: list[Attempt], views: list[ProcessView], findings: Owned) -> Table:
     """The suspects first."""
-    host_scale, device_scale = max(one.peak(HOST) for one in subjects), max(map(_device_peak, subjects))
+    host_scale, device_scale = max(one.peak(HOST) for one in views), max(map(_device_peak, views))
     rows: list[dict[str, str | SizeCell]] = []
     for number, attempt in reversed(list(enumerate(attempts, 1))):
         endings = _endings(attempt)
-        named = [(at, set(one.ranks or ())) for at, (one, owner) in enumerate(findings, 1) if owner in attempt.subjects]
+        named = [(at, set(one.ranks or ())) for at, (one, owner) in enumerate(findings, 1) if owner in attempt.views]
         rows += [
             {
                 "Attempt": str(number) if len(attempts) > 1 else "",
@@ -62,7 +62,7 @@ def _trainers(attempts: list[Attempt], subjects: list[ProcessView], findings: Ow
                 "Findings": ", ".join(str(at) for at, ranks in named if one.rank in ranks),
                 "Ending": endings.get(id(one)) or _ending(one),
             }
-            for one in attempt.subjects
+            for one in attempt.views
         ]
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     cells = [[row[heading] for heading in headings] for row in rows[:_MOST_ROWS]]
@@ -71,26 +71,28 @@ def _trainers(attempts: list[Attempt], subjects: list[ProcessView], findings: Ow
 
 
 def _endings(attempt: Attempt) -> dict[int, str]:
-    falls = find_rank_failures(attempt)
-    first = len(first_to_fail(falls)) if falls else 0
-    return {id(fall.subject): f"{fall.how}, {'first' if at < first else 'later'}" for at, fall in enumerate(falls)}
+    failures = find_rank_failures(attempt)
+    first = len(first_to_fail(failures)) if failures else 0
+    return {
+        id(failure.view): f"{failure.how}, {'first' if at < first else 'later'}" for at, failure in enumerate(failures)
+    }
 
 
-def _ending(subject: ProcessView) -> str:
-    ended = subject.process.last(ProcessExit)
-    if subject.death:
-        return "ran out of memory" if subject.death.failure else "killed"
+def _ending(view: ProcessView) -> str:
+    ended = view.process.last(ProcessExit)
+    if view.death:
+        return "ran out of memory" if view.death.failure else "killed"
     if ended is not None:
         return f"raised {ended.error}" if ended.error else "exited"
-    return "running" if subject.launch.running else "not recorded"
+    return "running" if view.launch.running else "not recorded"
 
 
-def _fullest_moment(subject: ProcessView) -> Iterator[Table]:
-    sweep = max((one for one in subject.launch.all(Sample) if one.processes), key=lambda one: one.total, default=None)
+def _fullest_moment(view: ProcessView) -> Iterator[Table]:
+    sweep = max((one for one in view.launch.all(Sample) if one.processes), key=lambda one: one.total, default=None)
     if sweep is None or len(sweep.processes) < 2:
         return
-    roles = {subject.launch.header.pid: "launcher"} if subject.launch.header else {}
-    for process in subject.launch.processes:
+    roles = {view.launch.header.pid: "launcher"} if view.launch.header else {}
+    for process in view.launch.processes:
         name = "trainer" if process.header.rank is None else f"rank {process.header.rank}"
         roles |= {pid: f"worker of {name}" for record in process.all(Workers) for pid in record.pids}
         if process.header.rank is not None or process.all(Model):
@@ -106,4 +108,4 @@ def _fullest_moment(subject: ProcessView) -> Iterator[Table]:
     ]
     caption = "Resident counts a shared page in every process, proportional divides it up, and private leaves it out."
     headings = ["Process", "PID", "Resident", "Proportional", "Private"]
-    yield Table("host-processes", f"Every process on {subject.node}, at the fullest reading", headings, rows, caption)
+    yield Table("host-processes", f"Every process on {view.node}, at the fullest reading", headings, rows, caption)

@@ -3,11 +3,12 @@
 import math
 
 from oomwise._base.devices import HOST
-from oomwise._base.wording import describe_shape
+from oomwise._base.wording import describe_shape, name_device
 from oomwise.diagnose.findings import Report
-from oomwise.diagnose.profiles import name_device, profile_recording
+from oomwise.diagnose.profiles import profile_recording
 from oomwise.diagnose.recording.attempts import Attempt
 from oomwise.diagnose.recording.process_view import ProcessView
+from oomwise.diagnose.registry import cause_of
 from oomwise.evidence.records import Batch
 from oomwise.report.html.pictures import SCATTER, SPLIT, TIMELINE, Pictures, Place, Scatter
 from oomwise.report.html.processes import tabulate_processes
@@ -27,23 +28,23 @@ def draw_recording(attempts: list[Attempt], report: Report) -> Pictures:
         pictures.absent[TIMELINE] = "The job ended before its memory was read."
     for number, finding in enumerate(report.findings, 1):
         pictures.places[number] = recorded.place_of(finding) or Place(SPLIT)
-    batches = (recorded.subject_of(finding) for finding in report.findings if finding.cause == "long-batch")
-    trainers = (one for attempt in reversed(attempts) for one in attempt.subjects if one.steps or one.passes)
-    if subject := next(batches, None) or next(trainers, None):
-        scatter = _scatter(subject)
+    batches = (recorded.view_of(finding) for finding in report.findings if cause_of(finding).shown_at == "batch")
+    trainers = (one for attempt in reversed(attempts) for one in attempt.views if one.steps or one.passes)
+    if view := next(batches, None) or next(trainers, None):
+        scatter = _scatter(view)
         if isinstance(scatter, str):
             pictures.absent[SCATTER] = scatter
         else:
             pictures.scatter = scatter
-    pictures.tables += tabulate_processes(attempts, [(one, recorded.subject_of(one)) for one in report.findings])
+    pictures.tables += tabulate_processes(attempts, [(one, recorded.view_of(one)) for one in report.findings])
     return pictures
 
 
-def _scatter(subject: ProcessView) -> Scatter | str:
+def _scatter(view: ProcessView) -> Scatter | str:
     """Or why there is none. The input is the first of those that took the most shapes."""
-    blocks = subject.steps or subject.passes
-    device = max(subject.accelerators, key=subject.peak, default=HOST)
-    death, last = subject.died_on(device), subject.process.last(Batch)
+    blocks = view.steps or view.passes
+    device = max(view.accelerators, key=view.peak, default=HOST)
+    death, last = view.died_on(device), view.process.last(Batch)
     is_fatal = death and last and blocks and last.evaluation == blocks[-1].evaluation and last.index > blocks[-1].last
     inputs = [block.inputs for block in blocks] + ([last.inputs] if is_fatal and last else [])
     shapes: dict[str, set[tuple[int, ...]]] = {}

@@ -8,11 +8,11 @@ from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import count
 from oomwise.allocator.history import BrokenTrace, History, SegmentLayout
-from oomwise.diagnose.findings import Finding, Report
-from oomwise.diagnose.snapshots.devices import HOW_TO_TRACE, read_history
+from oomwise.diagnose.findings import Finding, SnapshotReport
+from oomwise.diagnose.registry import cause_of
+from oomwise.diagnose.snapshots.device_trace import HOW_TO_TRACE, DeviceTrace
 from oomwise.diagnose.snapshots.origins import Origins
-from oomwise.diagnose.snapshots.replays import replay_snapshot
-from oomwise.diagnose.snapshots.steps import step_ends
+from oomwise.diagnose.verdicts.replay import replay_snapshot
 from oomwise.evidence.snapshots.schema import OOM, Snapshot
 from oomwise.report.html import pictures as p
 from oomwise.report.html.splits import split_failure
@@ -24,12 +24,12 @@ _MAP_ROWS = 16
 _THINNEST_SHARE = 1 / 1000
 
 
-def draw_snapshot(snapshot: Snapshot, report: Report) -> p.Pictures:
+def draw_snapshot(snapshot: Snapshot, report: SnapshotReport) -> p.Pictures:
     pictures, origins = p.Pictures(splits=split_failure(report)), Origins()
     timeline, moments = p.TimelineChart("events", []), dict[int, p.Place]()
     with gc_paused():
         for index in snapshot.devices:
-            device = read_history(snapshot, index)
+            device = DeviceTrace(snapshot, index, origins)
             history = device.history
             failures = [position for position, event in enumerate(history.events) if event.action == OOM]
             moment, when = _moment(history, failures, device.has_trace)
@@ -38,7 +38,7 @@ def draw_snapshot(snapshot: Snapshot, report: Report) -> p.Pictures:
                 pictures.segment_maps.append(_map(f"GPU {index} {when}", history.layout_before(moment), origins))
             if device.has_trace:
                 moments[index] = p.Place(p.TIMELINE, len(timeline.panels), moment)
-                _add_trace(timeline, index, history, failures, step_ends(history, snapshot.step_ends_us))
+                _add_trace(timeline, index, history, failures, device.step_ends)
     if timeline.panels:
         pictures.timeline = timeline
         pictures.tables += _replays(snapshot)
@@ -58,9 +58,10 @@ def _moment(history: History, failures: list[int], has_trace: bool) -> tuple[int
 
 
 def _place(finding: Finding, moments: dict[int, p.Place], pictures: p.Pictures) -> p.Place:
-    own = (place for index, place in moments.items() if finding.summary.startswith(f"GPU {index}: "))
+    own = (place for index, place in moments.items() if index == finding.gpu)
     place = next(own, next(iter(moments.values()), p.Place(p.SPLIT)))
-    return place._replace(section=p.SEGMENTS) if finding.cause == "fragmentation" and pictures.segment_maps else place
+    is_on_the_map = cause_of(finding).shown_at == "segments" and pictures.segment_maps
+    return place._replace(section=p.SEGMENTS) if is_on_the_map else place
 
 
 def _add_trace(timeline: p.TimelineChart, index: int, history: History, failures: list[int], ends: list[int]) -> None:
@@ -79,7 +80,7 @@ def _add_trace(timeline: p.TimelineChart, index: int, history: History, failures
 
 
 def _envelope(levels: list[int]) -> list[p.Point]:
-    """The lowest and highest of each stretch, so that no spike is lost."""
+    """Keeps the lowest and highest of each stretch, so that no spike is lost."""
     width, kept = max(1, 2 * len(levels) // _MOST_POINTS), {0, len(levels) - 1}
     for start in range(0, len(levels), width):
         stretch = levels[start : start + width]
@@ -87,7 +88,7 @@ def _envelope(levels: list[int]) -> list[p.Point]:
     return [(position, levels[position]) for position in sorted(kept)]
 
 
-def _split(index: int, report: Report) -> p.MemorySplit:
+def _split(index: int, report: SnapshotReport) -> p.MemorySplit:
     device = report.devices[str(index)]
     total_bytes = device["peak_allocated"] or device["final_allocated"]
     parts = []
@@ -125,7 +126,7 @@ def _map(title: str, layout: SegmentLayout, origins: Origins) -> p.SegmentMap:
 
 
 def _joined(blocks: Iterator[p.MapBlock], least_bytes: float) -> Iterator[p.MapBlock]:
-    """Blocks that are too thin to tell apart become one."""
+    """Joins blocks that are too thin to tell apart."""
     run: p.MapBlock | None = None
     for block in blocks:
         is_beside = run is not None and block.offset - run.offset - run.bytes < least_bytes

@@ -3,8 +3,8 @@
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.findings import Report
 from oomwise.diagnose.profiles import Profile
-from oomwise.diagnose.recording.growth import is_part_of
-from oomwise.report.bar import split_device
+from oomwise.diagnose.recording.holder_paths import is_part_of
+from oomwise.report.bar import is_free, split_device
 from oomwise.report.html.pictures import MemorySplit, Part
 
 _ON_A_DEVICE = "temporaries, and activations beyond the first step's"
@@ -18,7 +18,7 @@ def split_failure(report: Report) -> list[MemorySplit]:
     sizes = split_device(figures, capacity) if capacity else {}
     if not sizes or (report.findings and report.findings[0].where in ("host", "shm")):
         return []
-    parts = [Part(part.name, size_bytes, is_unused=part.name == "free") for part, size_bytes in sizes.items()]
+    parts = [Part(part.name, size_bytes, is_unused=is_free(part)) for part, size_bytes in sizes.items()]
     caption = f"The request that failed was for {format_size(requested)}." if requested else ""
     return [MemorySplit(f"The device's {format_size(capacity or 0)} when the request failed", parts, caption=caption)]
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
-from oomwise._base.wording import count
+from oomwise._base.wording import count, name_device
 from oomwise.diagnose.findings import Finding, Report
-from oomwise.diagnose.profiles import name_device
 from oomwise.diagnose.recording.attempts import Attempt
-from oomwise.diagnose.recording.process_view import ProcessView, footprint, highest
+from oomwise.diagnose.recording.levels import footprint, highest
+from oomwise.diagnose.recording.process_view import ProcessView
+from oomwise.diagnose.registry import cause_of
 from oomwise.evidence.recording import LaunchLog
 from oomwise.evidence.records import (
     Failure,
@@ -26,33 +27,29 @@ from oomwise.evidence.records import (
 from oomwise.report.html.pictures import TIMELINE, ChartLine, Panel, Place, Point, TimelineChart, TimelineMark
 
 _MOST_RANKS, _MOST_NODES = 4, 4
-_CHECKPOINT_CAUSES = ("retained-checkpoint", "resume-peak")
-_BEGINS_AT_ITS_STEP = ("long-batch", "leak", "retained-graph", "trial-leak", "reference-cycle", "grad-in-eval")
 
 
 class RecordedTimeline:
     def __init__(self, attempts: list[Attempt], report: Report) -> None:
-        self._subjects = [subject for attempt in reversed(attempts) for subject in attempt.subjects]
+        self._views = [view for attempt in reversed(attempts) for view in attempt.views]
         self._launches = list({id(launch): launch for attempt in attempts for launch in attempt.launches}.values())
         self._began = min((launch.span[0] for launch in self._launches), default=0.0)
-        self.lead = next((one for one in self._subjects if one.death), next(iter(self._subjects), None))
-        suspects = [self.lead, *map(self.subject_of, report.findings), *self._subjects]
+        self.lead = next((one for one in self._views if one.death), next(iter(self._views), None))
+        suspects = [self.lead, *map(self.view_of, report.findings), *self._views]
         ranks = list(dict.fromkeys(one.rank for one in suspects if one))[:_MOST_RANKS]
         # A launcher that made the model is no trainer, unless it is all that there is.
         ranks = [rank for rank in ranks if rank is not None] or ranks
-        self._shown = sorted(
-            (one for one in self._subjects if one.rank in ranks), key=lambda one: one.process.header.time
-        )
+        self._shown = sorted((one for one in self._views if one.rank in ranks), key=lambda one: one.process.header.time)
         self._wheres: list[str] = []
         self.timeline = TimelineChart("seconds", [])
         self._add_devices(ranks)
         self._add_host(ranks)
-        narrators = [one for one in self._shown if one.rank == ranks[0]]
-        self.timeline.steps = sorted((self._x(block.time), block.last) for one in narrators for block in one.steps)
-        marks = [mark for one in self._shown for mark in self._marks(one, one in narrators)]
+        lead_rank = [one for one in self._shown if one.rank == ranks[0]]
+        self.timeline.steps = sorted((self._x(block.time), block.last) for one in lead_rank for block in one.steps)
+        marks = [mark for one in self._shown for mark in self._marks(one, one in lead_rank)]
         for attempt in attempts:  # often one rank saves for all
-            marks += next(filter(None, (self._phase_marks(one, "save") for one in attempt.subjects)), [])
-        starts = (min(one.process.header.time for one in each.subjects) for each in attempts[1:] if each.subjects)
+            marks += next(filter(None, (self._phase_marks(one, "save") for one in attempt.views)), [])
+        starts = (min(one.process.header.time for one in each.views) for each in attempts[1:] if each.views)
         marks += [TimelineMark("restart", self._x(time), f"attempt {number}") for number, time in enumerate(starts, 2)]
         self.timeline.marks = sorted(marks, key=lambda mark: mark.x)
 
@@ -62,28 +59,24 @@ class RecordedTimeline:
     def _add_devices(self, ranks: list[int | None]) -> None:
         lines, limits = [], []
         for rank in ranks:
-            subjects = [one for one in self._shown if one.rank == rank]
-            devices = sorted({device for one in subjects for device in one.accelerators})
+            views = [one for one in self._shown if one.rank == rank]
+            devices = sorted({device for one in views for device in one.accelerators})
             for device in devices:
                 name = (f"rank {rank} " if len(ranks) > 1 else "") + (f"{device} " if len(devices) > 1 else "")
-                lines.append(self._peak_line(name, subjects, device))
+                lines.append(self._peak_line(name, views, device))
                 if rank == ranks[0]:
-                    lines.append(
-                        ChartLine(f"{name}between steps", self._levels(subjects, device, "floor"), is_faint=True)
-                    )
-                    lines.append(ChartLine(f"{name}reserved", self._levels(subjects, device, "reserved"), True, True))
-                limits += [known.capacity for one in subjects if (known := one.device(device)) and known.capacity]
+                    lines.append(ChartLine(f"{name}between steps", self._levels(views, device, "floor"), is_faint=True))
+                    lines.append(ChartLine(f"{name}reserved", self._levels(views, device, "reserved"), True, True))
+                limits += [known.capacity for one in views if (known := one.device(device)) and known.capacity]
         if any(size for line in lines for _, size in line.points):
-            subject = next(one for one in self._shown if one.accelerators)
+            view = next(one for one in self._shown if one.accelerators)
             names = {device for one in self._shown for device in one.accelerators}
-            title = name_device(subject.accelerators[0]) if len(names) == 1 else "GPUs"
-            self._add(subject.where(subject.accelerators[0]), Panel(title, lines, min(limits, default=None)))
+            title = name_device(view.accelerators[0]) if len(names) == 1 else "GPUs"
+            self._add(view.where(view.accelerators[0]), Panel(title, lines, min(limits, default=None)))
 
     def _add_host(self, ranks: list[int | None]) -> None:
         by_node: dict[str, list[LaunchLog]] = {}
-        suspects_first = {
-            id(one.launch): (one.node, one.launch) for one in [*filter(None, [self.lead]), *self._subjects]
-        }
+        suspects_first = {id(one.launch): (one.node, one.launch) for one in [*filter(None, [self.lead]), *self._views]}
         for node, launch in [*suspects_first.values(), *(("", one) for one in self._launches if not one.processes)]:
             by_node.setdefault(node, []).append(launch)
         lines = []
@@ -92,22 +85,22 @@ class RecordedTimeline:
                 label = f"all on {node}" if len(by_node) > 1 and node else "all processes"
                 lines.append(ChartLine(label + f", launch {index + 1}" * bool(index), self._totals(track)))
         for rank in ranks:
-            subjects, name = (
+            views, name = (
                 [one for one in self._shown if one.rank == rank],
                 f"rank {rank}" if rank is not None else "trainer",
             )
-            if HOST in subjects[0].devices:
-                lines.append(self._peak_line(f"{name} ", subjects, HOST, is_faint=rank != ranks[0]))
-            if HOST in subjects[0].devices and rank == ranks[0]:
-                lines.append(ChartLine(f"{name} between steps", self._levels(subjects, HOST, "floor"), is_faint=True))
+            if HOST in views[0].devices:
+                lines.append(self._peak_line(f"{name} ", views, HOST, is_faint=rank != ranks[0]))
+            if HOST in views[0].devices and rank == ranks[0]:
+                lines.append(ChartLine(f"{name} between steps", self._levels(views, HOST, "floor"), is_faint=True))
         sample = (self.lead.launch if self.lead else self._launches[-1]).last(Sample) if self._launches else None
         if any(size for line in lines for _, size in line.points):
             self._add("host", Panel("Host", lines, sample.limit.bytes if sample and sample.limit else None))
 
-    def _peak_line(self, prefix: str, subjects: list[ProcessView], device: str, is_faint: bool = False) -> ChartLine:
-        was_refused = any((death := one.died_on(device)) and death.failure for one in subjects)
+    def _peak_line(self, prefix: str, views: list[ProcessView], device: str, is_faint: bool = False) -> ChartLine:
+        was_refused = any((death := one.died_on(device)) and death.failure for one in views)
         label = f"{prefix}peak{', with the refused request' * was_refused}"
-        return ChartLine(label, self._levels(subjects, device, "peak"), is_faint, is_stepped=True)
+        return ChartLine(label, self._levels(views, device, "peak"), is_faint, is_stepped=True)
 
     def _add(self, where: str, panel: Panel) -> None:
         panel.lines = [line for line in panel.lines if any(size is not None for _, size in line.points)]
@@ -117,47 +110,45 @@ class RecordedTimeline:
     def _totals(self, launches: list[LaunchLog]) -> list[Point]:
         return _joined([[(self._x(one.time), one.total) for one in launch.all(Sample)] for launch in launches])
 
-    def _levels(self, subjects: list[ProcessView], device: str, gauge: str) -> list[Point]:
-        runs = [[(self._x(time), size) for time, size in _readings(one, device, gauge) if size] for one in subjects]
+    def _levels(self, views: list[ProcessView], device: str, gauge: str) -> list[Point]:
+        runs = [[(self._x(time), size) for time, size in _readings(one, device, gauge) if size] for one in views]
         return _joined(runs)
 
-    def _marks(self, subject: ProcessView, is_narrator: bool) -> Iterator[TimelineMark]:
-        process, whose = subject.process, "" if subject.rank is None else f"rank {subject.rank}: "
+    def _marks(self, view: ProcessView, is_lead_rank: bool) -> Iterator[TimelineMark]:
+        process, whose = view.process, "" if view.rank is None else f"rank {view.rank}: "
         for failure in process.all(Failure):
             request = f"{format_size(failure.requested)} refused" if failure.requested else "an allocation failed"
             yield TimelineMark(
-                "out of memory", self._x(failure.time or _time_of_step(subject, failure.step)), whose + request
+                "out of memory", self._x(failure.time or _time_of_step(view, failure.step)), whose + request
             )
-        if subject.death and subject.death.failure is None and is_narrator:
-            yield TimelineMark("out of memory", self._x(_time_of_death(subject)), "killed")
+        if view.death and view.death.failure is None and is_lead_rank:
+            yield TimelineMark("out of memory", self._x(_time_of_death(view)), "killed")
         for rescue in process.all(Rescue):
-            time = rescue.time or _time_of_step(subject, rescue.step)
+            time = rescue.time or _time_of_step(view, rescue.step)
             yield TimelineMark("rescue", self._x(time), f"{whose}rescued in {count(rescue.parts, 'part')}")
-        if not is_narrator:
+        if not is_lead_rank:
             return
-        yield from self._phase_marks(subject, "load")
-        for block in {block.step: block for block in reversed(subject.passes)}.values() if subject.steps else ():
+        yield from self._phase_marks(view, "load")
+        for block in {block.step: block for block in reversed(view.passes)}.values() if view.steps else ():
             began = [one.time for one in process.all(Phase) if one.name == "evaluation" and one.step == block.step]
             yield TimelineMark(
                 "evaluation", self._x(next(iter(began), None) or block.time), f"evaluation after step {block.step:,}"
             )
         for trial in process.all(TrialStart):
-            yield TimelineMark(
-                "trial", self._x(trial.time or _time_of_step(subject, trial.step)), f"trial {trial.number}"
-            )
+            yield TimelineMark("trial", self._x(trial.time or _time_of_step(view, trial.step)), f"trial {trial.number}")
         for workers in process.all(Workers):
             yield TimelineMark("workers start", self._x(workers.time), f"{count(len(workers.pids), 'worker')} started")
 
-    def _phase_marks(self, subject: ProcessView, name: str) -> list[TimelineMark]:
-        phases = [phase for phase in subject.process.all(Phase) if phase.name == name]
-        times = (phase.time or _time_of_step(subject, phase.step) for phase in phases)
+    def _phase_marks(self, view: ProcessView, name: str) -> list[TimelineMark]:
+        phases = [phase for phase in view.process.all(Phase) if phase.name == name]
+        times = (phase.time or _time_of_step(view, phase.step) for phase in phases)
         labels = (f"{name} at {phase.location or 'an unknown line'}" for phase in phases)
         return [TimelineMark(name, self._x(time), label) for time, label in zip(times, labels, strict=True)]
 
-    def subject_of(self, finding: Finding) -> ProcessView | None:
+    def view_of(self, finding: Finding) -> ProcessView | None:
         """The latest process that can have had it; one that died, if there is one."""
-        candidates = [one for one in self._subjects if finding.ranks is None or one.rank in finding.ranks]
-        if finding.cause in _CHECKPOINT_CAUSES:
+        candidates = [one for one in self._views if finding.ranks is None or one.rank in finding.ranks]
+        if cause_of(finding).shown_at == "load":
             candidates = [one for one in candidates if one.process.checkpoints]
         candidates = [one for one in candidates if one.steps_done + 1 >= (finding.step or 0)]
         return next((one for one in candidates if one.death), next(iter(candidates), None))
@@ -166,7 +157,7 @@ class RecordedTimeline:
         if not self._wheres:
             return None
         panel = self._wheres.index(finding.where) if finding.where in self._wheres else len(self._wheres) - 1
-        time = _time_of(finding, subject) if (subject := self.subject_of(finding)) else None
+        time = _time_of(finding, view) if (view := self.view_of(finding)) else None
         if time is None:
             points = (point for line in self.timeline.panels[panel].lines for point in line.points)
             return Place(TIMELINE, panel, max(points, key=lambda point: point[1] or 0)[0])
@@ -194,14 +185,14 @@ def _joined(runs: list[list[tuple[float, int]]]) -> list[Point]:
     return sorted(points.items(), key=lambda point: point[0])
 
 
-def _readings(subject: ProcessView, device: str, gauge: str) -> Iterator[tuple[float, int | None]]:
+def _readings(view: ProcessView, device: str, gauge: str) -> Iterator[tuple[float, int | None]]:
     def pick(level: Level | None) -> int | None:
         return level.reserved if level and gauge == "reserved" else footprint(device, level)
 
-    previous = subject.process.header.time
-    for block in subject.process.all(StepBlock):
+    previous = view.process.header.time
+    for block in view.process.all(StepBlock):
         usage = block.memory.get(device)
-        if usage and gauge == "floor" and not (block.evaluation and subject.steps):
+        if usage and gauge == "floor" and not (block.evaluation and view.steps):
             yield block.time, pick(Level(usage.floor, usage.floor_reserved))
         elif usage and gauge != "floor":
             yield block.time, pick(Level(usage.peak, usage.peak_reserved))
@@ -209,45 +200,46 @@ def _readings(subject: ProcessView, device: str, gauge: str) -> Iterator[tuple[f
     if gauge == "floor":
         return
     moments: list[Phase | NotebookInventory] = [
-        *(phase for phase in subject.process.all(Phase) if phase.name == "load"),
-        *subject.process.all(NotebookInventory),
+        *(phase for phase in view.process.all(Phase) if phase.name == "load"),
+        *view.process.all(NotebookInventory),
     ]
     yield from ((one.time, pick(one.memory.get(device))) for one in moments if one.time)
-    for record in subject.process.checkpoints:
-        if began := _time_of_load(subject, record.step):
-            later = (one.time for one in subject.process.all(Phase) if one.time and one.time > began)
+    for record in view.process.checkpoints:
+        if began := _time_of_load(view, record.step):
+            later = (one.time for one in view.process.all(Phase) if one.time and one.time > began)
             yield next(later, began), pick(record.peak.get(device))
-    if death := subject.died_on(device):
+    if death := view.died_on(device):
         reserved = death.failure.reserved if death.failure else None
-        yield max(previous, _time_of_death(subject)), reserved if gauge == "reserved" else death.needed_bytes
+        yield max(previous, _time_of_death(view)), reserved if gauge == "reserved" else death.needed_bytes
 
 
-def _time_of_step(subject: ProcessView, step: int) -> float:
+def _time_of_step(view: ProcessView, step: int) -> float:
     """Of the end of the block that has it."""
-    times = (block.time for block in subject.steps if block.last >= step)
-    return next(times, subject.process.last_time) if step else subject.process.header.time
+    times = (block.time for block in view.steps if block.last >= step)
+    return next(times, view.process.last_time) if step else view.process.header.time
 
 
-def _time_of_load(subject: ProcessView, step: int) -> float | None:
-    return next((one.time for one in subject.process.all(Phase) if one.name == "load" and one.step == step), None)
+def _time_of_load(view: ProcessView, step: int) -> float | None:
+    return next((one.time for one in view.process.all(Phase) if one.name == "load" and one.step == step), None)
 
 
-def _time_of_death(subject: ProcessView) -> float:
-    if subject.death and subject.death.failure:
-        ended = subject.process.last(ProcessExit)
-        return subject.death.failure.time or (ended and ended.time) or subject.process.last_time
-    return subject.casualty.time if subject.casualty else subject.launch.span[1]
+def _time_of_death(view: ProcessView) -> float:
+    if view.death and view.death.failure:
+        ended = view.process.last(ProcessExit)
+        return view.death.failure.time or (ended and ended.time) or view.process.last_time
+    return view.rank_exit.time if view.rank_exit else view.launch.span[1]
 
 
-def _time_of(finding: Finding, subject: ProcessView) -> float | None:
+def _time_of(finding: Finding, view: ProcessView) -> float | None:
     """None stands for the panel's highest point."""
-    if finding.cause in _CHECKPOINT_CAUSES:
-        return _time_of_load(subject, finding.step or 0) or _time_of_step(subject, finding.step or 0)
-    if finding.cause in _BEGINS_AT_ITS_STEP and finding.step and finding.step <= subject.steps_done:
-        return _time_of_step(subject, finding.step)
-    if subject.death and finding.where == subject.where(subject.death.device):
-        return _time_of_death(subject)
-    if finding.cause == "worker-copy-on-write" or not (blocks := subject.process.all(StepBlock)):
+    shown_at = cause_of(finding).shown_at
+    if shown_at == "load":
+        return _time_of_load(view, finding.step or 0) or _time_of_step(view, finding.step or 0)
+    if shown_at in ("step", "batch") and finding.step and finding.step <= view.steps_done:
+        return _time_of_step(view, finding.step)
+    if view.death and finding.where == view.where(view.death.device):
+        return _time_of_death(view)
+    if shown_at == "all-processes" or not (blocks := view.process.all(StepBlock)):
         return None
-    device = next((one for one in subject.devices if subject.where(one) == finding.where), HOST)
+    device = next((one for one in view.devices if view.where(one) == finding.where), HOST)
     return max(blocks, key=lambda block: highest(device, [block]) or -math.inf).time

@@ -1,0 +1,111 @@
+"""The job's own tensors fill the device. This is the answer where no other cause fits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise.diagnose import remedies
+from oomwise.diagnose.cause import AtDeath, Cause, Reason
+from oomwise.diagnose.failed_allocation import FailedAllocation
+from oomwise.diagnose.findings import Result
+from oomwise.diagnose.fixes import Advice, Fix, Setting
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.fit.card_replay import PredictedFailure
+    from oomwise.diagnose.logs.failure_context import FailureContext
+    from oomwise.diagnose.recording.process_view import ProcessView
+
+_BY_PHASE: dict[str | None, Fix] = {
+    "load": [
+        Advice(
+            "It failed while loading, so read the weights onto the CPU first",
+            'torch.load(path, map_location="cpu")',
+            changes_results=False,
+        ),
+        Advice("If the model itself is too large, use a 16-bit dtype, quantise it or shard it", changes_results=True),
+    ],
+    "save": [
+        Advice(
+            "Saving gathers a second copy of the weights. Save shards with torch.distributed.checkpoint,\n"
+            "or gather to the CPU with FSDP's offload_to_cpu=True",
+            changes_results=False,
+        )
+    ],
+    "optimizer": [
+        Advice(
+            "Make fewer temporaries in the optimizer",
+            "torch.optim.AdamW(model.parameters(), foreach=False)",
+            changes_results=False,
+        ),
+        Advice("Or use an 8-bit optimizer", changes_results=True),
+    ],
+    "evaluation": [
+        Advice(
+            "Evaluate fewer rows at a time, keep only reduced results, and build no graph",
+            "with torch.no_grad(): ...",
+            changes_results=False,
+        )
+    ],
+}
+_EMPTY_MPS_CACHE = Setting(
+    "Keep shapes constant, since each has its own cached graph, and between steps call",
+    "torch.mps.empty_cache()",
+    changes_results=False,
+)
+_FIND_OTHER_USER = Advice(
+    "Find what else in this process uses the GPU, such as TensorFlow, JAX, CuPy or NCCL's buffers",
+    changes_results=False,
+)
+
+
+def _at_limit(view: ProcessView, device: str) -> Result | None:
+    """Warns of a job that survived, but came close."""
+    if view.death:
+        return None
+    room = view.room(device)
+    summary = f"Memory peaked at {format_size(view.peak(device))}, close to the limit"
+    summary += f" of {format_size(room[0])}." if room else "."
+    if device == HOST:
+        return summary
+    fix = remedies.shrink_roles(view.roles(device), view.setup)
+    return CAUSE.finding(view.where(device), summary, fix, evidence=view.describe_contents(device))
+
+
+def _from_failure(failed: FailedAllocation) -> Reason:
+    figures, view, context, trace = failed.figures, failed.view, failed.log, failed.trace
+    live, capacity = format_size(figures.allocated or 0), format_size(figures.capacity or 0)
+    if trace:
+        search = trace.search_settings(trace.workload.capacity or 0)
+        text = f"tensors fill {live} of the {capacity} that this process could have"
+        return Reason(text, remedies.SMALLER_STEP, evidence=search.evidence if search.best is not None else ())
+    text = f"tensors fill {live} of the device's {capacity}"
+    if view and view.death:
+        return Reason(text, remedies.shrink_roles(view.roles(view.death.device), view.setup))
+    why = "less than the request" if failed.unused_bytes < (figures.requested or 0) else "which is normal"
+    slack = f"{format_size(failed.unused_bytes)} is reserved but unusable, {why}"
+    evidence = [f"{slack}, so tuning the allocator would win little."] if failed.unused_bytes else []
+    return Reason(text, _fix_for_log(context) if context else remedies.SMALLER_STEP, evidence=evidence)
+
+
+def _fix_for_log(context: FailureContext) -> Fix:
+    if context.outside_pytorch_bytes > (context.event.figures.allocated or 0):
+        return [_EMPTY_MPS_CACHE if context.event.sign.where == "mps" else _FIND_OTHER_USER]
+    if context.phase == "optimizer" and context.ran_long:  # its state has fitted since the first step
+        return remedies.SMALLER_STEP
+    return _BY_PHASE.get(context.phase, remedies.SMALLER_STEP)
+
+
+def _from_fit(failure: PredictedFailure) -> Fix:
+    return remedies.shrink_roles(failure.device["roles"], failure.setup)
+
+
+CAUSE = Cause(
+    name="device-full",
+    precedence=1000,
+    at_death=AtDeath.SYMPTOM,
+    at_limit=_at_limit,
+    from_failure=_from_failure,
+    from_fit=_from_fit,
+)

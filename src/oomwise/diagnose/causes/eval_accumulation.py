@@ -1,0 +1,122 @@
+"""Evaluation keeps the outputs of every batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from oomwise._base.sizes import MIB, format_size
+from oomwise.diagnose import policy, remedies
+from oomwise.diagnose.cause import Cause, Hint, Reason
+from oomwise.diagnose.edits import edit_stored_value
+from oomwise.diagnose.findings import Result
+from oomwise.diagnose.fixes import Advice, Fix, Setting
+from oomwise.diagnose.recording.holder_paths import expression_of, function_of
+from oomwise.diagnose.recording.levels import highest
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.fit.card_replay import PredictedFailure
+    from oomwise.diagnose.logs.failure_context import FailureContext
+    from oomwise.diagnose.recording.growth import Growth
+    from oomwise.diagnose.recording.process_view import ProcessView
+
+# A variable that is only reassigned holds one batch's outputs, or two while it is being replaced.
+_FEWEST_OUTPUTS_KEPT = 2
+_IMAGE_DIMENSIONS = 4
+# glibc maps every block of this size by itself, so nothing can trap it in the heap.
+_ALWAYS_MAPPED_BYTES = 32 * MIB
+_REDUCE_IN_TRAINER = Setting(
+    "Reduce each batch's logits before they are kept; compute_metrics then gets the result",
+    "trainer.preprocess_logits_for_metrics = lambda logits, labels: (\n"
+    "    logits[0] if isinstance(logits, tuple) else logits\n"
+    ").argmax(-1)",
+    changes_results=True,
+)
+
+
+def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
+    gathering = [growth for growth in growths if growth.kind == "evaluation"]
+    # Graphs that are kept because gradients are on have a cause of their own.
+    has_gradients_on = any(not record.used for record in view.grad_passes)
+    for growth in gathering:
+        if not (growth.holder.graph_nodes and has_gradients_on):
+            yield from _explain(
+                view, growth, sum(one.bytes_per_pass for one in gathering if one.device == growth.device)
+            )
+
+
+def _explain(view: ProcessView, growth: Growth, all_bytes_per_pass: float) -> Iterator[Result]:
+    holder, device, first = growth.holder, growth.device, growth.evaluation_rises[0].before
+    passes = [block for block in view.passes if block.step >= first.step]
+    output_bytes = max((block.output_bytes or 0 for block in passes), default=0)
+    held_bytes = holder.bytes[device]
+    if not passes or (not growth.is_accumulating and held_bytes < _FEWEST_OUTPUTS_KEPT * output_bytes):
+        return
+    peak = view.evaluation_peak(device, passes, first.step)
+    usual = max(highest(device, passes[:1]), view.training_peak(device, first.step) if first.step else 0)
+    # Joining the pieces needs a second copy of them, but anything beyond that is not this holder's doing.
+    batches = view.passes[-1].last - first.passes + 2
+    size_bytes = min(
+        round(3 * max(held_bytes, growth.bytes_per_pass * batches)),
+        round((peak - usual) * growth.bytes_per_pass / all_bytes_per_pass),
+    )
+    feeds_training = bool(view.steps) and all(rise.after.step == 0 for rise in growth.evaluation_rises)
+    if holder.max_length is not None or feeds_training or not view.matters(device, size_bytes):
+        if held_bytes >= policy.SMALLEST_NOTE_BYTES:
+            yield f"`{holder.path}` gathered {format_size(held_bytes)} or more of the model's outputs."
+        return
+    yield CAUSE.finding(
+        view.where(device),
+        f"`{holder.path}` keeps the results of every evaluation batch, which adds {format_size(size_bytes)}.",
+        _fix(growth),
+        bytes=size_bytes,
+        holder=holder.path,
+        location=growth.location,
+        step=first.step or None,
+        evidence=[
+            f"It grew by {format_size(growth.bytes_per_pass)} a batch, to at least {format_size(held_bytes)}.",
+            f"Evaluation peaked at {format_size(peak)}, against {format_size(usual)} without it.",
+        ],
+    )
+
+
+def _fix(growth: Growth) -> Fix:
+    holder, shape = growth.holder, growth.holder.item_shape or []
+    release = remedies.release_freed_blocks(growth) if growth.bytes_per_pass < _ALWAYS_MAPPED_BYTES else []
+    if holder.site is None and function_of(holder.path) == "evaluation_loop":  # Hugging Face's Trainer, or a subclass
+        return [_REDUCE_IN_TRAINER, *release]
+    if _is_never_reset(growth):
+        return [remedies.empty(holder, "It is never reset. At the end of each evaluation, after its last use")]
+    class_axis = 1 if len(shape) >= _IMAGE_DIMENSIONS else -1
+    why = "If these are class scores, keep only the predicted class, and drop the argmax where they are read"
+    edit = edit_stored_value(holder, why, f"{{}}.argmax({class_axis})", changes_results=True)
+    if edit and len(shape) > 1 and shape[class_axis] > 1:
+        return [edit, *release]
+    comment = f"Add up the metric batch by batch, instead of gathering the results in `{expression_of(holder.path)}`"
+    return [Advice(comment, "total += metric(outputs, targets).item() * len(targets)", changes_results=False)]
+
+
+def _is_never_reset(growth: Growth) -> bool:
+    """Whether it holds far more than one evaluation adds."""
+    evaluations = len({block.step for block in growth.view.passes})
+    one_evaluation_bytes = growth.bytes_per_pass * growth.view.passes[-1].last / evaluations
+    return growth.holder.bytes[growth.device] > 1.5 * one_evaluation_bytes and evaluations > 1
+
+
+def _from_log(context: FailureContext, reason: Reason) -> Hint | None:
+    if not (reason.suspects_the_job and context.was_joining_outputs):
+        return None
+    advice = Advice("Reduce each batch's logits first, with preprocess_logits_for_metrics", changes_results=False)
+    return Hint("It failed while joining the outputs of all evaluation batches.", [advice])
+
+
+def _from_fit(failure: PredictedFailure) -> Fix | None:
+    if "kept outputs" in failure.rehearsal.features and failure.device["peak_phase"] == "evaluation":
+        comment = "A pass over the data keeps its outputs. Move each to the host"
+        return [Advice(comment, "output.cpu()", changes_results=False)]
+    return None
+
+
+CAUSE = Cause(
+    name="eval-accumulation", precedence=70, from_recording=_from_recording, from_log=_from_log, from_fit=_from_fit
+)

@@ -1,0 +1,65 @@
+"""Evaluation runs with gradients on, so it keeps activations for a backward pass that never comes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.findings import Result
+from oomwise.diagnose.fixes import Edit
+from oomwise.diagnose.recording.levels import footprint
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.recording.growth import Growth
+    from oomwise.diagnose.recording.process_view import ProcessView
+    from oomwise.evidence.records import GradPass, StepBlock
+
+
+def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
+    latest = {(record.model, record.location): record for record in view.grad_passes}
+    # The parts of one model are called from neighbouring lines, so the first stands for all.
+    record = next((record for record in latest.values() if not record.used), None)
+    if record is None:
+        return
+    passes = [block for block in view.passes if block.last >= record.index and block.step == record.step]
+    if not record.step and not passes and view.death:
+        yield (
+            f"{record.model} was in eval mode with gradients on at {record.location}. If that line evaluates, "
+            "it needs `torch.no_grad()`; the run ended too soon to tell."
+        )
+        return
+    peaks = {device: _peaks(view, device, record, passes) for device in view.devices}
+    device, (peak, usual) = max(peaks.items(), key=lambda entry: entry[1][0] - entry[1][1])
+    summary = f"{record.model} is evaluated with gradients on, so it keeps activations that it does not need"
+    if not view.matters(device, peak - usual):
+        yield f"{summary} ({record.location}). It costs little here; `torch.no_grad()` would save time too."
+        return
+    keeper = next((one.holder for one in growths if one.kind == "evaluation" and one.holder.graph_nodes), None)
+    evidence = [f"Evaluation peaked at {format_size(peak)}, against {format_size(usual)} without it."]
+    if keeper:
+        evidence.append(f"`{keeper.path}` also keeps the graph of each batch.")
+    function = "" if record.function in (None, "<module>") else f" in {record.function}()"
+    yield CAUSE.finding(
+        view.where(device),
+        f"{summary}: {format_size(peak - usual)}.",
+        [Edit(f"Around {record.location}{function}", record.location, "with torch.no_grad():", changes_results=False)],
+        bytes=peak - usual,
+        holder=keeper.path if keeper else None,
+        location=record.location,
+        step=record.step or None,
+        evidence=[*evidence, "`model.eval()` does not turn gradients off."],
+    )
+
+
+def _peaks(view: ProcessView, device: str, record: GradPass, passes: list[StepBlock]) -> tuple[int, int]:
+    """Returns the peak of these passes, and the level that the run would have reached without them."""
+    start = next((phase for phase in view.phases if phase.name == "evaluation" and phase.step == record.step), None)
+    at_start = footprint(device, start.memory.get(device)) if start else 0
+    usual = max(at_start, view.training_peak(device, record.step) if record.step or device != HOST else 0)
+    return (view.evaluation_peak(device, passes, record.step), usual) if usual else (0, 0)
+
+
+CAUSE = Cause(name="grad-in-eval", precedence=80, shown_at="step", from_recording=_from_recording)

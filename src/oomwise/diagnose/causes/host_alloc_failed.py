@@ -1,0 +1,44 @@
+"""The operating system refused a request for host memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oomwise._base.sizes import GIB, format_size
+from oomwise.diagnose import policy, remedies
+from oomwise.diagnose.cause import AtDeath, Cause, Reason
+from oomwise.diagnose.failed_allocation import FailedAllocation
+from oomwise.diagnose.fixes import Advice, Fix
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.logs.failure_context import FailureContext
+
+# More than most machines have in all, so the shapes are the first suspect.
+_HUGE_REQUEST_BYTES = 64 * GIB
+
+
+def _from_failure(failed: FailedAllocation) -> Reason | None:
+    if failed.where != "host":
+        return None
+    requested, capacity = failed.figures.requested or 0, failed.figures.capacity
+    return Reason(
+        "the system refused it" + (f" under a limit of {format_size(capacity)}" if capacity else ""),
+        _fix_for_log(failed.log, requested) if failed.log else remedies.SMALLER_STEP,
+        "request" if requested >= policy.IMPOSSIBLE_REQUEST_BYTES else "job",
+    )
+
+
+def _fix_for_log(context: FailureContext, requested: int) -> Fix:
+    if context.event.sign.name == "paging-file":
+        advice = "Each DataLoader worker loads PyTorch again. Lower num_workers, or enlarge Windows' paging file"
+        return [Advice(advice, changes_results=False)]
+    if context.event.sign.name == "mmap" and 0 < requested < GIB:
+        advice = "Each tensor kept from a worker holds a mapping. Clone what you keep, or raise vm.max_map_count"
+        return [Advice(advice, changes_results=False)]
+    if requested >= _HUGE_REQUEST_BYTES:
+        return [remedies.check_shapes(context.location)]
+    advice = "Check `ulimit -v` and the free RAM, and load the data in pieces"
+    return [Advice(advice, changes_results=False), context.rerun("To see what holds the rest")]
+
+
+CAUSE = Cause(name="host-alloc-failed", precedence=170, at_death=AtDeath.SYMPTOM, from_failure=_from_failure)

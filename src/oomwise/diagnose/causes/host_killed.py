@@ -1,0 +1,88 @@
+"""The kernel or a scheduler killed the job for using too much host memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oomwise._base.devices import HOST
+from oomwise._base.oom_messages import MessageKind
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import describe_limit, describe_moment
+from oomwise.diagnose import remedies
+from oomwise.diagnose.cause import AtDeath, Cause, Reason
+from oomwise.diagnose.failed_allocation import FailedAllocation
+from oomwise.diagnose.findings import Finding
+from oomwise.diagnose.fixes import Advice, Fix, Flag
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.recording.process_view import SilentEnd
+
+_MORE_MEMORY: dict[str, Advice | Flag] = {
+    "slurm": Flag("Or ask Slurm for more", "sbatch", "--mem=...", changes_results=False),
+    "container": Flag(
+        "Or raise the container's limit, with resources.limits.memory or",
+        "docker run",
+        "--memory=...",
+        changes_results=False,
+    ),
+    "eviction": Advice("Or set resources.requests.memory to what the job needs", changes_results=False),
+    "ray": Advice("Or run fewer tasks on each node, by giving each more num_cpus", changes_results=False),
+    "worker": Advice("Or lower num_workers and prefetch_factor", changes_results=False),
+}
+
+
+def _from_silent_end(end: SilentEnd) -> Finding | None:
+    if end.kill_confidence is None:
+        return None
+    view, death = end.view, end.view.death if end.view else None
+    evidence = [
+        f"The job last had {format_size(sample.total)}, against {describe_limit(*sample.limit)}."
+        for sample in end.samples[-1:]
+        if sample.limit
+    ]
+    if view is None:
+        evidence.append("It had not yet run a model, or oomwise could not load inside it, so no variable is known.")
+    else:
+        evidence += [*view.describe_contents(HOST), "Nothing was seen to grow, and no batch stood out."]
+    moment = f" {describe_moment(death.phase, death.steps_done)}" if death else ""
+    return CAUSE.finding(
+        "host",
+        f"The job needed more host memory than its limit allows{moment}.",
+        remedies.SMALLER_STEP
+        if view
+        else [Advice("Raise the limit, or load the data in pieces", changes_results=False)],
+        location=death.location if death else None,
+        confidence=end.kill_confidence,
+        evidence=evidence,
+    )
+
+
+def _from_failure(failed: FailedAllocation) -> Reason | None:
+    if (context := failed.log) is None or not context.event.sign.is_kill:
+        return None
+    sign, limit_bytes = context.event.sign, failed.figures.capacity
+    kills = [event for event in context.episode.events if event.sign.is_kill]
+    evidence = [f"{says}." for says in dict.fromkeys(event.sign.says for event in kills) if says != sign.says]
+    if sized := next((event.details for event in kills if event.details.used_bytes), None):
+        who = f"The process, {sized.victim}, held" if sized.victim else "In use:"
+        evidence.append(
+            f"{who} {format_size(sized.used_bytes or 0)}{f' of {format_size(limit_bytes)}' if limit_bytes else ''}."
+        )
+    elif limit_bytes:
+        evidence.append(f"The limit was {format_size(limit_bytes)}.")
+    killers = {event.sign.name for event in kills}
+    more_memory = [remedy for killer, remedy in _MORE_MEMORY.items() if killer in killers]
+    fix: Fix = [context.rerun("To see what fills host memory"), *more_memory[:1]]
+    if sign.kind is MessageKind.KILLED:
+        return Reason("host memory ran out, not the GPU's", fix, evidence=evidence)
+    evidence.append("A person or a scheduler can send it too; `dmesg -T | grep -i oom` on that machine would know.")
+    return Reason("that is usually the kernel, out of host memory", fix, evidence=evidence, confidence="likely")
+
+
+CAUSE = Cause(
+    name="host-killed",
+    precedence=140,
+    at_death=AtDeath.SYMPTOM,
+    from_silent_end=_from_silent_end,
+    from_failure=_from_failure,
+)

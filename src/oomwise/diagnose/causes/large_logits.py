@@ -1,0 +1,125 @@
+"""A language model's logits, of tokens × vocabulary, and the loss over them fill the device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from oomwise._base.sizes import MIB, format_size
+from oomwise.diagnose import policy, remedies
+from oomwise.diagnose.cause import Cause, Hint, Reason
+from oomwise.diagnose.findings import Finding
+from oomwise.diagnose.fixes import Advice, Edit
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.logs.failure_context import FailureContext
+    from oomwise.diagnose.recording.process_view import ProcessView
+
+_FLOAT_BYTES = 4
+# The logits, their log-softmax, and the gradient of either.
+_LOGIT_COPIES = 3
+# A classifier's head is smaller, and costs nothing worth a finding.
+_SMALLEST_VOCABULARY = 1000
+# With less of the peak, the activations are what is worth shrinking.
+_SMALLEST_SHARE_OF_PEAK = 0.3
+_CHUNKED_LOSS = """\
+from torch.utils.checkpoint import checkpoint
+part = lambda h, y: torch.nn.functional.cross_entropy(head(h), y, reduction="sum")
+parts = zip(hidden.split(128), labels.split(128))
+loss = sum(checkpoint(part, h, y, use_reentrant=False) for h, y in parts) / (labels != -100).sum()"""
+
+_SEGMENT_ROUNDING_BYTES = 2 * MIB
+_VALUE_BYTES = (4, 2)
+_FEWEST_TOKENS = 32
+_USUAL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+_USUAL_LENGTHS = tuple(2**power for power in range(7, 18))
+_LOSS = re.compile(r"(?i)cross_?entropy|log_?softmax|logsumexp|nll_loss|lm_head|logits|CausalLMLoss")
+_INNER_LAYER = re.compile(r"(?i)att(?:entio)?n|conv\d|norm|mlp|_proj|embed")
+_OTHER_PHASES = ("data", "save", "load", "optimizer")
+_INNERMOST_FRAMES = 5
+
+
+class _Factors(NamedTuple):
+    tokens: int
+    vocabulary: int
+    value_bytes: int
+
+
+def _at_limit(view: ProcessView, device: str) -> Finding | None:
+    vocabulary = max((model.vocabulary or 0 for model in view.models), default=0)
+    batch, death = max(view.batches, key=lambda one: one.tokens or 0, default=None), view.died_on(device)
+    if vocabulary < _SMALLEST_VOCABULARY or batch is None or not batch.tokens:
+        return None
+    logits_bytes = batch.tokens * vocabulary * _FLOAT_BYTES
+    size_bytes, peak_bytes = _LOGIT_COPIES * logits_bytes, max(view.peak(device), death.needed_bytes if death else 0)
+    is_in_model = view.peak_phase(device) in ("forward", "backward", "evaluation")
+    if not is_in_model or size_bytes < _SMALLEST_SHARE_OF_PEAK * peak_bytes:
+        return None
+    comment = "Or take the loss a slice at a time, so that the full logits never exist (hidden is tokens × width)"
+    return CAUSE.finding(
+        view.where(device),
+        f"The logits and the loss over them need about {format_size(size_bytes)}.",
+        [remedies.SPLIT_BATCH, Edit(comment, None, _CHUNKED_LOSS, changes_results=False)],
+        bytes=size_bytes,
+        location=death.location if death and death.location else batch.location,
+        step=death.steps_done + 1 if death else None,
+        confidence="likely",
+        evidence=[
+            f"{batch.tokens:,} tokens × a vocabulary of {vocabulary:,} is {format_size(logits_bytes)} in float32, "
+            f"and the loss and its gradient make about {_LOGIT_COPIES} of those."
+        ],
+    )
+
+
+def _from_log(context: FailureContext, reason: Reason) -> Hint | None:
+    if reason.filled_by in ("others", "workers") or (factors := _factor_request(context)) is None:
+        return None
+    product = f"{factors.tokens:,} tokens × a vocabulary of {factors.vocabulary:,} × {factors.value_bytes} bytes"
+    return Hint(
+        f"The {format_size(context.event.figures.requested or 0)} request matches {product}: the logits.",
+        [
+            Advice(
+                "Compute the loss in chunks of tokens, or put fewer tokens in each micro-batch", changes_results=False
+            )
+        ],
+    )
+
+
+def _token_counts(context: FailureContext) -> Iterator[int]:
+    """Yields likely counts of tokens. A causal loss drops one position from each row."""
+    batches, lengths = (*context.setup.batch_sizes, *_USUAL_BATCHES), (*context.setup.lengths, *_USUAL_LENGTHS)
+    return (batch * (length - shift) for shift in (0, 1) for batch in batches for length in lengths)
+
+
+def _factor_request(context: FailureContext) -> _Factors | None:
+    """Factors the request with a likely count of tokens. Its printed size is so coarse that some count always fits."""
+    event = context.event
+    requested, error_bytes = event.figures.requested, event.details.request_error_bytes
+    if not requested or requested < policy.SMALLEST_FINDING_BYTES:
+        return None
+    innermost = " ".join(f"{frame.function} {frame.code}" for frame in event.frames[-_INNERMOST_FRAMES:])
+    is_in_loss = _LOSS.search(innermost) is not None
+    if not is_in_loss and (context.phase in _OTHER_PHASES or _INNER_LAYER.search(innermost)):
+        return None
+    rounding_bytes = 0 if event.sign.where in ("host", "mps") else _SEGMENT_ROUNDING_BYTES - 1
+    least, most = requested - error_bytes - rounding_bytes, requested + error_bytes
+    shapes = [(vocabulary, size) for vocabulary in sorted(context.setup.vocabularies) for size in _VALUE_BYTES]
+    for tokens in _token_counts(context) if shapes else ():
+        for vocabulary, size in shapes:
+            if tokens >= _FEWEST_TOKENS and least <= tokens * vocabulary * size <= most:
+                return _widest(_Factors(tokens, vocabulary, size))
+    for vocabulary, size in shapes if is_in_loss or least == most else ():
+        tokens = most // (vocabulary * size)
+        if tokens >= _FEWEST_TOKENS and tokens * vocabulary * size >= least:
+            return _Factors(tokens, vocabulary, size)
+    return None
+
+
+def _widest(factors: _Factors) -> _Factors:
+    """Prefers float32, in which most losses are taken, to twice the tokens in half precision."""
+    tokens, vocabulary, value_bytes = factors
+    return _Factors(tokens // 2, vocabulary, 4) if value_bytes == 2 and tokens % 2 == 0 else factors
+
+
+CAUSE = Cause(name="large-logits", precedence=130, at_limit=_at_limit, from_log=_from_log)

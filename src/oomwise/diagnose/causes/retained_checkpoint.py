@@ -1,0 +1,65 @@
+"""A checkpoint stays in memory after the model has copied it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import count
+from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.edits import stream_checkpoint
+from oomwise.diagnose.findings import Result
+from oomwise.diagnose.fixes import Edit
+from oomwise.diagnose.recording.holder_paths import expression_of
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.recording.growth import Growth
+    from oomwise.diagnose.recording.process_view import ProcessView
+
+
+def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
+    # Without training after it, a checkpoint is only in the way if memory ran out.
+    kept = [one for one in view.process.checkpoints if one.holders and (one.steps_retained or view.death)]
+    if not kept:
+        return
+    load = max(kept, key=lambda one: max(one.retained.values(), default=0))
+    device, size_bytes = max(load.retained.items(), key=lambda entry: entry[1], default=(HOST, 0))
+    holder = load.holders[0].path
+    summary = f"`{holder}` still holds {format_size(size_bytes)} of a checkpoint that the model has already copied."
+    if not view.matters(device, size_bytes):
+        yield summary
+        return
+    loaded_bytes = load.loaded_bytes.get(device, 0)
+    since = f"{count(load.steps_retained, 'step')} later" if load.steps_retained else "at the next forward pass"
+    when = f"after step {load.step:,}" if load.step else "before the first step"
+    evidence = [f"It was loaded {when}, and was still there, unused, {since}."]
+    if load.resumes_optimizer and size_bytes < 0.9 * loaded_bytes:
+        evidence.append(
+            f"The rest of the {format_size(loaded_bytes)} loaded is freed, or is now the optimizer's state."
+        )
+    names = ", ".join(dict.fromkeys(_variable(one.path, load.variable) for one in load.holders))
+    yield CAUSE.finding(
+        view.where(device),
+        summary,
+        [
+            Edit(f"After its last use, below {load.location}", load.location, f"del {names}", changes_results=False),
+            stream_checkpoint(load, "Or never hold it", is_alternative=True),
+        ],
+        bytes=size_bytes,
+        holder=holder,
+        location=load.location,
+        step=load.step or None,
+        evidence=evidence + view.describe_fresh_run(device),
+    )
+
+
+def _variable(path: str, assigned: str | None) -> str:
+    """Returns the whole checkpoint's variable, given the path of a part of it."""
+    name = expression_of(path).partition("[")[0]
+    is_same_attribute = assigned is not None and assigned.rpartition(".")[2] == name.rpartition(".")[2]
+    return assigned if assigned and is_same_attribute else name
+
+
+CAUSE = Cause(name="retained-checkpoint", precedence=40, shown_at="load", from_recording=_from_recording)

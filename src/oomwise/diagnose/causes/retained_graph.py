@@ -1,0 +1,78 @@
+"""Tensors that are kept from step to step still point at their autograd graphs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise.diagnose import policy, remedies
+from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.findings import Result
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.recording.growth import Growth
+    from oomwise.diagnose.recording.process_view import ProcessView
+
+# Where resident memory rose by this many times the graphs' own size, the gap needs a word.
+_TRAPPED_RATIO = 1.5
+
+
+def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
+    for growth in growths:
+        if growth.keeps_graphs:
+            yield _explain(growth, [other for other in growths if other is not growth and other.is_accumulating])
+
+
+def _explain(growth: Growth, others: list[Growth]) -> Result:
+    holder, own_bytes = growth.holder, growth.total_bytes
+    on_each_device = [dataclasses.replace(growth, device=device) for device in growth.view.devices]
+    worst = max(on_each_device, key=lambda one: _unclaimed_rise(one, others))
+    size_bytes = max(own_bytes, _unclaimed_rise(worst, others))
+    if size_bytes > own_bytes:
+        growth = worst
+    if not growth.is_serious(size_bytes):
+        return (
+            f"`{holder.path}` keeps tensors with their autograd graphs ({format_size(size_bytes)} so far); "
+            "store `.item()` or `.detach()` instead."
+        )
+    steps = max(1, (growth.levelled_at or growth.own_trend.end) - growth.began)
+    rate = growth.bytes_per_unit if size_bytes == own_bytes else size_bytes / steps
+    evidence = [f"By {growth.unit} {growth.last_seen:,} it held about {holder.graph_nodes:,} autograd nodes."]
+    if growth.device == HOST and size_bytes > _TRAPPED_RATIO * own_bytes:
+        evidence.append(
+            f"The graphs themselves take {format_size(own_bytes)}. Resident memory rose by far more, "
+            "because malloc cannot give back the freed memory between their small blocks."
+        )
+    is_open_ended = growth.levelled_at is None and not growth.was_released and holder.max_length is None
+    forecast = growth.forecast(rate) if is_open_ended else None
+    if forecast and growth.view.death is None:
+        evidence.append(f"{forecast.text}.")
+    keeps_tensors = holder.length is not None and not remedies.stores_numbers(holder)
+    return CAUSE.finding(
+        growth.view.where(growth.device),
+        f"`{holder.path}` keeps the autograd graph of each {growth.unit} alive: {format_size(size_bytes)}.",
+        [remedies.detach(holder), *(remedies.release_freed_blocks(growth) if keeps_tensors else ())],
+        bytes=size_bytes,
+        holder=holder.path,
+        location=growth.location,
+        step=growth.rises[0].after.step or None,
+        evidence=evidence,
+        forecast=forecast,
+    )
+
+
+def _unclaimed_rise(growth: Growth, others: list[Growth]) -> int:
+    """Returns the floor's rise that no other holder explains, if it went on past the first half of the graphs."""
+    trend = growth.trend(reserved=growth.device == HOST)
+    start = growth.began + policy.WARM_UP_STEPS
+    stop = growth.levelled_at or trend.end
+    rise = trend.rise(start)
+    if trend.rise((start + stop) // 2) < rise / 8:
+        return 0
+    return rise - sum(other.total_bytes for other in others if other.device == growth.device)
+
+
+CAUSE = Cause(name="retained-graph", precedence=10, shown_at="step", from_recording=_from_recording)

@@ -1,0 +1,120 @@
+"""What each trial or fold built stays alive in the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from oomwise._base.sizes import format_size
+from oomwise.diagnose import policy, remedies
+from oomwise.diagnose.cause import Cause, Hint, Reason
+from oomwise.diagnose.edits import edit_holder, edit_stored_value, place_of
+from oomwise.diagnose.findings import Forecast, Result
+from oomwise.diagnose.fixes import Advice, Edit, Setting
+from oomwise.diagnose.recording.holder_paths import function_of
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.logs.failure_context import FailureContext
+    from oomwise.diagnose.recording.growth import Growth
+    from oomwise.diagnose.recording.process_view import ProcessView
+    from oomwise.evidence.records import Holder
+
+_ISOLATE = Advice(
+    "Or give each trial a process of its own, by wrapping the function that runs one",
+    "study.optimize(oomwise.isolated(objective), catch=oomwise.TrialOutOfMemory)",
+    changes_results=False,
+)
+_ON_DISK = """\
+def on_disk(kept):  # torch.load(path, weights_only=False) brings it back
+    import tempfile
+    with tempfile.NamedTemporaryFile(dir=".", suffix=".pt", delete=False) as file:
+        torch.save(kept, file)
+    return file.name
+"""
+
+
+def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
+    for growth in growths:
+        if growth.kind == "trials":
+            yield from _explain(view, growth)
+
+
+def _explain(view: ProcessView, growth: Growth) -> Iterator[Result]:
+    holder, size_bytes = growth.holder, growth.total_bytes
+    was_fatal = view.died_of(growth.device, size_bytes)
+    # The best model so far is replaced and not added to, though it may be replaced by a larger one.
+    piles_up = len(growth.rises) >= (2 if growth.is_accumulating or holder.cycle else 4)
+    if not (piles_up or was_fatal):
+        return
+    if not was_fatal and (size_bytes < policy.SMALLEST_FINDING_BYTES or growth.was_released or _stayed_flat(growth)):
+        if size_bytes >= policy.SMALLEST_NOTE_BYTES:
+            yield f"`{holder.path}` keeps {format_size(size_bytes)} from earlier trials."
+        return
+    trials = [trial for trial in view.trial_starts if trial.number > 1]
+    trials_seen = max((trial.number - 1 for trial in trials if trial.step <= growth.last_seen), default=1)
+    per_trial = growth.measured_bytes / trials_seen
+    evidence = [f"It grew as each trial started, to {format_size(growth.measured_bytes)} in trial {trials_seen + 1}."]
+    if holder.parameter_bytes:
+        evidence.append(f"{format_size(holder.parameter_bytes)} of that is the parameters of models no longer in use.")
+    forecast = f"+{format_size(per_trial)} a trial, held by `{holder.path}`"
+    if (room := view.room(growth.device)) and trials and not was_fatal:
+        last_trial = trials[-1].number + int(max(0, room[1]) / per_trial) + 1
+        forecast += f"; reaches the {format_size(room[0])} limit near trial {last_trial:,}"
+        evidence.append(f"{forecast}.")
+    yield CAUSE.finding(
+        view.where(growth.device),
+        f"`{holder.path}` keeps {format_size(per_trial)} from each finished trial: {format_size(size_bytes)} in all.",
+        [_let_go(holder), *[_ISOLATE] * _can_be_isolated(holder)],
+        bytes=size_bytes,
+        holder=holder.path,
+        location=growth.location,
+        step=growth.rises[0].after.step,
+        confidence="measured" if piles_up else "likely",
+        evidence=evidence,
+        forecast=Forecast(forecast),
+    )
+
+
+def _stayed_flat(growth: Growth) -> bool:
+    """Whether it stopped growing, as a search that keeps its best few does once it has them."""
+    later = [trial for trial in growth.view.trial_starts if trial.step > growth.last_seen]
+    per_rise = growth.measured_bytes / len(growth.rises)
+    return len(later) >= 2 and growth.own_trend.rise(growth.last_seen + 1) < per_rise / 2
+
+
+def _can_be_isolated(holder: Holder) -> bool:
+    """Whether nobody reads the holder. What a trial adds to it in a process of its own is lost."""
+    return function_of(holder.path) is None and not (holder.site and holder.site.read)
+
+
+def _let_go(holder: Holder) -> Advice | Edit | Setting:
+    if holder.cycle:
+        comment = "Its objects refer to each other, so collect them before each trial"
+        return Setting(comment, "import gc; gc.collect()", changes_results=False)
+    if holder.graph_nodes and not holder.parameter_bytes:
+        return remedies.detach(holder)
+    why, is_read = "Keep each model on disk, and load it where it is used", remedies.may_be_read(holder)
+    if holder.item_kind == "model" and (
+        edit := edit_stored_value(holder, why, "on_disk({})", helper=_ON_DISK, changes_results=is_read)
+    ):
+        return edit
+    if not holder.heavy_fields:
+        return remedies.empty(holder, "Keep only a trial's numbers, and save the rest to disk. When each trial ends")
+    fields = " = ".join(f"entry{piece}" for piece in holder.heavy_fields).replace("{", "{{").replace("}", "}}")
+    entries = "{0}.values()" if remedies.is_mapping(holder) else "{0}"
+    comment = f"Keep the entries without their large fields; torch.save those that you need. After {place_of(holder)}"
+    return edit_holder(holder, comment, f"for entry in {entries}: {fields} = None", changes_results=is_read)
+
+
+def _from_log(context: FailureContext, reason: Reason) -> Hint | None:
+    if not (reason.suspects_the_job and context.trial and context.has_earlier_trials):
+        return None
+    noun = context.trial.noun
+    return Hint(
+        f"It failed in {noun} {context.trial.number}, so earlier {noun}s are the suspect: they may still hold their "
+        "models, unless this one simply has larger settings.",
+        [Advice(f"Give each {noun} a process of its own", "oomwise.isolated(function)", changes_results=False)],
+    )
+
+
+CAUSE = Cause(name="trial-leak", precedence=20, shown_at="step", from_recording=_from_recording, from_log=_from_log)

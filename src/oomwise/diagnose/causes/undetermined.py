@@ -1,0 +1,59 @@
+"""An allocation failed, and the evidence cannot tell why."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oomwise._base.oom_messages import MessageKind
+from oomwise._base.sizes import format_size
+from oomwise.diagnose import policy
+from oomwise.diagnose.cause import AtDeath, Cause, Reason
+from oomwise.diagnose.failed_allocation import FailedAllocation
+from oomwise.diagnose.fixes import Command, Flag
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.logs.failure_context import FailureContext
+
+
+def _from_failure(failed: FailedAllocation) -> Reason | None:
+    figures, context = failed.figures, failed.log
+    if failed.had_small_share and (failed.fills_the_device or failed.should_have_fitted):
+        text = f"this process could have only {format_size(figures.capacity or 0)} of the device"
+        return Reason(text, [Command("See who else uses the device", "nvidia-smi", changes_results=False)])
+    if not figures.capacity:
+        text = "the device's counters do not show why"
+    elif failed.should_have_fitted:
+        text = f"{format_size(figures.free or 0)} was free, so it should have fitted"
+    elif not _shows_what_filled_it(failed, figures.capacity):
+        text = "the figures do not say what holds the device"
+    else:
+        return None
+    if context is None:
+        comment = "Run it again with the allocator's history"
+        return Reason(text, [Flag(comment, "oomwise run", "--trace", changes_results=False)])
+    if not figures.capacity or figures.free is None:
+        text = "the message gives too few figures to say why"
+    return Reason(text, [context.rerun("To get the cause")], evidence=_other_explanations(failed, context))
+
+
+def _shows_what_filled_it(failed: FailedAllocation, capacity: int) -> bool:
+    figures = failed.figures
+    if figures.allocated is None:
+        return False
+    is_nearly_full = figures.allocated + (figures.requested or 0) >= (1 - policy.FRAGMENTED_SHARE) * capacity
+    return figures.reserved is not None or failed.where == "mps" or is_nearly_full
+
+
+def _other_explanations(failed: FailedAllocation, context: FailureContext) -> list[str]:
+    if context.passes_through("pin_memory"):
+        return ["It failed while pinning host memory, which CUDA reports in the same words as a full GPU."]
+    if failed.had_room:
+        return [
+            "Another process may have just freed memory, or the driver lacked host RAM or, on Windows, paging file."
+        ]
+    if context.event.sign.kind is MessageKind.SUSPECT:
+        return ["A bad index in an earlier kernel, or a mismatched install, can give the same error."]
+    return []
+
+
+CAUSE = Cause(name="undetermined", precedence=210, at_death=AtDeath.SYMPTOM, from_failure=_from_failure)

@@ -1,0 +1,17 @@
+"""Reads a holder's path as a recording has it, such as `main(): saved['model']`."""
+
+_AFTER_FUNCTION = "(): "
+
+
+def expression_of(path: str) -> str:
+    """Returns the holder as the code beside it would write it: `saved['model']`."""
+    return path.rpartition(_AFTER_FUNCTION)[2]
+
+
+def function_of(path: str) -> str | None:
+    """Returns the function whose variable it is, without its class, or None for a global."""
+    return path.rpartition(_AFTER_FUNCTION)[0].rpartition(" ")[2].rpartition(".")[2] or None
+
+
+def is_part_of(inner: str, outer: str) -> bool:
+    return len(inner) > len(outer) and inner.startswith(outer) and inner[len(outer)] in ".[ ("

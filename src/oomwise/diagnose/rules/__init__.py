@@ -1,1 +1,0 @@
-"""The rules. docs/causes.md gives each one's signal and thresholds."""

@@ -1,0 +1,1 @@
+"""Runs the causes over each kind of evidence, and puts the root cause first."""

@@ -1,0 +1,125 @@
+"""The answer of `oomwise fit`."""
+
+from collections import Counter
+
+from oomwise._base.errors import OomwiseError
+from oomwise._base.gc_pause import gc_paused
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import describe_moment
+from oomwise.diagnose.findings import Finding, FitReport, RehearsedDevice
+from oomwise.diagnose.fit.card_replay import (
+    CardReplay,
+    PredictedFailure,
+    largest_batch,
+    live_at,
+    replay_on_card,
+    settings_of,
+)
+from oomwise.diagnose.fit.caveats import describe_caveats, unconfirmed
+from oomwise.diagnose.registry import CAUSES
+from oomwise.evidence.cards import CARDS, Card
+from oomwise.evidence.rehearsal import Rehearsal
+
+_MODULES_KEPT = 10
+_SMALLEST_MODULE_SHARE = 0.001
+_CARDS_SHOWN = 4
+
+
+def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, context_bytes: int) -> FitReport:
+    _refuse_if_incomplete(rehearsal, program)
+    capacity, settings = card and card.total_memory - context_bytes, settings_of(rehearsal)
+    scales = not {"kept outputs", "errors"} & set(rehearsal.features)
+    with gc_paused():
+        unlimited = replay_on_card(rehearsal, None, settings)
+        on_card = (
+            replay_on_card(rehearsal, capacity, settings)
+            if capacity and unlimited.peak_reserved > capacity * (settings.fraction or 1)
+            else unlimited
+        )
+        if on_card.failure and (guess := next((one for one in rehearsal.guesses if one.kind == "size"), None)):
+            raise OomwiseError(
+                f"cannot tell: {guess.location} makes a tensor whose size depends on values, and at its largest it "
+                "does not fit; try `oomwise run --simulate-gpu`, which computes them"
+            )
+        device = _describe(rehearsal, unlimited if on_card.failure else on_card, unlimited, card, context_bytes)
+        device["largest_batch"] = largest_batch(rehearsal, capacity, settings) if capacity and scales else None
+        report = FitReport(
+            out_of_memory=on_card.failure is not None, devices={"0": device}, notes=list(describe_caveats(rehearsal))
+        )
+        if on_card.failure and on_card.failed_request and capacity:
+            report.figures = on_card.failure.to_dict()
+            report.findings = [_explain(PredictedFailure(rehearsal, on_card.failed_request, capacity, device))]
+    needed_bytes = device["peak_reserved"] + context_bytes
+    report.outcome = f"{program} needs {format_size(needed_bytes)}"
+    if card is not None:
+        report.outcome += f", and {card.name if card in CARDS else 'the card'} has {format_size(card.total_memory)}."
+    elif names := [one.name for one in CARDS if one.total_memory >= needed_bytes]:
+        report.outcome += f". The smallest cards for it: {', '.join(names[:_CARDS_SHOWN])}."
+    else:
+        report.outcome += ". No card has that."
+    if on_card.retries and not on_card.failure:
+        report.notes.insert(
+            0, "It fits only because the allocator empties its cache and retries, which slows training."
+        )
+    return report
+
+
+def _refuse_if_incomplete(rehearsal: Rehearsal, program: str) -> None:
+    if rehearsal.ending == "refused":
+        raise OomwiseError(rehearsal.problem)
+    if rehearsal.ending == "unmodelled":
+        raise OomwiseError(f"cannot tell: {rehearsal.problem}; try `oomwise run --simulate-gpu`, which computes it")
+    if rehearsal.ending == "failed":
+        after = " after reading values that a rehearsal cannot know" if rehearsal.guesses else ""
+        raise OomwiseError(f"{program} failed{after}: {rehearsal.problem}; see more with --show-output")
+    branch = next((guess for guess in rehearsal.guesses if guess.kind == "branch"), None)
+    if branch and "idle weights" in rehearsal.features:
+        raise OomwiseError(
+            f"cannot tell: {branch.location} branches on values, and the path taken left most weights unused; "
+            "try `oomwise run --simulate-gpu`, which computes them"
+        )
+    if not rehearsal.requests:
+        raise OomwiseError(f"{program} ran no model and put nothing on a GPU: pass the training script and its options")
+
+
+def _describe(
+    rehearsal: Rehearsal, on_card: CardReplay, unlimited: CardReplay, card: Card | None, context_bytes: int
+) -> RehearsedDevice:
+    roles: Counter[str] = Counter()
+    modules: Counter[str] = Counter()
+    for request in live_at(rehearsal, unlimited.peak_at):
+        roles[request.role] += request.bytes
+        if request.module and request.role == "activations":
+            modules[request.module] += request.bytes
+    least_bytes = _SMALLEST_MODULE_SHARE * unlimited.peak_allocated
+    peak = rehearsal.requests[rehearsal.events[unlimited.peak_at] - 1]
+    return {
+        "peak_allocated": on_card.peak_allocated,
+        "peak_reserved": on_card.peak_reserved,
+        "final_allocated": None,
+        "final_reserved": None,
+        "roles": dict(roles.most_common()),
+        "modules": {name: size for name, size in modules.most_common(_MODULES_KEPT) if size >= least_bytes},
+        "peak_phase": peak.phase,
+        "peak_step": peak.step,
+        "batch_size": rehearsal.batch_size,
+        "input_shape": rehearsal.input_shapes[0] if rehearsal.input_shapes else None,
+        "unconfirmed": unconfirmed(rehearsal),
+        "simulated": True,
+        "capacity": card.total_memory if card else None,
+        "context": context_bytes,
+        "largest_batch": None,
+    }
+
+
+def _explain(failure: PredictedFailure) -> Finding:
+    cause, fix = next((cause, fix) for cause in CAUSES if cause.from_fit and (fix := cause.from_fit(failure)))
+    request = failure.request
+    moment = describe_moment(request.phase, request.step - 1) + (f", in {request.module}" if request.module else "")
+    return cause.finding(
+        "simulated",
+        f"A request for {format_size(request.bytes)} would fail {moment}.",
+        fix,
+        step=request.step if failure.rehearsal.steps and request.phase != "load" else None,
+        confidence="likely",
+    )

@@ -1,0 +1,140 @@
+"""The verdict on one recorded process: what every cause finds in it, with what explains its death first."""
+
+from collections.abc import Iterable, Iterator
+
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import STEP_PHASES, count, describe_moment
+from oomwise.diagnose.cause import AtDeath
+from oomwise.diagnose.failed_allocation import FailedAllocation
+from oomwise.diagnose.findings import Finding, Result
+from oomwise.diagnose.policy import STEPS_AFTER_RESUME
+from oomwise.diagnose.recording.growth import find_growths
+from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd, was_killed_for_memory
+from oomwise.diagnose.registry import CAUSES, cause_of, classify
+from oomwise.evidence.records import Failure, HolderSearch, LaunchEnd, Rescue
+
+# A holder of this share of a request may be what is being copied.
+_COPIED_SHARE = 0.25
+
+
+def detect(view: ProcessView) -> list[Result]:
+    """Returns the waste that the process shows, whether or not memory ran out."""
+    growths = find_growths(view)
+    return [result for cause in CAUSES if cause.from_recording for result in cause.from_recording(view, growths)]
+
+
+def conclude(view: ProcessView, results: list[Result], explains_kill: bool) -> Iterator[Result]:
+    """Puts the results of `detect` in order, and adds what the failure or the limit shows."""
+    yield from (result for result in results if isinstance(result, str))
+    findings, death = _by_size(results), view.death
+    if death is not None and (death.failure or explains_kill):
+        findings = _explain_death(view, death, findings)
+    elif death is None and (rescued := _explain_rescues(view)):
+        findings = [*rescued.values(), *(finding for finding in findings if finding.cause not in rescued)]
+    elif death is None and not findings:
+        for device in filter(view.is_near_limit, view.devices):
+            yield from _at_limit(view, device)
+    yield from findings
+
+
+def causes_of_death(view: ProcessView, death: Death, results: Iterable[Result]) -> list[Finding]:
+    # A notebook's traceback is in the way of the next try, but it did not bring about its own error.
+    made_by_the_failure = [holder.path for holder in view.last_traceback]
+    return [
+        finding
+        for finding in results
+        if isinstance(finding, Finding)
+        and finding.where == view.where(death.device)
+        and (_is_immediate(finding) or view.matters(death.device, finding.bytes or 0))
+        and finding.holder not in made_by_the_failure
+    ]
+
+
+def explain_silent_end(end: SilentEnd) -> Finding | None:
+    return next(filter(None, (cause.from_silent_end(end) for cause in CAUSES if cause.from_silent_end)), None)
+
+
+def _is_immediate(finding: Finding) -> bool:
+    return cause_of(finding).at_death is AtDeath.IMMEDIATE
+
+
+def _by_size(results: list[Result]) -> list[Finding]:
+    findings = (result for result in results if isinstance(result, Finding))
+    return sorted(findings, key=lambda one: (one.confidence == "possible", cause_of(one).is_one_off, -(one.bytes or 0)))
+
+
+def _at_limit(view: ProcessView, device: str) -> list[Result]:
+    """Returns the first of training's ordinary costs that fits, if any does."""
+    first = next(filter(None, (cause.at_limit(view, device) for cause in CAUSES if cause.at_limit)), None)
+    return [first] if first else []
+
+
+def _explain_death(view: ProcessView, death: Death, findings: list[Finding]) -> list[Finding]:
+    """Puts first what explains the death. If nothing does, it says what the failure itself shows."""
+    causes, symptom = causes_of_death(view, death, findings), _describe_death(view, death)
+    role = cause_of(symptom).at_death
+    if role is AtDeath.REQUEST:  # freeing what others hold would not have made room for it
+        least_bytes = _COPIED_SHARE * (symptom.bytes or 0)
+        causes = [one for one in causes if _is_immediate(one) or (one.bytes or 0) >= least_bytes]
+    is_explained = bool(causes)
+    causes = causes or _by_size(_at_limit(view, death.device))
+    is_superseded = any(symptom.cause in cause_of(one).supersedes for one in causes)
+    if not causes or (role is not AtDeath.SYMPTOM and not is_superseded):
+        causes.insert(0 if role is AtDeath.OUTSIDE and not is_explained else len(causes), symptom)
+    if death.steps_done <= STEPS_AFTER_RESUME:
+        causes[0].evidence += [one for one in view.describe_fresh_run(death.device) if one not in causes[0].evidence]
+    return causes + [finding for finding in findings if finding not in causes]
+
+
+def _describe_death(view: ProcessView, death: Death) -> Finding:
+    if (failure := death.failure) is None:
+        end = SilentEnd(view.launch.last(LaunchEnd), view.samples, was_killed_for_memory(view.launch), view)
+        finding = explain_silent_end(end)
+        assert finding is not None  # a death with no failure is a kill
+        return finding
+    where = view.where(failure.device)
+    cause, reason = classify(FailedAllocation(where, view.figures_at(failure), failure.location, view=view))
+    request = f"A request for {format_size(failure.requested)}" if failure.requested else "An allocation"
+    return cause.finding(
+        where,
+        f"{request} failed {describe_moment(death.phase, death.steps_done)}: {reason.text}.",
+        reason.fix,
+        bytes=reason.avoidable_bytes,
+        location=failure.location,
+        step=death.steps_done + (death.phase in STEP_PHASES) or None,
+        confidence=reason.confidence,
+        evidence=list(reason.evidence) or view.describe_contents(failure.device),
+    )
+
+
+def _explain_rescues(view: ProcessView) -> dict[str, Finding]:
+    """Returns, by cause, the verdict that a protected run would have had if a rescued failure had ended it."""
+    findings: dict[str, Finding] = {}
+    rescues = _find_rescues(view)
+    for records, rescue in rescues[:1] + rescues[1:][-1:]:  # the cause may change between the first and the last
+        earlier = ProcessView(view.launch, view.process.first(records), dies_at_last_failure=True)
+        assert earlier.death is not None
+        finding = _explain_death(earlier, earlier.death, _by_size(detect(earlier)))[0]
+        ways = [f"splitting it into {count(rescue.parts, 'part')}"] * (rescue.parts > 1)
+        ways += ["recomputing its activations"] * bool(rescue.windows)
+        how = " and ".join(ways) or "running it again"
+        finding.evidence.append(f"oomwise rescued the batch by {how}, and the run went on.")
+        findings.setdefault(finding.cause, finding)
+    return findings
+
+
+def _find_rescues(view: ProcessView) -> list[tuple[int, Rescue]]:
+    """Returns each rescue that followed an OOM, with the number of records that had been written at that OOM."""
+    rescues: list[tuple[int, Rescue]] = []
+    failure: Failure | None = None
+    end = 0
+    for index, record in enumerate(view.process.in_order):
+        if isinstance(record, Failure) and (failure is None or failure.step != record.step):
+            failure, end = record, index + 1
+        elif isinstance(record, HolderSearch) and index == end:
+            end += 1
+        elif isinstance(record, Rescue):
+            if failure is not None and failure.step == record.step and record.failures:
+                rescues.append((end, record))
+            failure = None
+    return rescues
