@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests?|testing/_internal)/' $(VENV)/lib || true
 PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-all test-gpu test-deepspeed test-old lint bench
+.PHONY: demo test test-variants test-all test-gpu test-deepspeed test-old lint bench
 
 demo: $(VENV)/.base  ## Train a small model that has a memory fault, and show the verdict
 	$(BIN)/oomwise demo
@@ -14,12 +14,14 @@ demo: $(VENV)/.base  ## Train a small model that has a memory fault, and show th
 test: $(VENV)/.dev  ## Test every feature and cause
 	$(PYTEST)
 
-test-all: $(VENV)/.dev  ## Also every variant of each, which takes twice as long
-	$(PYTEST) --variants
+test-variants: $(VENV)/.dev  ## Test further cases of what `test` covers
+	$(PYTEST) --variants only
+
+test-all: test test-variants  ## Both of those
 
 test-gpu: $(VENV)/.dev  ## Test on a real CUDA device, one test at a time so that none sees another's memory
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device.')"
-	$(BIN)/pytest -m gpu --variants
+	$(BIN)/pytest -m gpu --variants too
 
 test-deepspeed: $(VENV)-deepspeed/.ready  ## Test ZeRO on the CPU; needs a C++ compiler
 	$(VENV)-deepspeed/bin/pytest -rP tests/e2e/test_deepspeed.py

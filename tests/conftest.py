@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--variants", action="store_true", help="Also run the tests and cases marked `variant`.")
+    parser.addoption("--variants", choices=["too", "only"], help="Run the tests and cases marked `variant`.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,7 +25,8 @@ def pytest_collection_modifyitems(config, items):
         mark = item.get_closest_marker("variant")
         cases_seen[item.function] += 1
         is_variant = mark is not None and cases_seen[item.function] > mark.kwargs.get("after", 0)
-        (left_out if is_variant and not config.getoption("variants") else kept).append(item)
+        is_wanted = config.getoption("variants") in ("too", "only" if is_variant else None)
+        (kept if is_wanted else left_out).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept
 

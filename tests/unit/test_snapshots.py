@@ -109,8 +109,8 @@ def test_fragmentation_names_the_pinning_line_and_a_setting_that_works():
     (finding,) = report.findings
     assert (finding.cause, finding.location, finding.bytes) == ("fragmentation", "/work/train.py:22", 864 * MIB)
     assert finding.evidence[0] == (
-        "3 tensors from work/train.py:22 (36 MiB in all) are still alive, so PyTorch cannot release the 864 MiB around "
-        "them."
+        "3 tensors from work/train.py:22 (36 MiB in all) are still alive, "
+        "so PyTorch cannot release the 864 MiB around them."
     )
     assert (report.figures["requested"], report.figures["free"]) == (400 * MIB, 100 * MIB)
     cured = fragmented(conf=finding.fix.partition("=")[2])

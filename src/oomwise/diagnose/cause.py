@@ -98,4 +98,6 @@ class Cause:
     from_fit: Callable[[PredictedFailure], Fix | None] | None = None
 
     def finding(self, where: str, summary: str, fix: Fix, **details: Unpack[_Details]) -> Finding:
-        return Finding(cause=self.name, where=where, summary=summary, fix=render(fix), remedies=tuple(fix), **details)
+        finding = Finding(cause=self.name, where=where, summary=summary, fix=render(fix), **details)
+        finding._remedies = tuple(fix)
+        return finding

@@ -19,8 +19,18 @@ class Forecast(NamedTuple):
     limit_step: int | None = None
 
 
+class _FindingInternals:
+    """What only oomwise reads: the data that `fix` was rendered from, and in a snapshot the number of the GPU.
+
+    They are no fields of the dataclass, so that its constructor, `asdict` and `==` show only what is public.
+    """
+
+    _remedies: tuple[Remedy, ...] = ()
+    _gpu: int | None = None
+
+
 @dataclass(kw_only=True)
-class Finding:
+class Finding(_FindingInternals):
     """One problem. `bytes` is how much of the peak the `fix` would free; what is not known is None."""
 
     cause: str
@@ -37,9 +47,6 @@ class Finding:
     confidence: str = "measured"
     evidence: list[str] = field(default_factory=list)
     forecast: Forecast | None = None
-    # Not public: the data that `fix` was rendered from, and in a snapshot the number of the GPU.
-    remedies: tuple[Remedy, ...] = field(default=(), repr=False, compare=False)
-    gpu: int | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _FINDING_KEYS.split()}
@@ -147,8 +154,7 @@ class Report:
     figures: dict[str, int | None] | None = None
     devices: Mapping[str, DeviceSummary] = field(default_factory=dict)
     first_failure: FirstFailure | None = None
-    # Not public: it chooses the headline.
-    job_end: JobEnd = field(default=JobEnd.NO_FAILURE, repr=False, compare=False)
+    _job_end = JobEnd.NO_FAILURE  # chooses the headline
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the object that `--json` prints."""

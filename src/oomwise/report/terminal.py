@@ -78,7 +78,7 @@ def _settling_command(report: Report) -> list[RenderableType]:
     """Returns the command that would test a guess, since a finding in brief does not show its fix."""
 
     def commands(findings: Iterable[Finding]) -> list[str]:
-        return [remedy.line for finding in findings for remedy in finding.remedies if isinstance(remedy, Command)]
+        return [remedy.line for finding in findings for remedy in finding._remedies if isinstance(remedy, Command)]
 
     shown, wanted = (
         commands(report.findings[:1]),
@@ -100,7 +100,7 @@ def headline_of(report: Report) -> tuple[str, str]:
         return "possibly out of memory." if is_guess else "out of memory.", "red"
     if report.findings:
         return f"{count(len(report.findings), 'memory problem')}.", "yellow"
-    return _WITHOUT_FINDINGS[report.job_end]
+    return _WITHOUT_FINDINGS[report._job_end]
 
 
 def _headline(report: Report) -> Text:

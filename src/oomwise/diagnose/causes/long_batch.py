@@ -86,8 +86,9 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
 
 def _at_limit(view: ProcessView, device: str) -> Finding | None:
     """Blames the last batch even if it is no outlier: close to the limit, a little more is too much."""
-    finding = _fatal(view, must_be_outlier=False)
-    return finding and dataclasses.replace(finding, confidence="likely")
+    if finding := _fatal(view, must_be_outlier=False):
+        finding.confidence = "likely"
+    return finding
 
 
 def _spike(view: ProcessView, blocks: list[StepBlock], inputs: _Inputs, outliers: list[StepBlock]) -> Iterator[Result]:

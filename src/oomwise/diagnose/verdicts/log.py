@@ -33,7 +33,8 @@ def explain_log(log: ParsedLog) -> Report:
     findings = [failure, *_other_failures(log, fatal), *_hints(context, reason)]
     if fatal.root.details.is_simulated:
         place = "a simulated GPU"
-        findings = [dataclasses.replace(one, where="simulated") if one.where == "cuda" else one for one in findings]
+        for finding in findings:
+            finding.where = "simulated" if finding.where == "cuda" else finding.where
     return Report(
         out_of_memory=True,
         outcome=f"The log shows a failure {'on' if 'GPU' in place else 'in'} {place}.",
@@ -132,10 +133,8 @@ def _without_failure(log: ParsedLog, survived: list[Episode]) -> Report:
         notes.append(f"Its last error is {log.last_exception}, with a message that oomwise does not tie to memory.")
     notes = notes or [sign.says for sign in signs]
     notes = notes or ["If the job vanished without a word, pass `dmesg -T`: the kernel logs its OOM kills there."]
+    report = Report(outcome="No error in the log shows that memory ended the job.", notes=notes)
+    report._job_end = JobEnd.OTHER_FAILURE
     if is_unclear:
-        return Report(
-            outcome="The log cannot tell whether memory was the cause.", notes=notes, job_end=JobEnd.UNEXPLAINED
-        )
-    return Report(
-        outcome="No error in the log shows that memory ended the job.", notes=notes, job_end=JobEnd.OTHER_FAILURE
-    )
+        report.outcome, report._job_end = "The log cannot tell whether memory was the cause.", JobEnd.UNEXPLAINED
+    return report

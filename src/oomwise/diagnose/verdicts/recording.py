@@ -54,7 +54,7 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
             lead = attempt.views[0].launch if attempt.views else attempt.launches[0]
             parts = (describe_outcome(lead, attempt.views), order, "" if died else last_death)
             report.outcome = " ".join(filter(None, parts))
-            report.job_end = classify_end(lead, attempt.views)
+            report._job_end = classify_end(lead, attempt.views)
         elif died:
             last_death = f"Attempt {number} of {len(attempts)} ran out of memory. {order}".rstrip()
         elif order:
@@ -69,7 +69,7 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
     report.findings = merge_findings(owned, all_ranks, names_nodes=several_nodes or bool(all_ranks))
     sources = SourceFiles(recording.folder)
     for finding in report.findings:
-        finding.fix = render(finding.remedies, sources.find)
+        finding.fix = render(finding._remedies, sources.find)
     report.devices = devices
     report.notes = merge_notes([*notes, *_describe_recording(recording, attempts)])
     return report

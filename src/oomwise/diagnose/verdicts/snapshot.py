@@ -34,7 +34,7 @@ def explain_snapshot(snapshot: Snapshot) -> SnapshotReport:
             report.notes += [prefix + result for result in results if isinstance(result, str)]
             findings = [result for result in results if isinstance(result, Finding)]
             for finding in findings:
-                finding.summary, finding.gpu = prefix + finding.summary, index
+                finding.summary, finding._gpu = prefix + finding.summary, index
             if trace.workload.refusals and not report.out_of_memory:
                 report.out_of_memory, report.findings = True, findings + report.findings
                 report.figures = _figures_at_failure(trace).to_dict()

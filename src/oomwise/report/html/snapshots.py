@@ -58,7 +58,7 @@ def _moment(history: History, failures: list[int], has_trace: bool) -> tuple[int
 
 
 def _place(finding: Finding, moments: dict[int, p.Place], pictures: p.Pictures) -> p.Place:
-    own = (place for index, place in moments.items() if index == finding.gpu)
+    own = (place for index, place in moments.items() if index == finding._gpu)
     place = next(own, next(iter(moments.values()), p.Place(p.SPLIT)))
     is_on_the_map = cause_of(finding).shown_at == "segments" and pictures.segment_maps
     return place._replace(section=p.SEGMENTS) if is_on_the_map else place
