@@ -38,7 +38,6 @@ expected = step(ddp, plain, batches)
 step(ddp, guarded(ddp), batches, counter := FailAt())
 positions = torch.tensor(counter.count)
 dist.broadcast(positions, 1)
-gc.freeze()
 faults = [FailAt(position if rank else -1) for position in range(positions)]
 injected = [error_of(step(ddp, guarded(ddp), batches, fault), expected) for fault in faults]
 afterwards = error_of(step(ddp, plain, batches), expected)
