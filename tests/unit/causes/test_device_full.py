@@ -1,0 +1,69 @@
+import pytest
+from cause_evidence import Run, explain_job, names, noted, predict
+from log_samples import MAIN, explain, message, process, steps, traceback
+from traces import Job
+
+from oomwise._base.devices import HOST
+
+
+@pytest.mark.parametrize(("peak", "expected"), [(9200, ["device-full"]), (9199, [])])
+def test_a_run_that_comes_close_to_the_limit(peak, expected):
+    report = Run().train(needs=peak - 100).explain()
+    assert (names(report), report.out_of_memory) == (expected, False)
+
+
+@pytest.mark.parametrize(("total", "is_noted"), [(9200, True), (9199, False)])
+def test_on_the_host_that_is_a_note(total, is_noted):
+    report = Run(HOST).train().sample(total).explain()
+    assert (names(report), noted(report, "close to the limit")) == ([], is_noted)
+
+
+@pytest.mark.parametrize(
+    ("roles", "model", "words", "is_offered"),
+    [
+        ({"activations": 900, "optimizer state": 100}, {}, "AdamW8bit", True),
+        ({"activations": 901, "optimizer state": 99}, {}, "AdamW8bit", False),
+        ({"activations": 900}, {}, "gradient_checkpointing_enable", True),
+        ({"activations": 900}, {"is_checkpointed": True}, "gradient_checkpointing_enable", False),
+        ({"activations": 900}, {}, "autocast", True),
+        ({"activations": 900}, {"is_low_precision": True}, "autocast", False),
+        ({"parameters": 900}, {}, "in bfloat16", True),
+        ({"parameters": 900}, {"is_low_precision": True}, "in 4 bits", True),
+    ],
+)
+def test_a_death_gets_the_savings_that_reach_what_fills_the_device(roles, model, words, is_offered):
+    (finding,) = Run().model(**model).train().search(roles=roles).fails().explain().findings
+    assert (finding.cause, finding.step, finding.location) == ("device-full", 6, "train.py:7")
+    assert (words in finding.fix) == is_offered
+
+
+@pytest.mark.parametrize(
+    ("step", "line", "words"),
+    [
+        (1, "main torch.load(path)", "map_location"),
+        (1, "save_model f()", "torch.distributed.checkpoint"),
+        (1, "evaluate f()", "torch.no_grad()"),
+        (1, "main loss.backward()", "Halve the batch"),
+        (199, "main optimizer.step()", "foreach=False"),
+        (200, "main optimizer.step()", "Halve the batch"),
+    ],
+)
+def test_a_log_gets_the_fix_for_its_phase(step, line, words):
+    finding = explain(steps(step, step) + traceback(MAIN, f"/work/run/fit.py:9 {line}") + message()).findings[0]
+    assert finding.cause == "device-full"
+    assert words in finding.fix
+
+
+@pytest.mark.parametrize(("live", "words"), [(11.49, "Find what else"), (11.5, "Halve the batch")])
+def test_a_log_in_which_most_is_held_outside_pytorch(live, words):
+    (finding,) = explain(message(live=live, spare=0, clauses=process(23))).findings
+    assert finding.cause == "device-full"
+    assert words in finding.fix
+
+
+@pytest.mark.parametrize(("last", "expected"), [(200, []), (202, ["device-full"])])
+def test_a_snapshot_and_fit(last, expected):
+    job = Job(1000)
+    for size in (400, 400, last):
+        job.at(7).new(size)
+    assert names(explain_job(job)) == names(predict([400, 400, last])) == expected

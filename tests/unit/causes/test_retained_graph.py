@@ -1,0 +1,63 @@
+import pytest
+from cause_evidence import Run, code, found, names, noted, site
+
+from oomwise._base.devices import HOST
+
+
+@pytest.mark.parametrize(
+    ("size", "growth", "expected"),
+    [
+        (64, {"in_graphs": 1}, [("retained-graph", 64, "kept")]),
+        (63, {"in_graphs": 1}, []),
+        (100, {"in_graphs": 0.3}, [("retained-graph", 100, "kept")]),
+        (100, {"in_graphs": 0.29}, [("leak", 100, "kept")]),
+        (100, {"in_graphs": 1, "rises": 2}, [("retained-graph", 100, "kept")]),
+        (100, {"in_graphs": 1, "rises": 1}, []),
+        # No search sees all that a graph keeps, so the floor's rise after the warm-up counts too.
+        (1, {"in_graphs": 1, "rises": 6, "floor_rise": 128}, [("retained-graph", 64, "kept")]),
+        (1, {"in_graphs": 1, "rises": 6, "floor_rise": 126}, []),
+    ],
+)
+def test_graphs_that_pile_up(size, growth, expected):
+    assert found(Run().grow(size, **growth).explain()) == expected
+
+
+def test_a_small_one_is_a_note():
+    assert noted(Run().grow(1, in_graphs=1).explain(), "`kept` keeps tensors with their autograd graphs")
+
+
+@pytest.mark.parametrize(("size", "expected"), [(100, ["retained-graph"]), (99, ["device-full", "retained-graph"])])
+def test_it_explains_a_death_from_a_tenth_of_the_peak(size, expected):
+    assert names(Run(floor=800).grow(size, in_graphs=1).fails().explain()) == expected
+
+
+@pytest.mark.parametrize(("flat_steps", "has_forecast"), [(8, True), (9, False)])
+def test_one_that_levels_off_has_no_forecast(flat_steps, has_forecast):
+    (finding,) = Run().grow(100, in_graphs=1).train(flat_steps).explain().findings
+    assert (finding.forecast is not None) == has_forecast
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"graph_roots": "scalars"}, "kept.append(x.item())"),
+        ({"graph_roots": "scalars", "site": site(stacked=True)}, "kept.append(x.detach())"),
+        ({"graph_roots": "tensors"}, "kept.append(x.detach())"),
+        (
+            {"graph_roots": "nested"},
+            "kept.append(torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, x))",
+        ),
+        ({"type": "Tensor", "site": site("out, kept = rnn(x, kept)")}, "kept = kept.detach()"),
+        ({"site": None}, ""),
+    ],
+)
+def test_the_fix_suits_what_is_stored(fields, expected):
+    assert code(Run().grow(100, in_graphs=1, **fields).explain().findings[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("roots", "heap_free", "expected"), [("tensors", 0, True), ("scalars", 0, False), ("tensors", None, False)]
+)
+def test_tensors_that_stay_in_glibcs_heap_need_mallopt_too(roots, heap_free, expected):
+    (finding,) = Run(HOST).grow(100, in_graphs=1, graph_roots=roots, heap_free=heap_free).explain().findings
+    assert ("mallopt" in finding.fix) == expected
