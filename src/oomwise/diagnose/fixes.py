@@ -125,8 +125,10 @@ def _lines(remedy: Remedy, find_source: FindSource) -> Iterator[str]:
 def _format(remedy: Remedy, code: str, is_commented: bool = False) -> list[str]:
     comment = remedy.comment + " (may change results)" * remedy.changes_results
     lines = [f"# {line}" for line in (comment + (":" if code else ".")).splitlines()] if comment else []
+    # `splitlines` would also break the user's string literals, at characters such as a form feed.
+    code_lines = code.split("\n") if code else []
     if not (is_commented or remedy.is_alternative):
-        return lines + code.splitlines()
+        return lines + code_lines
     if lines and code and "\n" not in code and len(lines[-1]) + len(code) < _LONGEST_LINE:
         return [*lines[:-1], f"{lines[-1]} {code}"]
-    return lines + [f"#   {line}" for line in code.splitlines()]
+    return lines + [f"#   {line}" for line in code_lines]
