@@ -22,7 +22,7 @@ class SourceFiles:
         self._read = functools.cache(_read)
 
     def find(self, code: RecordedCode) -> SourceCode | None:
-        """Returns None unless that line still has the recorded code."""
+        """Returns None unless that line still has the recorded code, and no other that is redacted to the same."""
         name, _, line = code.location.rpartition(":")
         recorded = parse_quietly(code.redacted)
         if recorded is None or len(recorded.body) != 1 or not line.isdecimal():
@@ -32,9 +32,9 @@ class SourceFiles:
         wanted = recorded.body[0].value if isinstance(recorded.body[0], ast.Expr) else recorded.body[0]
         for lines, statements in filter(None, (self._read(folder / name) for folder in self._folders)):
             on_line = (one for one in statements if one.lineno <= int(line) <= (one.end_lineno or 0))
-            for node in (node for statement in on_line for node in ast.walk(statement)):
-                if isinstance(node, (ast.stmt, ast.expr)) and _matches(wanted, node):
-                    return _split_around(node, lines)
+            nodes = (node for statement in on_line for node in ast.walk(statement))
+            if found := [node for node in nodes if isinstance(node, (ast.stmt, ast.expr)) and _matches(wanted, node)]:
+                return _split_around(found[0], lines) if len(set(map(ast.unparse, found))) == 1 else None
         return None
 
 
