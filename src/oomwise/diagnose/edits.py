@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oomwise.evidence.records import Checkpoint, Holder
 
 _NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Dict, ast.List)
+_COLLECTIONS = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp)
 _LOAD_OPTIONS = ("weights_only", "strict")
 _LOAD_EXAMPLE = "rest = oomwise.load_checkpoint(path, model=model, optimizer=optimizer)"
 
@@ -117,6 +118,9 @@ class _WrapStoredValue:
         """Returns the whole of the statement's lines, since those are what the user replaces."""
         (code,) = quotes
         if (value := _stored_value(code.text)) is None:
+            return None
+        calls_a_method = self.template.startswith("{}.")
+        if isinstance(value, ast.GeneratorExp) or (calls_a_method and isinstance(value, _COLLECTIONS)):
             return None
         text, lines = code.text.encode(), code.text.encode().splitlines(keepends=True)
         start = sum(map(len, lines[: value.lineno - 1])) + value.col_offset
