@@ -133,6 +133,8 @@ class _WrapStoredValue:
 @dataclass(frozen=True)
 class _LoadCheckpointCall:
     def __call__(self, quotes: list[SourceCode]) -> str | None:
+        if any(code.before or code.after.lstrip("; \t")[:1] not in ("", "#") for code in quotes):
+            return None  # replacing these lines would drop the rest of what they do
         match _statement(quotes[0].text):
             case ast.Assign([variable], ast.Call(args=[path, *_]) as load):
                 arguments, keywords = [ast.get_source_segment(quotes[0].text, path) or ""], list(load.keywords)
@@ -143,6 +145,8 @@ class _LoadCheckpointCall:
                 case ast.Expr(ast.Call(ast.Attribute(target), [state], more)):
                     key = getattr(state.slice, "value", None) if isinstance(state, ast.Subscript) else "model"
                     if not (isinstance(key, str) and key.isidentifier()) or keyword.iskeyword(key):
+                        return None
+                    if any(argument.startswith(f"{key}=") for argument in arguments):
                         return None
                     arguments.append(f"{key}={ast.get_source_segment(restore.text, target)}")
                     keywords += more
