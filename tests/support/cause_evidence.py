@@ -40,7 +40,7 @@ def found(report):
 
 def code(finding):
     """The lines of its fix that are not comments."""
-    return "\n".join(line for line in finding.fix.splitlines() if not line.startswith("#"))
+    return "\n".join(line for line in finding.fix.split("\n") if not line.startswith("#"))
 
 
 def noted(report, words):
