@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomwise.diagnose.fixes import Advice, Command, Edit, Flag, SetEnv, Setting, render
-from oomwise.evidence.records import Batch
+from oomwise.evidence.records import Batch, GradPass
 
 SAFE = {"changes_results": False}
 NOT_HERE = "has changed or is not here"
@@ -237,6 +237,25 @@ def test_an_edit_that_needs_a_helper_defines_it_first(tmp_path):
         run.search(run.holder(size, item_kind="model", site=site("kept.append(net)", "train.py:1")), trigger="trial")
     helper, edited = ast.parse(code(finding_of(run, tmp_path, "kept.append(net)"))).body
     assert (helper.name, ast.unparse(edited)) == ("on_disk", "kept.append(on_disk(net))")
+
+
+@pytest.mark.parametrize(
+    ("run", "users_next_line"),
+    [
+        (Run().model(vocabulary=50_000).add(Batch(0, 1, {}, tokens=8000)).fails(), ""),
+        (Run().model(2000).train(needs=9500, phase="optimizer"), ""),
+        (Run().train().evaluate(keeps=100, path="Trainer.evaluation_loop(): all_preds", site=None), ""),
+        (Run().load(500, 600, loader="deepspeed").train(), ""),
+        (Run().grow(100, path="main(): log['loss']", type="dict", site=None), ""),
+        (Run().grow(100, type="_lru_cache_wrapper"), "def read(): pass"),
+        (Run().train().add(GradPass(5, 1, "Net", "train.py:1")).evaluate(needs=500), "    model(x)"),
+    ],
+    ids=["chunked loss", "optimizer", "Trainer", "DeepSpeed", "holder's path", "decorator", "no_grad"],
+)
+def test_code_that_quotes_no_file_compiles(run, users_next_line):
+    (finding,) = run.explain().findings
+    assert code(finding)
+    assert compile(f"{code(finding)}\n{users_next_line}", "the fix", "exec")
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters='\0\r\n"\\') | st.sampled_from("é損{}#;\x0c\x85\u2028"))

@@ -35,6 +35,9 @@ def test_a_run_that_survives_hears_of_them_only_near_the_limit(peak, expected):
     [
         (512, UNKNOWN, "4,096"),
         (512, ATTENTION, None),
+        # The allocator rounds a request up to 2 MiB.
+        (513.9, UNKNOWN, "4,096"),
+        (514.1, UNKNOWN, None),
         (64, LOSS, "512"),
         (62, LOSS, None),
         # An unusual count of tokens is believed only inside the loss.
@@ -61,3 +64,12 @@ def test_a_log_whose_request_is_tokens_times_vocabulary(request_mib, line, token
 def test_a_log_needs_a_vocabulary_and_a_device_of_its_own(vocabulary, error, expected):
     log = f"vocab_size: {vocabulary}\n" + traceback(MAIN, f"/work/run/fit.py:9 f {LOSS}") + error
     assert names(explain(log)) == expected
+
+
+@pytest.mark.parametrize(
+    ("tokens", "frames_below", "is_hinted"), [(32, 0, True), (31, 0, False), (35, 4, True), (35, 5, False)]
+)
+def test_a_log_needs_enough_tokens_and_the_loss_near_the_failure(tokens, frames_below, is_hinted):
+    frames = traceback(MAIN, f"/work/run/fit.py:9 f {LOSS}", *[f"/work/run/fit.py:3 g {UNKNOWN}"] * frames_below)
+    error = message(request=tokens * 4 / 1024, free=0.01, live=23, spare=0.01)  # 4 MiB a token, in half precision
+    assert names(explain(f"vocab_size: {2**21}\n{frames}{error}")) == ["device-full", *["large-logits"] * is_hinted]

@@ -120,6 +120,14 @@ def test_what_a_notebook_keeps(path, size, is_leak):
     assert list(map(code, report.findings)) == ["%oomwise clear"] * is_leak
 
 
+@pytest.mark.parametrize(("sizes", "listed"), [([2, 1], 2), ([2, 0.99], 1), ([2] * 6, 6), ([2] * 7, 6)])
+def test_a_notebooks_largest_variables_are_listed(sizes, listed):
+    run = Run()
+    holders = [run.holder(size, f"variable{number}") for number, size in enumerate(sizes)]
+    (note,) = run.add(NotebookInventory(0, run.level(200), holders)).explain().notes
+    assert note.count("`variable") == listed
+
+
 @pytest.mark.parametrize(("rise", "last_step", "is_noted"), [(64, 20, True), (63, 20, False), (64, 19, False)])
 def test_growth_that_no_variable_holds_is_a_note(rise, last_step, is_noted):
     report = Run().train(3).train(last_step - 3, rise=rise).explain()

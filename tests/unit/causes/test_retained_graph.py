@@ -61,3 +61,9 @@ def test_the_fix_suits_what_is_stored(fields, expected):
 def test_tensors_that_stay_in_glibcs_heap_need_mallopt_too(roots, heap_free, expected):
     (finding,) = Run(HOST).grow(100, in_graphs=1, graph_roots=roots, heap_free=heap_free).explain().findings
     assert ("mallopt" in finding.fix) == expected
+
+
+@pytest.mark.parametrize(("floor_rise", "is_explained"), [(302, True), (300, False)])
+def test_a_rise_far_above_the_graphs_own_size_is_put_down_to_malloc(floor_rise, is_explained):
+    (finding,) = Run(HOST).grow(100, rises=6, floor_rise=floor_rise, in_graphs=1).explain().findings
+    assert any("malloc cannot give back" in line for line in finding.evidence) == is_explained

@@ -17,7 +17,7 @@ def loading(private, resident=1000, dataset=500, floor=100, kind="list", **optio
     [
         # Each of the two workers copies 8 MiB of the interpreter, whatever the dataset.
         (40, {}, 80),
-        (39, {}, None),
+        (39.9, {}, None),
         (58, {"floor": 900}, 116),
         (57, {"floor": 900}, None),
         (140, {"resident": 1100}, 80),
