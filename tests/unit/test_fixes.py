@@ -13,7 +13,7 @@ from oomwise.diagnose.fixes import Advice, Command, Edit, Flag, SetEnv, Setting,
 from oomwise.evidence.records import Batch, GradPass
 
 SAFE = {"changes_results": False}
-NOT_HERE = "has changed or is not here"
+NOT_HERE = "cannot be matched to the recording"
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,7 @@ def test_a_notebooks_cell_is_quoted_only_if_nothing_was_redacted(recorded, expec
     [
         ("kept += [loss]", "scalars"),
         ("kept.extend((a, b))", "scalars"),
+        ("kept.extend(losses)", "scalars"),
         ("kept.update({step: loss})", "scalars"),
         ("kept.extend([f(x) for x in y])", "tensors"),
         ("kept.extend(f(x) for x in y)", "tensors"),
@@ -166,7 +167,7 @@ def test_a_crop_never_names_another_entry_of_the_batch(tmp_path, source, expecte
 def loads(recorded):
     """`recorded` has the load, and then one restoring call on each line."""
     statement, *calls = recorded.splitlines()
-    restores = [site(call, f"train.py:{line}") for line, call in enumerate(calls, 2)]
+    restores = [site(call, f"train.py:{line}") for line, call in enumerate(calls, 2) if call]
     return Run().load(500, 600, location="train.py:1", statement=statement, restores=restores).train()
 
 
@@ -215,6 +216,7 @@ def test_the_call_has_the_path_and_the_keys_that_the_recording_lacks(tmp_path):
         (f"if resume: {LOAD}\n{RESTORE}", f"{LOAD}\n{RESTORE}"),
         (f"{LOAD}; step = saved['step']\n{RESTORE}", f"{LOAD}\n{RESTORE}"),
         (f"{LOAD}\nmissing, _ = {RESTORE}", f"{LOAD}\n{RESTORE}"),
+        (f"{LOAD}\nif resume:\n    {RESTORE}", f"{LOAD}\n\n{RESTORE}"),
     ],
 )
 def test_a_load_that_one_call_cannot_replace_gets_an_example(tmp_path, source, recorded):

@@ -6,16 +6,18 @@ import click
 
 from oomwise._base import progress
 from oomwise._base.errors import OomwiseError
-from oomwise._base.sizes import format_size, parse_size
+from oomwise._base.sizes import MIB, format_size, parse_size
 from oomwise.cli.options import ANY_PATH, JobCommand, job_from, json_option, print_json
 from oomwise.cli.progress import showing_progress
+from oomwise.diagnose.policy import USUAL_CONTEXT_BYTES
 
 _DOES_NOT_FIT = 1
+_CONTEXT = f"{USUAL_CONTEXT_BYTES // MIB}MiB"
 
 
 @click.command(cls=JobCommand)
 @click.option("--gpu", metavar="SIZE_OR_NAME", help="The GPU, such as 24GiB or a100-80gb.")
-@click.option("--context", default="512MiB", show_default=True, metavar="SIZE", help="Memory for CUDA's context.")
+@click.option("--context", default=_CONTEXT, show_default=True, metavar="SIZE", help="Memory for CUDA's context.")
 @click.option("--steps", type=click.IntRange(1), help="Optimizer steps to run. Default: 3, or 2 if they are slow.")
 @click.option("--show-output", is_flag=True, help="Show the script's own output, on standard error.")
 @json_option

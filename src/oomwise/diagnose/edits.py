@@ -92,6 +92,13 @@ def _stored_value(text: str) -> ast.expr | None:
     return None
 
 
+def _adds_many(text: str) -> bool:
+    match _statement(text):
+        case ast.Expr(ast.Call(ast.Attribute(attr="extend"))):
+            return True
+    return False
+
+
 def _container(text: str) -> ast.expr | None:
     match _statement(text):
         case ast.Expr(ast.Call(ast.Attribute(name))) | ast.AugAssign(name) | ast.Assign([ast.Subscript(name), *_]):
@@ -120,7 +127,8 @@ class _WrapStoredValue:
         if (value := _stored_value(code.text)) is None:
             return None
         calls_a_method = self.template.startswith("{}.")
-        if isinstance(value, ast.GeneratorExp) or (calls_a_method and isinstance(value, _COLLECTIONS)):
+        is_collection = isinstance(value, _COLLECTIONS) or _adds_many(code.text)
+        if isinstance(value, ast.GeneratorExp) or (calls_a_method and is_collection):
             return None
         text, lines = code.text.encode(), code.text.encode().splitlines(keepends=True)
         start = sum(map(len, lines[: value.lineno - 1])) + value.col_offset
@@ -135,6 +143,8 @@ class _LoadCheckpointCall:
     def __call__(self, quotes: list[SourceCode]) -> str | None:
         if any(code.before or code.after.lstrip("; \t")[:1] not in ("", "#") for code in quotes):
             return None  # replacing these lines would drop the rest of what they do
+        if len({code.indent for code in quotes}) > 1:
+            return None  # a restore under an `if` would always run
         match _statement(quotes[0].text):
             case ast.Assign([variable], ast.Call(args=[path, *_]) as load):
                 arguments, keywords = [ast.get_source_segment(quotes[0].text, path) or ""], list(load.keywords)

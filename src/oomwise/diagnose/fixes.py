@@ -1,6 +1,6 @@
 """A fix as data: a list of remedies, each of which says whether it may change the job's results.
 
-In the rendered text, every line that does not start with `#` runs as printed.
+In the rendered text, every line that does not start with `#` is code to paste as it is.
 """
 
 import shlex
@@ -24,6 +24,7 @@ class SourceCode(NamedTuple):
     text: str
     before: str = ""
     after: str = ""
+    indent: int = 0
 
 
 FindSource = Callable[[RecordedCode], SourceCode | None]
@@ -119,7 +120,7 @@ def _lines(remedy: Remedy, find_source: FindSource) -> Iterator[str]:
             elif remedy.otherwise:
                 yield from _lines(remedy.otherwise, find_source)
                 if not is_found and not remedy.is_alternative:
-                    yield f"# The code at {remedy.location} has changed or is not here, so the exact edit is not shown."
+                    yield f"# The code at {remedy.location} cannot be matched to the recording, so no edit is shown."
 
 
 def _format(remedy: Remedy, code: str, is_commented: bool = False) -> list[str]:

@@ -18,7 +18,7 @@ class SourceFiles:
     """Locations are relative to the job's working folder, which is usually above the recording or is this one."""
 
     def __init__(self, recording_folder: Path) -> None:
-        self._folders = [*recording_folder.absolute().parents, Path()]
+        self._folders = [*recording_folder.absolute().parents, recording_folder, Path()]
         self._read = functools.cache(_read)
 
     def find(self, code: RecordedCode) -> SourceCode | None:
@@ -52,7 +52,8 @@ def _split_around(node: ast.stmt | ast.expr, lines: list[bytes]) -> SourceCode:
     own = lines[node.lineno - 1 : node.end_lineno]
     joined = b"\n".join(own)
     start, end = node.col_offset, len(joined) - len(own[-1]) + (node.end_col_offset or 0)
-    return SourceCode(joined[start:end].decode(), joined[:start].decode().lstrip(), joined[end:].decode().rstrip())
+    before, text, after = joined[:start].decode(), joined[start:end].decode(), joined[end:].decode()
+    return SourceCode(text, before.lstrip(), after.rstrip(), indent=len(before) - len(before.lstrip()))
 
 
 def _is_redacted(node: object) -> bool:

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from oomwise._base.sizes import format_size
 from oomwise.diagnose import policy
 from oomwise.diagnose.cause import AtDeath, Cause, Reason
 from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.fixes import Command
-
-if TYPE_CHECKING:
-    pass
 
 _TOOL_AND_VARIABLE = {
     "cuda": ("nvidia-smi", "CUDA_VISIBLE_DEVICES"),
