@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 from packaging.version import Version
 
+from oomwise.null_card import NullCard
+
 pytest.register_assert_rewrite("harness")
 
 from harness import Project  # noqa: E402
@@ -17,6 +19,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--variants", choices=["too", "only"], help="Run the tests and cases marked `variant`.")
+    parser.addoption("--null-card", action="store_true", help="Run the `gpu` tests on the null card.")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -31,9 +34,17 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
+def why_not_here(config, values=False, devices=1, **card):
+    if config.getoption("null_card"):
+        return "needs computed values" if values else None
+    if importlib.import_module("torch").cuda.device_count() < devices:
+        return "needs a CUDA device" if devices == 1 else f"needs {devices} CUDA devices"
+    return f"needs the null card's {', '.join(card)}" if card else None
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not importlib.import_module("torch").cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if (mark := item.get_closest_marker("gpu")) and (reason := why_not_here(item.config, **mark.kwargs)):
+        pytest.skip(reason)
     for mark in item.iter_markers("needs"):
         for library, oldest in mark.kwargs.items():
             try:
@@ -45,5 +56,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
+def project(request, tmp_path):
+    """In a `gpu` test its commands see the card, and share it with each other."""
+    mark = request.node.get_closest_marker("gpu")
+    if not (mark and request.config.getoption("null_card")):
+        return Project(tmp_path)
+    fields = {name: value for name, value in mark.kwargs.items() if name != "values"}
+    return Project(tmp_path, NullCard(account=tmp_path / "card", **fields))

@@ -7,7 +7,6 @@ import json
 import sys
 
 import pytest
-import torch
 from harness import MIB, ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -25,7 +24,7 @@ class Card:
 
     def run(self, source, *flags, cap_bytes=None, conf="", expect=0):
         if cap_bytes is not None:
-            total_bytes = torch.cuda.get_device_properties(0).total_memory if self.is_real else SIMULATED_BYTES
+            total_bytes = self.project.card_bytes if self.is_real else SIMULATED_BYTES
             conf = f"per_process_memory_fraction:{cap_bytes / total_bytes:.9f},{conf}".rstrip(",")
         variables = NO_WORKSPACES | {"PYTORCH_CUDA_ALLOC_CONF": conf}
         return self.project.run(source, *self.flags, *flags, env=variables, expect=expect)
@@ -143,7 +142,7 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 def test_fit_foretells_the_peak(project, model, autocast, tolerance):
     project.write(TRAINING.replace("MODEL", MODELS[model]).replace("AUTOCAST", str(autocast)))
-    gpu = f"--gpu={torch.cuda.get_device_properties(0).total_memory}"
+    gpu = f"--gpu={project.card_bytes}"
 
     foretold = json.loads(project.oomwise("fit", "--json", gpu, "train.py", env=NO_WORKSPACES).stdout)["devices"]["0"]
     real_bytes = int(project.call([sys.executable, "train.py"], NO_WORKSPACES).stdout)

@@ -1,6 +1,7 @@
 """Runs the real command on scripts that the tests write."""
 
 import contextlib
+import importlib
 import json
 import os
 import pty
@@ -80,9 +81,16 @@ def records_in(folder, kind):
 class Project:
     """A user's working folder."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, null_card=None):
+        self.folder, self.null_card = folder, null_card
+        self._environment = ENVIRONMENT | (null_card.environment() if null_card else {})
         self._runs = 0
+
+    @property
+    def card_bytes(self):
+        if self.null_card:
+            return self.null_card.memory_bytes
+        return importlib.import_module("torch").cuda.get_device_properties(0).total_memory
 
     def write(self, source, name="train.py"):
         path = self.folder / name
@@ -92,11 +100,13 @@ class Project:
 
     def call(self, command, env=None, **options):
         options = {"capture_output": True, "text": True, "timeout": TIMEOUT_S} | options
-        return subprocess.run(list(map(str, command)), cwd=self.folder, env=ENVIRONMENT | (env or {}), **options)
+        return subprocess.run(list(map(str, command)), cwd=self.folder, env=self._environment | (env or {}), **options)
 
     def start(self, command, env=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=ENVIRONMENT | (env or {}), **options)
+        return subprocess.Popen(
+            list(map(str, command)), cwd=self.folder, env=self._environment | (env or {}), **options
+        )
 
     def oomwise(self, *arguments, **options):
         return self.call([*OOMWISE, *arguments], **options)
