@@ -3,10 +3,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 # pip compiles on one core, and the packages' own tests too. A few files of theirs are not valid Python.
-COMPILE := $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests?|testing/_internal)/' $(VENV)/lib || true
+COMPILE := -W ignore -m compileall -qq -j 0 -x '/(tests?|testing/_internal)/'
 PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest -n 2 --dist worksteal
+GPU_TESTS := -m gpu --variants too -rs tests/cuda
 
-.PHONY: demo test test-variants test-all test-gpu test-deepspeed test-old lint bench
+.PHONY: demo test test-variants test-all test-cuda test-gpu test-deepspeed test-old lint bench
 
 demo: $(VENV)/.base  ## Train a small model that has a memory fault, and show the verdict
 	$(BIN)/oomwise demo
@@ -19,9 +20,13 @@ test-variants: $(VENV)/.dev  ## Test further cases of what `test` covers
 
 test-all: test test-variants  ## Both of those
 
-test-gpu: $(VENV)/.dev  ## Test on a real CUDA device, one test at a time so that none sees another's memory
-	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device.')"
-	$(BIN)/pytest -m gpu --variants too
+test-cuda: $(VENV)-cuda/.ready  ## Test PyTorch's real CUDA code on the null card; needs a C compiler, and no GPU
+	$(VENV)-cuda/bin/python -m compileall -q src
+	$(VENV)-cuda/bin/pytest -n 2 --dist worksteal --null-card $(GPU_TESTS)
+
+test-gpu: $(VENV)-cuda/.ready  ## The same tests on a real CUDA device, one at a time
+	$(VENV)-cuda/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device.')"
+	$(VENV)-cuda/bin/pytest $(GPU_TESTS)
 
 test-deepspeed: $(VENV)-deepspeed/.ready  ## Test ZeRO on the CPU; needs a C++ compiler
 	$(VENV)-deepspeed/bin/pytest -rP tests/e2e/test_deepspeed.py
@@ -35,7 +40,7 @@ lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev  ## Measure cost and speed; needs an idle machine
+bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idle machine
 	$(INSTALL) -e ".[bench]"
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/long_run.py
@@ -49,6 +54,7 @@ bench: $(VENV)/.dev  ## Measure cost and speed; needs an idle machine
 	$(BIN)/python benchmarks/trials.py
 	$(BIN)/python benchmarks/shared_records.py
 	$(BIN)/python benchmarks/budget.py
+	$(VENV)-cuda/bin/python -m oomwise.null_card $(VENV)-cuda/bin/python benchmarks/overhead.py --device cuda --no-peers --sizes 2ms
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -57,16 +63,17 @@ $(BIN)/python:
 $(VENV)/.base: pyproject.toml | $(BIN)/python
 	$(INSTALL) torch==2.13.0 numpy
 	$(INSTALL) -e .
-	$(COMPILE)
+	$(BIN)/python $(COMPILE) $(VENV)/lib || true
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) -e ".[dev]"
-	$(COMPILE)
+	$(BIN)/python $(COMPILE) $(VENV)/lib || true
 	touch $@
 
 # Trainer imports DeepSpeed wherever it finds it, and the old libraries clash with the new, so each stack stands alone.
 $(VENV)-%/.ready: tests/stacks/%.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $< -e .
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $< -e .
+	$(@D)/bin/python $(COMPILE) $(@D)/lib || true
 	touch $@

@@ -32,15 +32,15 @@ PEER_TURNS = 4
 WARM_UP_STEPS = 3
 
 
-def command(tool, size):
-    return [sys.executable, *LAUNCHERS.get(tool, []), WORKLOAD, size, tool]
+def command(tool, size, device="cpu"):
+    return [sys.executable, *LAUNCHERS.get(tool, []), WORKLOAD, size, tool, device]
 
 
 class Run:
-    def __init__(self, tool, size, folder):
+    def __init__(self, tool, size, device, folder):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         options = {"cwd": folder, "env": os.environ | STEADY_HEAP, "text": True, "start_new_session": True}
-        self.process = subprocess.Popen(command(tool, size), **options, **pipes)
+        self.process = subprocess.Popen(command(tool, size, device), **options, **pipes)
         self.seconds = self.peak_bytes = 0
 
     def take_turn(self, steps):
@@ -55,10 +55,10 @@ class Run:
         self.process.communicate()
 
 
-def run_pair(tool, size, turns):
+def run_pair(tool, size, device, turns):
     """The plain step in milliseconds, the ratio of total times, and the MiB added to the job's peak."""
     with tempfile.TemporaryDirectory() as folder:
-        plain, watched = Run("plain", size, folder), Run(tool, size, folder)
+        plain, watched = Run("plain", size, device, folder), Run(tool, size, device, folder)
         try:
             for run in (plain, watched):
                 run.take_turn(WARM_UP_STEPS)
@@ -78,8 +78,8 @@ def summary(values, form):
     return f"{statistics.median(values):{form}} ({low:{form}} to {high:{form}})"
 
 
-def compare_steps(tool, size, turns, pairs):
-    step_ms, ratios, extra_mib = zip(*(run_pair(tool, size, turns) for _ in range(pairs)), strict=True)
+def compare_steps(tool, size, device, turns, pairs):
+    step_ms, ratios, extra_mib = zip(*(run_pair(tool, size, device, turns) for _ in range(pairs)), strict=True)
     cells = f"{statistics.median(step_ms):.1f} ms", tool, summary(ratios, ".3f"), summary(extra_mib, ".0f")
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -106,16 +106,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--sizes", nargs="*", choices=STEPS_PER_TURN, default=list(STEPS_PER_TURN))
     options = parser.parse_args()
     compileall.compile_dir(Path(oomwise.__file__).parent, quiet=1)  # as pip does when it installs
     print("Medians, with quartiles.\n")
     print("| Plain step | Tool | Time, × plain | Added to the job's peak, MiB |\n|---|---|---|---|")
-    for size in STEPS_PER_TURN:
-        compare_steps("oomwise", size, TURNS[size], options.pairs)
-        compare_steps("plain", size, TURNS[size], pairs=3)  # against itself, to show the noise
+    for size in options.sizes:
+        compare_steps("oomwise", size, options.device, TURNS[size], options.pairs)
+        compare_steps("plain", size, options.device, TURNS[size], pairs=2)  # against itself, to show the noise
         for peer in () if options.no_peers else PEERS:
-            compare_steps(peer, size, PEER_TURNS, pairs=2)
-    compare_start_up(2 * options.pairs)
+            compare_steps(peer, size, options.device, PEER_TURNS, pairs=2)
+    if options.device == "cpu":
+        compare_start_up(2 * options.pairs)
 
 
 if __name__ == "__main__":

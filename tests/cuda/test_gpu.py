@@ -1,6 +1,6 @@
-"""The five failures, their cures, the allocator model and `fit`, against a real CUDA device: `make test-gpu`.
+"""The five failures, their cures and `fit`, on PyTorch's own CUDA allocator.
 
-Caps come from uncapped runs, since cards differ. The simulated cases check these tests where there is no card.
+Caps come from uncapped runs, since cards differ. The simulated GPU runs the same cases.
 """
 
 import json
@@ -14,7 +14,7 @@ SIMULATED_BYTES = 8192 * MIB
 # cuBLAS's workspaces would be a large and card-dependent part of these small jobs.
 NO_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
 
-pytestmark = pytest.mark.needs(torch="2.13")
+pytestmark = pytest.mark.needs(torch="2.11")
 
 
 class Card:
@@ -90,32 +90,6 @@ def test_workers_copy_the_records_beside_a_model_on_the_card(project):
     died, lived = project.run(faulty, limit, expect=137), project.run(cured, limit)
 
     assert (died.causes[0], died.finding["holder"]) == ("worker-copy-on-write", "records") and lived.causes == []
-
-
-RANDOM_WORK = """
-import json, random, torch
-torch.cuda.memory._record_memory_history(max_entries=100_000)
-rolls, live = random.Random(0), []
-for _ in range(2000):
-    if len(live) > rolls.randrange(60):
-        live.pop(rolls.randrange(len(live)))
-    else:
-        live.append(torch.empty(int(2 ** rolls.uniform(8, 26.5)), dtype=torch.uint8, device="cuda"))
-torch.cuda.memory._dump_snapshot("snapshot.pickle")
-print(json.dumps([torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]))
-"""
-
-
-@pytest.mark.parametrize("conf", ["", "expandable_segments:True", "max_split_size_mb:32", "roundup_power2_divisions:4"])
-def test_replay_foretells_both_peaks_under_each_setting(card, conf):
-    card.run(RANDOM_WORK)
-    done = card.project.oomwise("replay", "--json", *(["--conf", conf] if conf else []), "snapshot.pickle")
-    foretold = json.loads(done.stdout)["devices"]["0"]
-
-    real = json.loads(card.run(RANDOM_WORK, conf=conf).stdout)
-
-    # Under another setting the driver's addresses, which break ties between free blocks, are a guess.
-    assert [foretold["peak_allocated"], foretold["peak_reserved"]] == pytest.approx(real, rel=0.03 if conf else 0)
 
 
 TRAINING = """

@@ -105,6 +105,25 @@ def test_a_traceback_through_the_model_is_the_same(project):
     assert alone.returncode == 1 and "cannot be multiplied" in alone.stderr
 
 
+def test_wrapped_functions_are_scripted_and_pickled_as_before(project):
+    alone = assert_same_as_alone(
+        project,
+        with_prelude("""
+        import cloudpickle, pickle
+        def saves(x):
+            torch.autograd.backward(x.sum())
+            torch.save(x, "x.pt")
+        print(torch.jit.script(saves).code)
+        wrapped = [net.__call__, sgd.load_state_dict, torch.utils.data.DataLoader.__iter__, torch.autograd.backward]
+        for function in (*wrapped, torch.optim.Optimizer.__init__, torch.load, torch.save):
+            for module in (pickle, cloudpickle):
+                saved = module.dumps(function)
+                print(pickle.loads(saved).__name__, b"oomwise" in saved)
+        """),
+    )
+    assert alone.returncode == 0, alone.stderr
+
+
 def test_torch_compile_makes_the_same_graphs(project):
     alone = assert_same_as_alone(
         project,

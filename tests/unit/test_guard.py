@@ -581,7 +581,7 @@ def test_a_real_allocator_failure_is_survived_and_diagnosed(project):
     assert [(record["step"], record["number"]) for record in result.records("rescue")] == [(6, 1)]
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(values=True)
 @pytest.mark.parametrize("separable", [None, False])
 def test_a_real_cuda_oom(separable):
     model = Language(depth=8).cuda()

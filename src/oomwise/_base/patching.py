@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from oomwise._base.code_origin import is_own_file
@@ -11,6 +13,7 @@ Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
 
 _ABSENT = object()
+_scriptable: list[Function] = []
 
 
 class Patches(contextlib.ExitStack):
@@ -35,6 +38,8 @@ class Patches(contextlib.ExitStack):
         """
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(decorator(original))
+        _name_after_place(wrapper, owner, name)
+        _keep_scriptable(wrapper, original)
         for namespace in (owner, *aliases):
             self.callback(_unwrap, namespace, name, wrapper, vars(namespace).get(name, _ABSENT))
             _store(namespace, name, wrapper)
@@ -71,6 +76,21 @@ def hide_own_frames(error: BaseException) -> None:
     while frames is not None and is_own_file(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
     BaseException.with_traceback(error, frames)  # an error that is a frozen dataclass refuses assignment
+
+
+def _name_after_place(wrapper: Function, owner: object, name: str) -> None:
+    """Makes pickle and cloudpickle find the wrapper by name, so that they save a reference and none of our code."""
+    if isinstance(owner, type):
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    elif isinstance(owner, ModuleType):
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+
+
+def _keep_scriptable(wrapper: Function, original: Function) -> None:
+    """TorchScript knows its built-in functions by identity, and would try to compile a wrapper's source."""
+    if (builtins := sys.modules.get("torch.jit._builtins")) and (operator := builtins._find_builtin(original)):
+        builtins._register_builtin(wrapper, operator)
+        _scriptable.append(wrapper)  # its id must never be used again
 
 
 def _store(owner: object, name: str, value: object) -> None:

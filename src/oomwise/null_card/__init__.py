@@ -8,8 +8,11 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import GIB
 from oomwise.null_card.build import build_library
+
+_MOST_DEVICES = 16  # as in c/card.h
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,10 @@ class NullCard:
     lag_launches: int = 0
     # Processes that name the same file share the card. With none, each has a card of its own.
     account: Path | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.devices <= _MOST_DEVICES:
+            raise OomwiseError(f"the null card has 1 to {_MOST_DEVICES} devices, not {self.devices}")
 
     def environment(self) -> dict[str, str]:
         """Returns the variables that put a new process on this card. The library is built if it is not cached."""

@@ -37,23 +37,28 @@ IGNORE(cudnnSetFilterNdDescriptor) IGNORE(cudnnSetActivationDescriptor)
 
 // Convolutions and attention, through the graph interface. The heuristics offer an engine with the card's workspace,
 // and then one with none, so that a refused workspace is survived as it is on a card.
-enum { HEURISTIC_RESULTS = 202, CONFIG_WORKSPACE = 303, PLAN_CONFIG = 401, PLAN_WORKSPACE = 402, ENGINE_COUNT = 802,
-       ENGINE_INDEX = 1301, CONFIG_ENGINE = 300, ENGINES = 2 };
+enum { HEURISTIC_RESULTS = 202, CONFIG_ENGINE = 300, CONFIG_WORKSPACE = 303, CONFIG_SHARED_BYTES = 304,
+       PLAN_CONFIG = 401, PLAN_WORKSPACE = 402, ENGINE_COUNT = 802, ENGINE_INDEX = 1301, ENGINES = 2 };
 API int cudnnBackendCreateDescriptor(int kind, Descriptor **descriptor) { return create(descriptor); }
 API int cudnnBackendDestroyDescriptor(Descriptor *descriptor) { return free(descriptor), OK; }
 API int cudnnBackendSetAttribute(Descriptor *descriptor, int attribute, int type, int64_t count, Descriptor **values) {
     if (attribute == PLAN_CONFIG) descriptor->workspace_bytes = values[0]->workspace_bytes;
     return OK;
 }
-// What is not named here is a list, such as an engine's notes or knobs, and is empty.
-API int cudnnBackendGetAttribute(Descriptor *descriptor, int attribute, int type, int64_t room, int64_t *count, void *values) {
-    int64_t found = attribute == CONFIG_ENGINE, *number = values;
-    if (attribute == HEURISTIC_RESULTS) {
+API int cudnnBackendGetAttribute(Descriptor *descriptor, int attribute, int type, int64_t room, int64_t *count,
+                                 void *values) {
+    int64_t found = 1, unwanted, *number = values ? values : &unwanted;
+    switch (attribute) {
+    case HEURISTIC_RESULTS:
         found = room == 1 ? 1 : ENGINES;
         if (values && room >= ENGINES) (*(Descriptor **)values)->workspace_bytes = card()->workspace_bytes;
-    } else if (attribute == PLAN_WORKSPACE || attribute == CONFIG_WORKSPACE || attribute == ENGINE_COUNT || attribute == ENGINE_INDEX) {
-        found = 1;
-        if (number) *number = attribute == ENGINE_COUNT ? ENGINES : attribute == ENGINE_INDEX ? 0 : descriptor->workspace_bytes;
+        break;
+    case PLAN_WORKSPACE: case CONFIG_WORKSPACE: *number = descriptor->workspace_bytes; break;
+    case CONFIG_SHARED_BYTES: memset(number, 0, sizeof(int32_t)); break;
+    case ENGINE_COUNT: *number = ENGINES; break;
+    case ENGINE_INDEX: *number = 0; break;
+    case CONFIG_ENGINE: break;
+    default: found = 0;  // a list, such as an engine's notes or knobs
     }
     if (count) *count = found;
     return OK;

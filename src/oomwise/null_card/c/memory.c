@@ -138,19 +138,44 @@ API int cuMemUnmap(void *address, size_t bytes) { return madvise(address, bytes,
 API int cuMemGetAllocationGranularity(size_t *bytes) { return *bytes = PAGE_BYTES, OK; }
 IGNORE(cuMemMap) IGNORE(cuMemSetAccess)
 
-// Pinned memory is ordinary memory.
+// Pinned memory is ordinary memory, on a list so that a pointer can be told to be pinned.
+typedef struct Pinned { char *start; size_t bytes; struct Pinned *next; } Pinned;
+static Pinned *pinned;
+
+API int cudaHostRegister(void *address, size_t bytes) {
+    Pinned *entry = malloc(sizeof(Pinned));
+    if (!entry) return fail(OUT_OF_MEMORY);
+    pthread_mutex_lock(&mutex);
+    *entry = (Pinned){address, bytes, pinned}, pinned = entry;
+    pthread_mutex_unlock(&mutex);
+    return OK;
+}
+
+static bool find_pinned(const char *address, bool removes) {
+    pthread_mutex_lock(&mutex);
+    Pinned **link = &pinned;
+    while (*link && (size_t)(address - (*link)->start) >= (*link)->bytes) link = &(*link)->next;
+    Pinned *entry = *link;
+    if (entry && removes) *link = entry->next, free(entry);
+    pthread_mutex_unlock(&mutex);
+    return entry != NULL;
+}
+
+API int cudaHostUnregister(void *address) { return find_pinned(address, true) ? OK : fail(INVALID_VALUE); }
 API int cudaHostAlloc(void **address, size_t bytes) {
     NEEDS(start_context(current_device));
-    return posix_memalign(address, 4096, bytes) ? fail(OUT_OF_MEMORY) : OK;
+    return posix_memalign(address, 4096, bytes) ? fail(OUT_OF_MEMORY) : cudaHostRegister(*address, bytes);
 }
 ALIAS(cudaMallocHost, cudaHostAlloc)
-API int cudaFreeHost(void *address) { return free(address), OK; }
-IGNORE(cudaHostRegister) IGNORE(cudaHostUnregister)
+API int cudaFreeHost(void *address) { return find_pinned(address, true), free(address), OK; }
 
 typedef struct { int type, device; const void *on_device, *on_host; } PointerAttributes;
 API int cudaPointerGetAttributes(PointerAttributes *attributes, const void *address) {
+    enum { UNREGISTERED, ON_HOST, ON_DEVICE, NO_DEVICE_INDEX = -2 };
     Range range = find_range(address, false);
-    *attributes = range.bytes ? (PointerAttributes){2, range.device, address, NULL} : (PointerAttributes){0, -2, NULL, address};
+    if (range.bytes) *attributes = (PointerAttributes){ON_DEVICE, range.device, address, NULL};
+    else if (find_pinned(address, false)) *attributes = (PointerAttributes){ON_HOST, current_device, address, address};
+    else *attributes = (PointerAttributes){UNREGISTERED, NO_DEVICE_INDEX, NULL, address};
     return OK;
 }
 API int cuPointerGetAttribute(const void **value, int attribute, const void *address) {
