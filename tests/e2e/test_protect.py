@@ -142,18 +142,3 @@ def test_a_search_holds_one_model_at_a_time(tmp_path):
     (expected, plain_most), (found, most) = search(lambda trainer: trainer), search(oomwise.protect)
 
     assert found == expected and most == 0 < plain_most
-
-
-@pytest.mark.variant(after=1)
-@pytest.mark.parametrize("own_setting", ["", "max_split_size_mb:64"])
-def test_the_flag_turns_expandable_segments_on_unless_the_script_has_settings(project, own_setting):
-    source = f"""
-        import os, torch
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "{own_setting}")
-        kept = torch.ones(8, device="cuda")
-        print(torch.cuda.memory._snapshot()["segments"][0]["is_expandable"])
-    """
-
-    result = project.run(source, "--protect", "--simulate-gpu", "1GiB")
-
-    assert result.stdout == f"{not own_setting}\n" and ("turned on expandable" in result.stderr) != bool(own_setting)

@@ -245,9 +245,3 @@ def test_what_reads_a_checkpoint_and_starts_workers():
     assert not private_api.has_own_loading(torch.nn.BatchNorm1d(1))
     assert vars(state) == vars(torch.nn.BatchNorm1d(1).state_dict())
     assert f"self.{private_api.STARTS_WORKERS}()" in inspect.getsource(torch.utils.data.DataLoader)
-
-
-@pytest.mark.needs(torch="2.13")
-def test_allocator_settings_are_set_only_where_there_are_none():
-    assert private_api.set_allocator_settings("expandable_segments:False")
-    assert not private_api.set_allocator_settings("expandable_segments:True")

@@ -199,11 +199,3 @@ def has_own_loading(module: torch.nn.Module) -> bool:
 def copy_versions(source: object, state_dict: Any) -> None:
     """Copies the modules' versions to another state dict. They tell loading hooks what to convert."""
     state_dict._metadata = getattr(source, "_metadata", None)
-
-
-def set_allocator_settings(settings: str) -> bool:
-    """Applies the settings and returns True, unless the job has set some itself."""
-    if getattr(_C, "_accelerator_getAllocatorSettings", str)():
-        return False
-    (getattr(_C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(settings)
-    return True

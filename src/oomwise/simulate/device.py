@@ -6,7 +6,6 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -36,7 +35,6 @@ class SimulatedDevice:
     def __init__(self, capacity_bytes: int) -> None:
         self.capacity_bytes = capacity_bytes
         self.memory = simulation_api.memory_module(self.snapshot)
-        self.before_first_use: list[Callable[[dict[str, str]], None]] = []
         self.index = 0
         self.indices_used: set[int] = set()
         self._lock = threading.RLock()
@@ -50,10 +48,7 @@ class SimulatedDevice:
     @functools.cached_property
     def allocator(self) -> TracedAllocator:
         """The allocator model. Like CUDA's it is made at first use, since scripts set its options at their top."""
-        environment = dict(os.environ)
-        for adjust in self.before_first_use:
-            adjust(environment)
-        return TracedAllocator(settings_from_environment(environment), Driver(self.capacity_bytes), TRACE_ENTRIES)
+        return TracedAllocator(settings_from_environment(os.environ), Driver(self.capacity_bytes), TRACE_ENTRIES)
 
     def holds(self, tensor: torch.Tensor) -> bool:
         try:

@@ -1,9 +1,11 @@
-"""Makes the CUDA allocator and malloc give back memory that they do not use. This changes no result."""
+"""Makes the CUDA allocator and malloc give back memory that they do not use. This changes no result.
+
+It sets no option of the CUDA allocator. Whether a job can run with expandable segments depends on what it does later,
+such as sending a tensor to another process, and they cannot be taken back from memory that is already in use.
+"""
 
 import ctypes
 import functools
-import os
-import sys
 import time
 
 import torch
@@ -13,15 +15,10 @@ from oomwise._base.errors import say
 from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.sizes import MIB, format_size
 from oomwise._torch import private_api
-from oomwise.allocator.settings import VARIABLE, VARIABLES
 from oomwise.cures.guard.recovery import release_caches
 from oomwise.frameworks.common.protection_state import process
-from oomwise.probe import accelerators
 from oomwise.probe.host_memory import HostMemory
 
-_EXPANDABLE = "expandable_segments:True"
-_TURNED_ON = "turned on expandable segments in the CUDA allocator, to prevent fragmentation"
-_CU_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102
 _TRIM_AFTER_BYTES, _REPORT_ABOVE_BYTES = 128 * MIB, 64 * MIB
 # The heap is checked at most this often, and takes at most this share of the run's time.
 _LEAST_GAP_S, _SHARE_OF_TIME = 0.1, 0.02
@@ -29,38 +26,6 @@ _LEAST_GAP_S, _SHARE_OF_TIME = 0.1, 0.02
 
 def install() -> None:
     register_optimizer_step_post_hook(_trimmer.step_ended)
-    if accelerators.simulated.device is not None:
-        accelerators.simulated.device.before_first_use.append(_expand_simulated)
-    elif torch.version.cuda and sys.platform == "linux":
-        private_api.when_started(torch.cuda, _expand_cuda)
-
-
-def _has_own_settings() -> bool:
-    """Whether the job has configured the allocator. Ask as late as possible, since a script may do so itself."""
-    return any(os.environ.get(name) for name in VARIABLES)
-
-
-def _expand_simulated(environment: dict[str, str]) -> None:
-    if not _has_own_settings():
-        environment[VARIABLE] = _EXPANDABLE
-        say(_TURNED_ON)
-
-
-def _expand_cuda() -> None:
-    with FaultBarrier("choosing the allocator's settings"):
-        # vLLM's sleep mode refuses them, and WSL reports support that it lacks.
-        is_suitable = "vllm" not in sys.modules and not os.path.exists("/dev/dxg") and _driver_can_expand()
-        if is_suitable and not _has_own_settings() and private_api.set_allocator_settings(_EXPANDABLE):
-            say(_TURNED_ON)
-
-
-def _driver_can_expand() -> bool:
-    driver, answer = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    return all(
-        driver.cuDeviceGetAttribute(ctypes.byref(answer), _CU_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, index) == 0
-        and answer.value
-        for index in range(torch.cuda.device_count())
-    )
 
 
 class _HeapTrimmer:
