@@ -129,7 +129,7 @@ def test_fragmentation_in_a_recording_quotes_the_replay_of_its_snapshot(project)
 
     finding = project.run(with_prelude(f"{STAND_IN}{serve}\nfail(9, 15, 2, 16, 0.5)"), expect=1).finding
 
-    assert "train.py:22: 36 MiB in 3 blocks" in " ".join(finding["evidence"])
+    assert "3 tensors from work/train.py:22 (36 MiB in all)" in " ".join(finding["evidence"])
     assert finding["evidence"][-1].startswith(f"Replayed with {finding['fix'].partition('=')[2]}, ")
 
 

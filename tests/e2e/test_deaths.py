@@ -172,7 +172,7 @@ def test_the_host_limit_covers_the_whole_tree_without_a_probe(project):
     result = project.run("", "--host-limit", "400MiB", command=command, expect=KILLED)
 
     assert result.causes == ["host-killed"]
-    assert "sampled only from outside" in result.notes
+    assert "measured the job only from outside" in result.notes
     assert "survived" not in result.stdout
 
 

@@ -74,7 +74,7 @@ def test_a_model_of_a_billion_weights_is_judged_in_little_ram_and_its_largest_ba
     text = " ".join(" ".join(verdict).split())
     assert text.startswith("oomwise: fits.") and int(peak_kib) < 2**20
     assert "optimizer state 8 GiB, parameters 4 GiB, gradients 4 GiB, optimizer temporaries 4 GiB" in text
-    assert "in the optimizer step" in text and f"{project.line_of('< 0.1')}: this branches" in text
+    assert "in the optimizer step" in text and f"{project.line_of('< 0.1')}: the script branches" in text
     largest = int(text.partition("fits is about ")[2].split()[0])
 
     assert not fit(project, LARGE, "--gpu", "a100-40gb", arguments=[largest])["out_of_memory"]

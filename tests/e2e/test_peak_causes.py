@@ -180,7 +180,7 @@ def test_workers_that_copy_a_list_of_records(project):
 
     assert faulty.causes == ["worker-copy-on-write"]
     assert faulty.finding["holder"] == "Captions.rows"
-    assert "saw-tooth follows the 2 starts of the workers" in " ".join(faulty.finding["evidence"])
+    assert "fell at each of the 2 starts of the workers" in " ".join(faulty.finding["evidence"])
     project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="self.rows = ["))
 
 

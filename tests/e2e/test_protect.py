@@ -111,7 +111,7 @@ Trainer(llama(2000), arguments, DataCollatorForSeq2Seq(word_tokenizer()), data).
     assert "oomwise rescued the batch by splitting it" in result.finding["evidence"][-1]
     said = [line for line in result.stderr.splitlines() if line.startswith("oomwise: step") or "a step, held" in line]
     assert len(said) == 1 and said[0].startswith("oomwise: step 10 ran out of memory")
-    assert "plain loop" not in result.stderr
+    assert "which is in a plain loop" not in result.stderr
 
 
 def test_on_a_plain_loop_the_flag_shows_the_two_lines(project):
