@@ -54,7 +54,7 @@ def test_two_nodes_under_fsdp2_share_a_folder_and_one_rank_runs_out_first(projec
     assert set(report["devices"]) == {f"{host}/0:cpu", f"{host}/1:cpu"}
     # Each rank has half of the two layers, and Adam keeps two tensors for each.
     assert report["devices"][f"{host}/0:cpu"]["roles"]["optimizer state"] == pytest.approx(8 * MIB, rel=0.05)
-    assert all("1 other launch ran beside this one" in error or "more remark" in error for error in errors)
+    assert all("1 other launch ran beside this one" in error or "in full: oomwise explain" in error for error in errors)
 
 
 def test_an_elastic_restart_is_compared_with_the_fresh_attempt(project):
