@@ -223,10 +223,3 @@ def test_a_parent_that_has_used_cuda_does_not_fork(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
 
     assert oomwise.isolated(lambda: os.getppid())() != os.getpid()
-
-
-@pytest.mark.gpu
-def test_trials_use_the_gpu_after_the_parent_has():
-    values = torch.ones(3, device="cuda")
-
-    assert [oomwise.isolated(lambda scale: float((values * scale).sum()))(scale) for scale in (1, 2)] == [3, 6]

@@ -216,6 +216,18 @@ def test_sparse_tensors_are_read_whole_and_it_says_so(tmp_path):
     assert rest["graph"].to_dense().trace() == 2
 
 
+def test_an_optimizers_loading_hook_sees_the_state_as_it_was_saved(tmp_path):
+    weight, seen = torch.zeros(2, dtype=torch.bfloat16, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+    optimizer.state[weight]["momentum_buffer"] = precise = torch.tensor([1.001, 2.001])
+    oomwise.save_checkpoint(tmp_path / "last.pt", optimizer=optimizer)
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: seen.append(state["state"][0]["momentum_buffer"]))
+
+    oomwise.load_checkpoint(tmp_path / "last.pt", optimizer=optimizer)
+
+    torch.testing.assert_close(seen, [precise], rtol=0, atol=0)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_trainers_folder_and_a_protected_trainers_resume(tmp_path, has_adapter, capfd):

@@ -245,3 +245,24 @@ def test_what_reads_a_checkpoint_and_starts_workers():
     assert not private_api.has_own_loading(torch.nn.BatchNorm1d(1))
     assert vars(state) == vars(torch.nn.BatchNorm1d(1).state_dict())
     assert f"self.{private_api.STARTS_WORKERS}()" in inspect.getsource(torch.utils.data.DataLoader)
+
+
+def test_the_calls_that_wait_for_cuda_can_be_listed_and_replaced(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "_initialized", False)
+    monkeypatch.setattr(torch.cuda, "_queued_calls", [(other := lambda: None, [])])
+    monkeypatch.setattr(torch.cuda, "_lazy_seed_tracker", type(torch.cuda._lazy_seed_tracker)())
+    modules = ["torch.cuda.random"]
+    torch.cuda.manual_seed(1), torch.cuda.manual_seed_all(2), torch.cuda.set_rng_state(torch.zeros(16).byte())
+    calls = private_api.queued_calls(torch.cuda, modules)
+
+    private_api.replace_queued_calls(torch.cuda, modules, calls[:2])
+
+    assert [place for _, place in calls] == [{}, {"seed": True}, {"seed_all": True}]
+    assert private_api.queued_calls(torch.cuda, modules) == calls[:2] and torch.cuda._queued_calls[0][0] is other
+    assert not private_api.is_fork_of_cuda_process()
+
+
+def test_the_default_device_is_read_without_starting_it():
+    with torch.device("cuda"):
+        assert private_api.default_device() == torch.device("cuda")
+    assert private_api.default_device() is None

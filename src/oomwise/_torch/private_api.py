@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType
 from typing import Any
 
@@ -161,6 +161,41 @@ def when_started(backend: Any, callback: Callable[[], object]) -> None:
     backend._lazy_call(callback)
 
 
+def is_fork_of_cuda_process() -> bool:
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+def default_device() -> torch.device | None:
+    """Returns the device from `set_default_device` or `with torch.device(...)`. The public getter starts it."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if type(mode).__name__ == "DeviceContext"), None)
+
+
+# A call that waits for a backend to start, and which of its two places for a seed it takes, if any.
+QueuedCall = tuple[Callable[[], object], dict[str, bool]]
+
+
+def queued_calls(backend: Any, modules: Container[str]) -> list[QueuedCall]:
+    """Returns the seeds, and the other calls from these modules, that will run when the backend starts."""
+    tracker = backend._lazy_seed_tracker
+    calls: list[QueuedCall] = [(call, {}) for call, _ in backend._queued_calls if _module_of(call) in modules]
+    for entry in filter(None, tracker.get_calls()):
+        calls.append((entry[0], {"seed_all" if entry is tracker.manual_seed_all_cb else "seed": True}))
+    return calls
+
+
+def replace_queued_calls(backend: Any, modules: Container[str], calls: list[QueuedCall]) -> None:
+    """Puts these calls in place of those that `queued_calls` returns. If the backend has started, they run now."""
+    backend._queued_calls[:] = [entry for entry in backend._queued_calls if _module_of(entry[0]) not in modules]
+    backend._lazy_seed_tracker = type(backend._lazy_seed_tracker)()
+    for call, place in calls:
+        backend._lazy_call(call, **place)
+
+
+def _module_of(call: object) -> str:
+    return getattr(getattr(call, "func", call), "__module__", "")
+
+
 def attach_cuda_oom_observer(observer: Callable[[int, int, int, int], object]) -> None:
     """Has CUDA call `observer(device, requested, allowed, free)` at each OOM. This initialises CUDA."""
     _C._cuda_attach_out_of_memory_observer(observer)
@@ -194,6 +229,11 @@ def has_own_loading(module: torch.nn.Module) -> bool:
     """Returns whether the module customises `load_state_dict`. torch's norms do not count: they only fill gaps."""
     method = type(module)._load_from_state_dict
     return bool(module._load_state_dict_pre_hooks) or not method.__module__.startswith("torch.nn.modules.")
+
+
+def has_loading_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Returns whether a hook sees the saved state before `load_state_dict` casts it to the parameters' dtypes."""
+    return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
 
 
 def copy_versions(source: object, state_dict: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from oomwise._base.errors import OomwiseError
 from oomwise.cures.batches.costs import Cost
@@ -34,6 +35,8 @@ def read_lengths(lengths: Any) -> Lengths:
 
 
 def _as_array(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        values = values.cpu()
     return np.asarray(values if hasattr(values, "__len__") else list(values))
 
 

@@ -67,11 +67,11 @@ class LazyTensors(contextlib.ExitStack):
         self.copy(value, tensor)
         return torch.nn.Parameter(tensor, value.requires_grad) if isinstance(value, torch.nn.Parameter) else tensor
 
-    def read_nested(self, entry: Any) -> Any:
-        """Returns the entry with every tensor in it read to the CPU."""
+    def read_nested(self, entry: Any, device: Any = "cpu") -> Any:
+        """Returns the entry with every tensor in it read."""
         if not any(self.is_unread(leaf) for _, leaf in tree.leaves(entry)):
             return entry
-        return tree.transform(entry, lambda _, leaf: self.read(leaf))
+        return tree.transform(entry, lambda _, leaf: self.read(leaf, device))
 
     @torch.no_grad()
     def copy(self, source: torch.Tensor, target: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from oomwise._base.errors import OomwiseError
-from oomwise.cures.checkpoints import model_state, optimizer_state, read_options, sharded
+from oomwise.cures.checkpoints import model_state, optimizer_state, placement, read_options, sharded
 from oomwise.cures.checkpoints.lazy_tensors import LazyTensors
 from oomwise.cures.checkpoints.reader import CheckpointReader
 
@@ -76,7 +76,7 @@ def _prepare_loads(
     elif isinstance(target, torch.nn.Module) and isinstance(saved, Mapping):
         yield _WEIGHTS, model_state.prepare_load(tensors, label, target, saved, strict)
     elif hasattr(target, "load_state_dict") and isinstance(saved, Mapping):
-        yield _UNCHECKED, lambda: target.load_state_dict(tensors.read_nested(saved))
+        yield _UNCHECKED, lambda: placement.load_state(target, tensors.read_nested(saved))
     elif isinstance(target, torch.Generator) and is_tensor:
         yield _UNCHECKED, lambda: target.set_state(tensors.read(saved))
     elif isinstance(target, torch.Tensor) and is_tensor and saved.shape == target.shape:

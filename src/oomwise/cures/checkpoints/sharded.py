@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from oomwise._base.errors import OomwiseError
-from oomwise.cures.checkpoints import state_of
+from oomwise.cures.checkpoints import placement, state_of
 from oomwise.cures.checkpoints.optimizer_state import is_optimizer
 from oomwise.cures.guard import distributed
 
@@ -110,8 +110,10 @@ def load(folder: Path, objects: dict[str, Any], strict: bool) -> tuple[dict[str,
             dcp.state_dict.set_optimizer_state_dict(_model_of(target, objects), target, state[key])
         elif isinstance(target, torch.Tensor):
             target.detach().copy_(rest.pop(key))
+        elif isinstance(target, torch.Generator):
+            target.set_state(rest.pop(key))
         else:
-            (target.set_state if isinstance(target, torch.Generator) else target.load_state_dict)(rest.pop(key))
+            placement.load_state(target, rest.pop(key))
     return rest, unused_optimizers
 
 

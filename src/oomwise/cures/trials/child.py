@@ -16,7 +16,7 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.oom_messages import oom_behind, oom_of
 from oomwise._torch import random_state
-from oomwise.cures.trials import forking, serialization
+from oomwise.cures.trials import device_random_state, forking, serialization
 from oomwise.cures.trials.optuna_proxy import ProxyClient, Reply
 
 LAUNCH_ID = "trial"
@@ -82,7 +82,7 @@ class TrialChild:
 
     def _finish(self, kind: str, value: object, traceback_text: str, description: str) -> None:
         new_modules = [name for name in forking.slow_modules() if name not in self._inherited_modules]
-        details = traceback_text, random_state.read(), new_modules
+        details = traceback_text, random_state.read(), device_random_state.read(), new_modules
         try:
             self.send(kind, value, *details)
         except Exception as error:

@@ -16,7 +16,7 @@ from multiprocessing import Pipe, connection, reduction
 from typing import Any
 
 from oomwise._torch import random_state
-from oomwise.cures.trials import forking, serialization
+from oomwise.cures.trials import device_random_state, forking, serialization
 from oomwise.cures.trials.child import TrialChild
 
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
@@ -40,7 +40,7 @@ class TrialRequest:
         self._environment, self._cwd, self._path, self._argv = dict(os.environ), os.getcwd(), sys.path, sys.argv
         self._log_level = logging.root.level if logging.root.handlers else None
         self._torch_settings = _read_torch_settings(sys.modules["torch"]) if "torch" in sys.modules else {}
-        self._random_state = random_state.read()
+        self._random_state, self._device_state = random_state.read(), device_random_state.read()
 
     def run(self, channel: connection.Connection) -> None:
         """Takes on the parent's state, and makes the call. This runs in the trial's process."""
@@ -59,6 +59,7 @@ class TrialRequest:
             if "torch" in sys.modules:
                 _apply_torch_settings(sys.modules["torch"], self._torch_settings)
             random_state.restore(self._random_state, is_new_process=True)
+            device_random_state.restore(self._device_state)
             return call
 
         child.run(prepare)
@@ -66,7 +67,13 @@ class TrialRequest:
 
 def _read_torch_settings(torch: Any) -> dict[str, Any]:
     """Leaves out those whose getter raises, as it does once torch's old and new switches for TF32 are mixed."""
-    settings = {}
+    from oomwise._torch import private_api
+
+    settings: dict[str, Any] = {}
+    if torch.cuda.is_initialized() and (index := torch.cuda.current_device()):
+        settings["current_device"] = index
+    if device := private_api.default_device():
+        settings["set_default_device"] = str(device)
     for getter, setter in _TORCH_SETTINGS:
         with contextlib.suppress(RuntimeError):
             settings[setter] = getattr(torch, getter)()
@@ -82,6 +89,8 @@ def _apply_torch_settings(torch: Any, settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         if name == "warn_only":
             torch.use_deterministic_algorithms(True, warn_only=value)
+        elif name == "current_device":
+            torch.cuda.set_device(value)
         elif name not in _CUDNN_FLAGS:
             getattr(torch, name)(value)
         elif getattr(torch.backends.cudnn, name) != value:
@@ -164,7 +173,6 @@ def _shut_down_idle_servers() -> None:
 def serve(descriptor: int) -> None:
     """The server's main loop. It answers each request with the trial's pid, and later with its exit code."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     control = connection.Connection(descriptor)
     with contextlib.suppress(EOFError, OSError):
         while True:
@@ -172,7 +180,7 @@ def serve(descriptor: int) -> None:
             channel = connection.Connection(reduction.recv_handle(control))
             forking.preload(request.modules)
             task = functools.partial(request.run, channel)
-            if not forking.can_use_devices_after_fork(allow_nvml=True):  # so this server runs one trial itself
+            if not forking.can_use_devices_after_fork():  # so this server runs one trial itself
                 control.send(os.getpid())
                 task()
                 forking.exit_child(0)

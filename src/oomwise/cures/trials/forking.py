@@ -11,7 +11,7 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -21,28 +21,54 @@ _OPENMP = re.compile(r"/\S*/lib[gi]?omp[^/\s]*\.so\S*$", re.MULTILINE)
 _OMP_PAUSE = "omp_pause_resource_all"
 _PR_SET_PDEATHSIG, _OMP_PAUSE_SOFT = 1, 1
 _FILE_TYPES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-# Libraries that are slow to import, and whose import does not start a GPU's driver.
+# Libraries that are slow to import.
 _SLOW = {"torch", "transformers", "datasets", "optuna", "lightning", "pytorch_lightning", "numpy", "sklearn"}
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _tried_imports: set[str] = set()
 
 
-def can_use_devices_after_fork(allow_nvml: bool = False) -> bool:
-    """Whether no GPU driver has started here. Even `torch.cuda.is_available()` starts it, which spoils later forks.
+def can_use_devices_after_fork() -> bool:
+    """Whether no GPU driver has started here. Finding out does not start one.
 
-    NVML is harmless, but it opens all but one of the device files that the driver does.
+    `torch.cuda.is_available()` starts it, as does any backward pass, even on the CPU. NVML does not.
     """
-    if sys.platform != "linux":
+    if sys.platform != "linux" or _has_autograd_threads():
         return False
     torch, accelerators = sys.modules.get("torch"), sys.modules.get("oomwise.probe.accelerators")
     if accelerators and accelerators.simulated.device is not None:
         return True
-    if torch and torch.cuda.is_initialized():
+    if torch:
+        from oomwise._torch import private_api
+
+        if torch.cuda.is_initialized() or private_api.is_fork_of_cuda_process():
+            return False
+    return not (_has_cuda_driver_started() or _has_driver_file_open())
+
+
+def _has_autograd_threads() -> bool:
+    """Whether autograd has started its thread for each device. After that no backward pass can run in a fork."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
+
+
+def _has_cuda_driver_started() -> bool:
+    """Asks the driver, if any library has loaded it. Unlike the runtime, it fails every call before `cuInit`."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
         return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+
+
+def _has_driver_file_open() -> bool:
     for descriptor in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):
-            if os.readlink(descriptor).startswith(_DRIVER_FILES if allow_nvml else (*_DRIVER_FILES, "/dev/nvidia")):
-                return False
-    return True
+            if os.readlink(descriptor).startswith(_DRIVER_FILES):
+                return True
+    return False
 
 
 def would_hang_after_fork() -> bool:
@@ -70,13 +96,27 @@ def preload(names: Iterable[str] = ()) -> None:
     """Imports these modules and the probe once, before forking, so that each trial need not import them again."""
     new = [name for name in names if name not in _tried_imports and name not in sys.modules]
     _tried_imports.update(new)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _asking_nvml():
         warnings.simplefilter("ignore")
         for name in new:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     if "torch" in sys.modules:
         from oomwise.probe import hooks  # noqa: F401
+
+
+@contextlib.contextmanager
+def _asking_nvml() -> Iterator[None]:
+    """Keeps `torch.cuda.is_available()`, which many modules call as they are imported, from starting the driver."""
+    before = os.environ.get(_ASK_NVML)
+    os.environ[_ASK_NVML] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_ASK_NVML, None)
+        else:
+            os.environ[_ASK_NVML] = before
 
 
 def fork(task: Callable[[], object]) -> BaseProcess:

@@ -17,7 +17,7 @@ import psutil
 
 from oomwise._base.errors import OomwiseError
 from oomwise._torch import random_state
-from oomwise.cures.trials import fork_server, forking, serialization
+from oomwise.cures.trials import device_random_state, fork_server, forking, serialization
 from oomwise.cures.trials.child import TrialChild
 from oomwise.cures.trials.optuna_proxy import ProxyServer
 from oomwise.cures.trials.out_of_memory import TrialMonitor
@@ -27,7 +27,7 @@ from oomwise.supervise.kill_reasons import KillDetector
 P = ParamSpec("P")
 R = TypeVar("R")
 _POLL_S = 0.05
-# Held while forking, so that another thread's child does not inherit this child's end of the pipe.
+# Held while forking, so that no child inherits another one's end of its pipe, or a lock that another thread holds.
 _fork_lock = threading.Lock()
 
 
@@ -84,12 +84,14 @@ class _IsolatedCall:
                 process.close()
             if outcome is None:
                 raise self._explain_exit(exit_code, pid, kills)
-        kind, value, traceback_text, state, new_modules = outcome
-        if is_fresh:
-            fork_server.trial_modules.update(dict.fromkeys(new_modules))
-        else:  # only parts of libraries that the parent has imported: a trial may set another's options first
-            forking.preload([name for name in new_modules if name.partition(".")[0] in sys.modules])
-        random_state.restore(state, is_new_process=False)
+        kind, value, traceback_text, state, device_state, new_modules = outcome
+        with _fork_lock:
+            if is_fresh:
+                fork_server.trial_modules.update(dict.fromkeys(new_modules))
+            else:  # only parts of libraries that the parent has imported: a trial may set another's options first
+                forking.preload([name for name in new_modules if name.partition(".")[0] in sys.modules])
+            random_state.restore(state, is_new_process=False)
+            device_random_state.restore(device_state)
         if kind == "result":
             return value
         value.__cause__ = RemoteTraceback(f"\n{traceback_text.rstrip()}")
@@ -98,9 +100,8 @@ class _IsolatedCall:
         raise value
 
     def _start_forked(self) -> tuple[Connection, Any]:
-        forking.preload()
         self._proxies.register_all([*self._call.args, *self._call.keywords.values()])
-        state, resources = random_state.read(), forking.InheritedResources()
+        state, device_state, resources = random_state.read(), device_random_state.read(), forking.InheritedResources()
         resources.flush_files()
 
         def run_child() -> None:
@@ -109,11 +110,13 @@ class _IsolatedCall:
             child = TrialChild(theirs, self._folder, self._captured)
             child.proxies.convert_inherited(self._proxies)
             random_state.restore(state, is_new_process=False)  # Python reseeds `random` in a forked child
+            device_random_state.restore(device_state)
             resources.reset_pools()
             child.run(lambda: self._call)
             resources.flush_files()
 
         with _fork_lock:
+            forking.preload()
             ours, theirs = Pipe()
             with theirs:
                 return ours, forking.fork(run_child)

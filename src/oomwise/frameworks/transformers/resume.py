@@ -20,10 +20,12 @@ _READERS = (("torch", "load"), ("safetensors.torch", "load_file"), ("transformer
 
 
 def install(trainer_class: type, why_unsupported: Callable[[Any], object]) -> None:
-    def wrap(prefixes: tuple[str, ...], what: str, place: Function, original: Function) -> Function:
+    def wrap(
+        prefixes: tuple[str, ...], what: str, place: Function, can_place: Callable[[Any], bool], original: Function
+    ) -> Function:
         def load(trainer: Any, checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
             protection = protection_of(trainer)
-            if protection is None or checkpoint is None or why_unsupported(trainer):
+            if protection is None or checkpoint is None or why_unsupported(trainer) or not can_place(trainer):
                 return original(trainer, checkpoint, *args, **kwargs)
             with _streaming(checkpoint, prefixes, functools.partial(place, trainer, *args, **kwargs)) as streamed:
                 result = original(trainer, checkpoint, *args, **kwargs)
@@ -33,21 +35,28 @@ def install(trainer_class: type, why_unsupported: Callable[[Any], object]) -> No
 
         return load
 
-    weights = functools.partial(wrap, ("model", "pytorch_model"), "the weights", _place_weights)
+    weights = functools.partial(wrap, ("model", "pytorch_model"), "the weights", _place_weights, lambda _: True)
     patch(trainer_class, "_load_from_checkpoint", weights)
-    state = functools.partial(wrap, ("optimizer",), "the optimizer's state", _place_state)
+    state = functools.partial(wrap, ("optimizer",), "the optimizer's state", _place_state, _can_place_state)
     patch(trainer_class, "_load_optimizer_and_scheduler", state)
 
 
-def _place_weights(trainer: Any, model: Any = None, *, store: LazyTensors, saved: Mapping[str, Any]) -> Any:
+def _place_weights(
+    trainer: Any, model: Any = None, *, store: LazyTensors, saved: Mapping[str, Any], device: Any
+) -> Any:
     model = trainer.model if model is None else model
     state = model_state.stream_weights(store, model, model.state_dict(), saved)
     private_api.copy_versions(saved, state)
     return state
 
 
-def _place_state(trainer: Any, *, store: LazyTensors, saved: Any) -> Any:
-    return optimizer_state.stream_state(store, trainer.optimizer, saved)
+def _can_place_state(trainer: Any) -> bool:
+    """An optimizer with its own loading, such as those of bitsandbytes, decides itself what it keeps and where."""
+    return optimizer_state.uses_torch_loading(trainer.optimizer)
+
+
+def _place_state(trainer: Any, *, store: LazyTensors, saved: Any, device: Any) -> Any:
+    return optimizer_state.stream_state(store, trainer.optimizer, saved, device)
 
 
 @contextlib.contextmanager
@@ -65,7 +74,7 @@ def _streaming(folder: str, prefixes: tuple[str, ...], place: Function) -> Itera
             except Exception:  # Trainer's own reader says what is wrong, or can read it after all
                 return original(source, *args, **kwargs)
             streamed.append(path)
-            return place(store=store, saved=saved)
+            return place(store=store, saved=saved, device=kwargs.get("map_location", "cpu"))
 
     with Patches() as patches:
         for module, name in ((sys.modules.get(module), name) for module, name in _READERS):
