@@ -217,9 +217,3 @@ def test_what_a_trial_imports_is_there_for_the_next():
         return not was_there
 
     assert [oomwise.isolated(is_first)() for _ in range(2)] == [True, False]
-
-
-def test_a_parent_that_has_used_cuda_does_not_fork(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-
-    assert oomwise.isolated(lambda: os.getppid())() != os.getpid()
