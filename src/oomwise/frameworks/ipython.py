@@ -1,17 +1,11 @@
 """IPython: records each cell that runs out of memory, and frees what the shell keeps of earlier cells."""
 
-import contextlib
 import gc
-import io
 import sys
 import traceback
 from typing import Any
 
-from oomwise._base.errors import OomwiseError
 from oomwise._base.oom_messages import oom_behind
-from oomwise.evidence.logs import read_log
-from oomwise.evidence.oom_figures import OomFigures
-from oomwise.evidence.sources import as_source
 from oomwise.probe import accelerators
 from oomwise.probe.events import Probe, notify
 from oomwise.probe.host_memory import HostMemory
@@ -23,17 +17,7 @@ _LAST_OUTPUT_NAMES = ("_", "__", "___")
 
 def note_failed_cell(probe: Probe, error: BaseException | None) -> None:
     if error is not None and oom_behind(error) is not None:
-        notify(Tracker.cell_failed, error, _figures_in(error), only=probe)
-
-
-def _figures_in(error: BaseException) -> OomFigures:
-    """Returns the figures in the error's message. They are those at the failure, and memory has changed since."""
-    with contextlib.suppress(OomwiseError):
-        text = "".join(traceback.format_exception_only(error)).encode(errors="replace")
-        for event in read_log(as_source(io.BytesIO(text), "the error")).events:
-            if event.figures.requested:
-                return event.figures
-    return OomFigures()
+        notify(Tracker.cell_failed, error, only=probe)
 
 
 def take_inventory(probe: Probe) -> None:

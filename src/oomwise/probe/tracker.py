@@ -5,26 +5,21 @@ import io
 import multiprocessing
 import os
 import time
-import traceback
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from oomwise._base.devices import HOST
-from oomwise._base.oom_messages import oom_behind
 from oomwise._base.sizes import MIB
 from oomwise._torch import private_api
 from oomwise.evidence import records
-from oomwise.evidence.oom_figures import OomFigures
-from oomwise.evidence.records import Failure, HolderSearch, Levels
+from oomwise.evidence.records import HolderSearch, Levels
 from oomwise.evidence.writer import RecordWriter, node_name
 from oomwise.probe import accelerators, checkpoints, inputs, models
 from oomwise.probe.attributes import type_name
+from oomwise.probe.failures import FailureRecorder
 from oomwise.probe.holders.finder import GrowthTrigger, HolderFinder
-from oomwise.probe.holders.roots import running_frames
-from oomwise.probe.host_memory import tightest_rlimit_bytes
 from oomwise.probe.meter import Meter
 from oomwise.probe.statements import call_arguments
 from oomwise.probe.steps import EvalModeGraphs, StepCounter, is_evaluation
@@ -34,7 +29,6 @@ from oomwise.probe.user_frames import calling_user_frame, user_location
 _STEP_RISE_BYTES = 2 * MIB
 _EVALUATION_RISE_BYTES = 12 * MIB
 _TRIALS_ALWAYS_SEARCHED = 4
-_MODEL_PHASES = ("forward", "backward", "evaluation")
 
 
 class ForwardKind(enum.IntEnum):
@@ -70,7 +64,10 @@ class Tracker:
         self._timeline = Timeline(write, self._meter, self._checkpoints.note_peaks)
         self._eval_graphs = EvalModeGraphs(write)
         self._snapshots = accelerators.SnapshotSaver(self._writer.stem)
-        self._throttles = {kind: Throttle() for kind in ("model", "trial", "workers", "failure", "rescue")}
+        self._failures = FailureRecorder(
+            write, self._steps, self._timeline, self._finder, self._snapshots, self._note_rank
+        )
+        self._throttles = {kind: Throttle() for kind in ("model", "trial", "workers")}
         self._step_growth, self._evaluation_growth = (
             GrowthTrigger(_STEP_RISE_BYTES),
             GrowthTrigger(_EVALUATION_RISE_BYTES),
@@ -83,9 +80,6 @@ class Tracker:
         self._has_new_optimizer = False
         self._datasets: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._dataset_is_shared = False
-        self._last_failure: tuple[object, ...] = ()
-        self._rescues, self._is_rescuing = 0, False
-        self._unwritten_rescue: records.Rescue | None = None
 
     def forward_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForwardKind:
         """Handles a call of an outermost module, and returns what kind of call it is."""
@@ -290,54 +284,17 @@ class Tracker:
         self._write(workers)
 
     def device_exhausted(self, device: str, requested: int | None, allowed: int, free: int | None) -> None:
-        """Records an OOM that the allocator is about to raise, while every holder is still in place."""
-        self._record_failure(Failure(self._steps.count, device, requested=requested, allowed=allowed, free=free), None)
+        """Notes a request that the allocator has refused, while every holder is still in place."""
+        self._failures.refused(device, requested, allowed, free)
 
-    def error_raised(self, error: BaseException, is_fatal: bool = False, figures: OomFigures | None = None) -> bool:
+    def error_raised(self, error: BaseException, is_fatal: bool = False) -> bool:
         """Records the error if it is a failed allocation, and returns whether it is."""
         self._steps.running_optimizer = None
-        oom = oom_behind(error)
-        if oom is not None:
-            allowed = tightest_rlimit_bytes() if oom.device == HOST else None
-            failure = Failure(
-                self._steps.count, self._device_of(oom.device), requested=oom.requested_bytes, allowed=allowed
-            )
-            if figures is not None:
-                failure.free, failure.allocated, failure.reserved = figures.free, figures.allocated, figures.reserved
-            self._record_failure(failure, error, is_fatal)
-        return oom is not None
+        return self._failures.raised(error, is_fatal)
 
-    def _device_of(self, name: str | None) -> str:
-        """Returns the fullest device that matches `name`, since an error may name only its kind, or nothing."""
-        levels = self._timeline.read()
-        candidates = (device for device in levels if (device.startswith(f"{name}:") if name else device != HOST))
-        return max(candidates, key=lambda device: levels[device].reserved or 0, default=name or "cuda")
-
-    def _record_failure(self, failure: Failure, error: BaseException | None, is_fatal: bool = False) -> None:
-        # One failure reaches us from the allocator, from each hook that it passes, and at exit.
-        identity = (self._steps.count, self._timeline.passes.count, failure.device)
-        is_repeat = error is not None and identity == self._last_failure
-        if is_repeat or self._is_rescuing or not (self._throttles["failure"].allows() or is_fatal):
-            return
-        self._last_failure = identity
-        self._note_rank()
-        failure.time = round(time.time(), 3)  # now, since the first rank to fail may be the last to write
-        search = self._new_search("failure")
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
-        failure.phase = self._timeline.phase
-        failure.location = search.location = user_location(reversed([*running_frames(), *frames]))
-        if failure.allocated is None:
-            failure.allocated, failure.reserved = search.memory.get(failure.device, (None, None))
-        failure.snapshot = self._snapshots.save(failure.device.partition(":")[0])
-        self._timeline.steps.flush()
-        self._write(failure)
-        self._finder.record_holders(search, (), frames, is_mid_step=failure.phase in _MODEL_PHASES)
-
-    def cell_failed(self, error: BaseException, figures: OomFigures) -> None:
-        """Records a notebook cell's OOM. `figures`, from its message, serve if the recording began after it."""
-        self.error_raised(error, True, figures)
-        self._write(records.FailedCell(self._steps.count))
-        self._last_failure = ()
+    def cell_failed(self, error: BaseException) -> None:
+        self.error_raised(error, is_fatal=True)
+        self._failures.cell_ended()
         self._timeline.enter("other")
 
     def inventory_wanted(self) -> None:
@@ -352,23 +309,17 @@ class Tracker:
         models += self._models.called()
 
     def rescue_started(self) -> None:
-        """Stops recording OOMs while a guard retries, since they say nothing new about the job."""
-        self._is_rescuing = True
+        self._failures.is_rescuing = True
 
     def rescue_ended(self) -> None:
-        self._is_rescuing = False
+        self._failures.is_rescuing = False
 
     def rescued(self, rescue: records.Rescue) -> None:
-        self._rescues += 1
-        rescue.step, rescue.number, self._unwritten_rescue = self._steps.count, self._rescues, rescue
-        if self._throttles["rescue"].allows():
-            self._write(rescue)
-            self._unwritten_rescue = None
+        self._failures.rescued(rescue)
 
     def closing(self, error: BaseException | None) -> None:
         out_of_memory = error is not None and self.error_raised(error, is_fatal=True)
-        if self._unwritten_rescue is not None:  # the last rescue's number gives the total
-            self._write(self._unwritten_rescue)
+        self._failures.flush()
         self._eval_graphs.withdraw_used()
         self._timeline.close()
         self._checkpoints.review(self._steps.count, after_step=False)
