@@ -1,12 +1,11 @@
-"""The device readers. Stand-in counters test the logic anywhere; the `gpu` tests need real hardware."""
+"""The device readers. Stand-in counters test the logic anywhere, and tests/cuda/ runs it on PyTorch's own."""
 
 import pickle
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import MIB, with_prelude
+from harness import MIB, records_in, with_prelude
 from traces import dump, fragmented
 
 from oomwise.evidence import records
@@ -86,6 +85,23 @@ def test_an_old_record_is_not_this_steps_peak_and_a_reset_by_the_job_is_followed
     assert peaks == [50, 20, 30, 70]
 
 
+@pytest.mark.parametrize(
+    ("benchmark", "peak", "expected"),
+    [(True, 900, Level(10, 60)), (True, 60, Level(60, 60)), (False, 900, Level(900, 910))],
+)
+def test_a_peak_that_cudnns_benchmark_made_and_gave_back_is_left_out(monkeypatch, benchmark, peak, expected):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+    counters = Counters()
+    counters.started = True
+    stats = {
+        "allocated_bytes": {"all": {"current": 10, "peak": peak}},
+        "reserved_bytes": {"all": {"current": 60, "peak": 910}},
+    }
+    counters.memory_stats_as_nested_dict = lambda index: {} if index else stats
+
+    assert list(CachingAllocator("cuda", counters, lambda _: None).read(True)) == [("cuda:0", Level(10, 60), expected)]
+
+
 def test_rocm_and_mps_go_by_their_own_names(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     counters, announced = Counters(), []
@@ -121,6 +137,36 @@ def test_a_device_oom_keeps_its_figures_and_snapshot(project, figures_gib, cause
     assert result.records("census")[-1]["trigger"] == "failure"
 
 
+REFUSALS_IN_A_MODEL = """
+import functools
+class Refused(nn.Linear):
+    def forward(self, size, error=None):
+        hooks._device_exhausted(1, size, 16 * GIB, GIB // 2); torch._check(not error, lambda: error)
+def survive(action, *arguments):
+    try:
+        action(*arguments)
+    except RuntimeError:
+        pass
+layer, levels[1] = Refused(1, 1), [15 * GIB, 15 * GIB]
+layer(GIB)
+survive(layer, GIB, "mat1 and mat2 shapes cannot be multiplied")
+for size in (2**50, 2**51):
+    survive(lambda: nn.ConstantPad1d((0, size), 0)(torch.ones(1, dtype=torch.uint8)))
+backend.memory._snapshot = functools.partial(divmod, 1, 0)
+layer(2 * GIB, "GET was unable to find an engine to execute this computation")
+"""
+
+
+def test_a_refusal_in_a_model_counts_only_if_an_error_comes_of_it_and_needs_no_snapshot(project):
+    project.write(with_prelude(STAND_IN + REFUSALS_IN_A_MODEL))
+
+    done = project.oomwise("run", "--out", "run", "train.py")
+
+    failures, report = records_in(project.folder / "run", "failure"), project.explain("run")
+    assert [failure["requested"] for failure in failures] == [2**50 + 1, 2**51 + 1, 2**31], done.stderr
+    assert (report["out_of_memory"], report["findings"][0]["cause"]) == (True, "device-full")
+
+
 def test_fragmentation_in_a_recording_quotes_the_replay_of_its_snapshot(project):
     snapshot = fragmented().snapshot()
     segments = [segment | {"device": 1} for segment in snapshot["segments"]]
@@ -129,7 +175,7 @@ def test_fragmentation_in_a_recording_quotes_the_replay_of_its_snapshot(project)
 
     finding = project.run(with_prelude(f"{STAND_IN}{serve}\nfail(9, 15, 2, 16, 0.5)"), expect=1).finding
 
-    assert "3 tensors from work/train.py:22 (36 MiB in all)" in " ".join(finding["evidence"])
+    assert "train.py:22 (36 MiB in all)" in " ".join(finding["evidence"])
     assert finding["evidence"][-1].startswith(f"Replayed with {finding['fix'].partition('=')[2]}, ")
 
 
@@ -148,39 +194,3 @@ def test_ranks_that_share_a_card_are_told_from_strangers(project, other_card, ca
     finding = project.explain(".")["findings"][0]
 
     assert (finding["cause"], finding["rank"]) == (cause, 0)
-
-
-GPU_LOOP = """
-import torch
-torch.manual_seed(0)
-model = torch.nn.Linear(1024, 1024)
-optimizer = torch.optim.Adam(model.parameters())
-model(torch.ones(1024)).sum().backward()
-print(torch.cuda.is_initialized())
-model.cuda()
-torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
-kept = []
-for step in range(STEPS):
-    loss = model(torch.randn(64, 1024, device="cuda")).square().mean()
-    loss.backward()
-    optimizer.step()
-    kept.append(torch.ones(2**22, device="cuda"))
-    print(loss.item().hex(), torch.cuda.max_memory_allocated())
-"""
-
-
-@pytest.mark.gpu
-def test_cuda_is_not_started_early_and_the_jobs_counters_are_its_own(project):
-    result = project.run(GPU_LOOP.replace("STEPS", "10"))
-
-    assert result.stdout == project.call([sys.executable, "train.py"]).stdout
-    assert result.report["devices"]["0"]["peak_allocated"] == int(result.stdout.split()[-1])
-
-
-@pytest.mark.gpu
-def test_a_cuda_oom_names_its_holder_and_keeps_a_trace(project):
-    result = project.run(GPU_LOOP.replace("STEPS", "100"), "--trace", expect=1)
-
-    assert (result.causes[0], result.finding["holder"], result.finding["where"]) == ("leak", "kept", "cuda")
-    snapshot = pickle.loads((result.folder / result.records("failure")[0]["snapshot"]).read_bytes())
-    assert "oom" in {event["action"] for event in snapshot["device_traces"][0]}

@@ -16,6 +16,8 @@ from log_samples import (
     traceback,
 )
 
+from oomwise._base.code_origin import is_user_file
+
 FRAGMENTED = {"live": 14, "spare": 8}
 ASYNC = """torch.cuda.OutOfMemoryError: Allocation on device 0 would exceed allowed memory. (out of memory)
 Currently allocated     : 11.00 GiB
@@ -30,6 +32,12 @@ KERNEL = """[812.1] python invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order
 [812.2] memory: usage 8388608kB, limit 8388608kB, failcnt 51
 [812.3] Memory cgroup out of memory: Killed process 71 (python) total-vm:9000000kB, anon-rss:7340032kB, file-rss:0kB"""
 TIME_LIMIT = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2031-01-01T10:00:00 DUE TO TIME LIMIT ***\n"
+NVML = 'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":995, please'
+TENSORFLOW = "OOM when allocating tensor with shape[9,9] and type float on /job:localhost/replica:0/task:0/device:"
+RETRY = (
+    "[W812 16:00:28.6 CUDACachingAllocator.cpp:3933] memory allocation failed with OOM on device 0 while trying to "
+    "allocate 20971520 bytes (free: 15794176, total: 25769803776).\n"
+)
 
 # The log, the cause, where, and figures in GiB.
 FAILURES = [
@@ -67,6 +75,12 @@ FAILURES = [
     ("failed to allocate from device: HIP_ERROR_OutOfMemory", "undetermined", "hip", {}),
     ("MIOpen Error: Memory not available to allocate buffer: 4096", "undetermined", "hip", {}),
     ("Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)", "undetermined", "xpu", {}),
+    (NVML, "undetermined", "cuda", {}),
+    (RETRY + message() + RETRY, "device-full", "cuda", {"requested": 2, "free": 1}),
+    ("MemoryError: std::bad_alloc: out_of_memory: RMM failure at: pool.hpp:9", "undetermined", "cuda", {}),
+    ("OutOfMemoryError: Out of memory allocating 1,073,741,824 bytes", "undetermined", "cuda", {"requested": 1}),
+    (f"{TENSORFLOW}GPU:0 by allocator GPU_0_bfc", "undetermined", "cuda", {}),
+    (f"{TENSORFLOW}CPU:0 by allocator cpu\nNo GPU was found", "host-alloc-failed", "host", {}),
     (f"{CPU} {GIB} bytes.", "host-alloc-failed", "host", {"requested": 1}),
     ("Unable to allocate 512. MiB for an array with shape", "host-alloc-failed", "host", {"requested": 0.5}),
     (f"pyarrow.lib.ArrowMemoryError: malloc of size {GIB} failed", "host-alloc-failed", "host", {"requested": 1}),
@@ -85,6 +99,8 @@ FAILURES = [
     ("[launch.py:3:sigkill_handler] ['python'] exits with return code = -9\n2031 done", "host-killed", "host", {}),
     (torchrun_summary(3, -9), "host-killed", "host", {}),
     ("job.sh: line 4:  812 Killed                  python fit.py", "host-killed", "host", {}),
+    ("Killed\nCgroup mem limit exceeded:", "host-killed", "host", {}),
+    ("Killed\nTERM_MEMLIMIT: job killed after reaching LSF memory usage limit.", "host-killed", "host", {}),
     ("**Killed**", "host-killed", "host", {}),
     ("zsh: killed     python fit.py", "host-killed", "host", {}),
     ("Process finished with exit code 137", "host-killed", "host", {}),
@@ -117,6 +133,12 @@ def test_failures(log, cause, where, figures):
         ("ImportError: libgomp.so: cannot allocate memory in static TLS block", "not RAM"),
         ("unable to open shared memory object </torch_1> in read-write mode: Too many open files", "descriptors"),
         (TIME_LIMIT + "srun: error: n1: task 0: Killed", "time limit"),
+        ("Killed\nTERM_RUNLIMIT: job killed after reaching LSF run time limit.", "LSF"),
+        ("TERM_OWNER: job killed by owner.\nExited with exit code 137.", "LSF"),
+        ("Killed\n=>> PBS: job killed: walltime 3650 exceeded limit 3600", "PBS"),
+        ("Cgroup mem limit exceeded:", "jobs that finish"),
+        (RETRY, "tries again"),
+        ("cc1plus: out of memory allocating 65536 bytes after a total of 98304 bytes", "no error that"),
         ("Unable to shutdown process 9 via Signals.SIGTERM, forcefully exiting via Signals.SIGKILL", "torchrun"),
         ("Container a failed liveness probe, will be restarted\nExit Code: 137", "liveness"),
         ("[launch.py:3:sigkill_handler] ['python'] exits with return code = 1", "own error"),
@@ -169,6 +191,21 @@ def test_advice_fits(log, says, never):
 
     assert says in fix
     assert never not in fix and "None" not in fix
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        f"/scratch/cache/ab/cab{'2' * 49}.py",
+        "/home/me/.cache/huggingface/modules/transformers_modules/org/net/modeling_net.py",
+        "/home/me/.cache/torch/hub/org_net_main/hubconf.py",
+    ],
+)
+def test_generated_and_fetched_code_is_not_the_users(file):
+    log = traceback("/work/run/fit.py:9 main f()", f"{file}:60 call g()") + message()
+
+    assert explain(log).findings[0].location == "/work/run/fit.py:9"
+    assert not is_user_file(file)
 
 
 def test_a_kill_is_certain_only_when_the_killer_says_so():

@@ -23,7 +23,9 @@ _STDLIB_FOLDER = os.path.dirname(os.path.abspath(functools.__file__)) + os.sep
 _CERTAIN = (
     (CodeOrigin.OOMWISE, r"-packages/oomwise/"),
     (CodeOrigin.TORCH, r"-packages/torch/|/torchinductor_|^<(?:eval_with_key|invalid)"),
+    (CodeOrigin.TORCH, r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$"),  # Inductor names its files by hash, wherever its cache is
     (CodeOrigin.LIBRARY, r"(?:site|dist)-packages/|\.egg/"),
+    (CodeOrigin.LIBRARY, r"/(?:transformers|diffusers|datasets)_modules/|/torch/hub/"),  # code fetched with a model
     (CodeOrigin.PYTHON, r"^<frozen"),
     (CodeOrigin.UNNAMED, r"^<(?!ipython|stdin)"),
 )
@@ -38,7 +40,7 @@ _LIKELY = (
     (CodeOrigin.PYTHON, r"/lib(?:64)?/python\d[\d.]*t?/"),
     (
         CodeOrigin.LIBRARY,
-        r"/src/(?:transformers|accelerate|peft|trl|diffusers|lightning)/|/transformers_modules/|/pydev/|/debugpy/"
+        r"/src/(?:transformers|accelerate|peft|trl|diffusers|lightning)/|/pydev/|/debugpy/"
         r"|/bin/[\w-]+$|\.exe/|\.pyx$",
     ),
 )

@@ -87,6 +87,12 @@ KNOWN_MESSAGES = (
          r"allocationondevice\d+wouldexceed|(?<=outofmemoryerror:)allocationondevice"),
     _row("mps-buffer", _Kind.ALLOCATOR, "mps", "invalidbuffersize", "Metal refused a buffer above its maximum size",
          r"invalidbuffersize:(?=[\d.]+[gt]i?b)"),
+    # The allocator asks NVML about other processes only to word its OOM, and on MIG slices and Jetson that fails.
+    _row("nvml", _Kind.REFUSED, "cuda", "nvml_success==",
+         "PyTorch's CUDA allocator refused a request, and hit an NVML assertion while reporting it",
+         r"nvml_success==.{0,160}?internalassertfailedat.{0,200}?cudacachingallocator\.cpp"),
+    _row("rmm", _Kind.REFUSED, "cuda", "bad_alloc", "RAPIDS' memory manager could not allocate on the GPU",
+         r"std::bad_alloc:(?:out_of_memory|rmmfailure)"),
     _row("cuda-driver", _Kind.REFUSED, "cuda", _OOM, "CUDA reported that it was out of memory",
          rf"cuda(?<!torch\.cuda){_DRIVER}|thcudacheckfail.{{0,200}}?outofmemory|erroroutofmemoryatline"
          r"|cudagetdevicecount.{0,160}?error2:outofmemory"),
@@ -95,9 +101,9 @@ KNOWN_MESSAGES = (
     _row("hip-driver", _Kind.REFUSED, "hip", _OOM, "HIP reported that it was out of memory", rf"hip{_DRIVER}"),
     _row("nccl", _Kind.REFUSED, "cuda", "failedtocudacalloc", "NCCL could not allocate its buffers on the GPU"),
     _row("cupy", _Kind.REFUSED, "cuda", "outofmemoryallocating", "CuPy could not allocate on the GPU",
-         r"outofmemoryallocating(?=[\d,]+bytes\(allocatedsofar)"),
+         r"outofmemoryallocating(?=[\d,]+bytes(?!afteratotal))"),  # GCC's message goes on in those words
     _row("tensorflow", _Kind.REFUSED, "cuda", "oomwhenallocatingtensor", "TensorFlow could not allocate on the GPU",
-         r"oomwhenallocatingtensor.{0,200}?gpu"),
+         r"oomwhenallocatingtensor(?:(?!device:cpu|byallocatorcpu).){0,200}?gpu"),
     _row("xpu-driver", _Kind.REFUSED, "xpu", "error_out_of_device_memory", "The XPU driver ran out of memory",
          r"(?:result|pi)_error_out_of_device_memory"),
     _row("metal", _Kind.REFUSED, "mps", "callbackerroroutofmemory", "Metal ran out of memory for a command buffer"),
@@ -123,8 +129,10 @@ KNOWN_MESSAGES = (
     _row("errno", _Kind.REFUSED, "host", "cannotallocatememory", "The system refused memory (ENOMEM)",
          r"(?:errno12\]|fork:|error:)cannotallocatememory|cannotallocatememory(?:\((?:oserror)?12\)|forthread)"),
     _row("c++", _Kind.REFUSED, "host", "bad_alloc", "A C++ library was refused memory (std::bad_alloc)",
-         r"std::bad_alloc(?!.{0,200}(?:cuda|rmm))"),
+         r"std::bad_alloc(?!:out_of_memory|.{0,200}(?:cuda|rmm))"),
     _row("msvc", _Kind.REFUSED, "host", "error:badallocation", "A C++ library was refused memory"),
+    _row("tensorflow", _Kind.REFUSED, "host", "oomwhenallocatingtensor", "TensorFlow was refused host memory",
+         r"oomwhenallocatingtensor(?:(?!gpu).){0,200}?(?:device:cpu|byallocatorcpu)"),
     _row("opencv", _Kind.REFUSED, "host", "insufficientmemory)failedtoallocate", "OpenCV was refused memory"),
     _row("paging-file", _Kind.REFUSED, "host", "pagingfileistoosmall", "Windows had no RAM or paging file left"),
     _row("paging-file", _Kind.REFUSED, "host", "1455", "Windows had no RAM or paging file left",
@@ -189,6 +197,12 @@ KNOWN_MESSAGES = (
     _row("time-limit", _Kind.STOPPED, None, "dueto",
          "The scheduler ended the job for its time limit, a preemption or a failed node, not for memory.",
          r"dueto(?:timelimit|preemption|nodefailure|jobrequeue)"),
+    _row("scheduler-stop", _Kind.STOPPED, None, ":jobkilled",
+         "LSF ended the job for a time limit, a preemption or someone's request, not for memory.",
+         r"term_(?:runlimit|cpulimit|deadline|window|preempt|(?:force_|requeue_)?(?:owner|admin)):jobkilled"),
+    _row("scheduler-stop", _Kind.STOPPED, None, "jobkilled:",
+         "PBS ended the job for its time limit or its use of CPUs, not for memory.",
+         r"jobkilled:(?:walltime|p?cput|ncpus)"),
     _row("cancelled", _Kind.STOPPED, None, "cancelledat",
          "Slurm cancelled the job without naming a memory limit. `sacct -j JOB -o State,MaxRSS` shows why."),
     _row("teardown", _Kind.STOPPED, None, "forcefullyexitingvia",
@@ -208,6 +222,10 @@ KNOWN_MESSAGES = (
          r"cu(?:blas|dnn|solver)_status_(?:not_initialized|internal_error|execution_failed|not_supported)"),
     _row("engine", _Kind.UNCLEAR, None, "unabletofindanengine",
          "This cuDNN error comes from a mismatched install or a nearly full GPU, and the log does not say which."),
+    _row("pbs-cgroup", _Kind.UNCLEAR, None, "limitexceeded",
+         "PBS says that the job reached its memory limit, but it also prints that for jobs that finish. "
+         "`qstat -xf JOB` shows the exit status and the memory used.",
+         r"cgroupmem(?:sw)?limitexceeded"),
     _row("resources", _Kind.UNCLEAR, None, "error_out_of_resources",
          "The GPU driver ran out of some resource, and does not say whether it was memory."),
     _row("worker-exit", _Kind.UNCLEAR, None, "exitedunexpectedly",
@@ -221,6 +239,9 @@ KNOWN_MESSAGES = (
     _row("dead-kernel", _Kind.UNCLEAR, None, "kernel",
          "The notebook's kernel died, and the log does not say why. Check `dmesg` for an OOM kill.",
          r"kernel(?:appearstohave|has)?died|kernelcrashed"),
+    _row("retry", _Kind.LOOKALIKE, None, "failedwithoomondevice",
+         "PyTorch warns that the GPU was full, and then empties its cache and tries again. That costs time, but "
+         "the job fails only if an OutOfMemoryError follows."),
     _row("segfault", _Kind.LOOKALIKE, None, "seg",
          "A segmentation fault is a crash in native code, not lack of memory. `python -X faulthandler` shows where.",
          r"segmentationfault|sigsegv"),
@@ -263,7 +284,7 @@ SKIM_WORDS = {
 
 _SQUEEZE = str.maketrans("", "", " \t\n'\"`\\*\u2018\u2019│")
 _DEVICE_OF_PLACE = {"hip": "cuda", "host": HOST, "shm": SHARED_MEMORY}
-_REQUEST = re.compile(r"(?:[Tt]ried|Unable) to allocate (\d[\d.]*) ?(?:bytes|([KMGT])i?B)")
+_REQUEST = re.compile(r"(?:(?:[Tt]ried|Unable) to allocate|Requested(?: size)? *:) (\d[\d.]*) ?(?:bytes|([KMGT])i?B)")
 _DEVICE_INDEX = re.compile(r"\b(?:GPU|on device) (\d{1,4})\b")
 _LONGEST_CHAIN = 8
 
@@ -326,10 +347,16 @@ def oom_of(error: BaseException) -> Oom | None:
 
 def oom_behind(error: BaseException | None) -> Oom | None:
     """Like `oom_of`, but also looks at the errors that led to this one: DataParallel and DataLoader wrap theirs."""
+    oom = None
     for _ in range(_LONGEST_CHAIN):
-        if error is None:
+        if error is None or (oom is not None and oom != Oom(None)):  # one known only by its type may wrap a fuller one
             break
-        if oom := oom_of(error):
-            return oom
-        error = error.__cause__ or error.__context__
-    return None
+        oom, error = oom_of(error) or oom, error.__cause__ or error.__context__
+    return oom
+
+
+def may_hide_refusal(error: BaseException) -> bool:
+    """Whether this is what cuDNN raises when it has been refused the workspace of each of its algorithms."""
+    message = error.args[0] if isinstance(error, RuntimeError) and error.args else None
+    squeezed = squeeze(message) if isinstance(message, str) else ""
+    return any(one.anchor in squeezed for one in KNOWN_MESSAGES if one.name in ("cudnn-algorithm", "engine"))

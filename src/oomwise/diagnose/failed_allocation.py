@@ -50,6 +50,11 @@ class FailedAllocation(NamedTuple):
         return bool(capacity and self.had_room and (self.figures.free or 0) >= _MOSTLY_FREE_SHARE * capacity)
 
     @property
+    def was_pinning(self) -> bool:
+        death = self.view.death if self.view else None
+        return bool(death and death.failure and death.failure.was_pinning)
+
+    @property
     def unused_bytes(self) -> int:
         """What the allocator had reserved, and no tensor used."""
         allocated, reserved = self.figures.allocated, self.figures.reserved

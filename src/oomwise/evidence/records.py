@@ -183,6 +183,7 @@ class Model:
     location: str | None = None
     is_low_precision: bool = False
     is_checkpointed: bool = False
+    has_convolutions: bool = False
 
 
 @dataclass
@@ -326,7 +327,7 @@ class Workers:
 
 @dataclass
 class Failure:
-    """An allocation failed. The job may have caught the error and gone on."""
+    """An allocation failed. The job may have caught the error and gone on. `was_pinning` is for page-locked memory."""
 
     step: int
     device: str
@@ -340,6 +341,7 @@ class Failure:
     reserved: int | None = None
     snapshot: str | None = None
     time: float | None = None
+    was_pinning: bool = False
 
 
 @dataclass

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-import webencodings  # type: ignore[import-untyped]
-
 from oomwise._base import progress
 from oomwise._base.errors import OomwiseError
 
@@ -41,6 +39,8 @@ _WRONG_FILES = (
 
 def decode_text(chunks: Iterable[bytes]) -> Iterator[str]:
     """Decodes chunks of a file, from its start: as UTF-8, or as UTF-16 after a BOM. Bad bytes become U+FFFD."""
+    import webencodings  # type: ignore[import-untyped]  # here, since a watched job may have only torch
+
     texts: Iterator[str] = webencodings.iter_decode(chunks, "utf-8")[0]
     return texts
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from oomwise._base.devices import SIMULATED
+from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._torch import private_api
 from oomwise.evidence.records import Device, Level
 
@@ -61,7 +62,12 @@ class CachingAllocator:
                 allocated["current" if allocated["peak"] == old_allocated else "peak"],
                 reserved["current" if reserved["peak"] == old_reserved else "peak"],
             )
-            yield f"{self._kind}:{index}", Level(allocated["current"], reserved["current"]), peak
+            level = Level(allocated["current"], reserved["current"])
+            # cuDNN's benchmark tries workspaces as large as the free memory, and then empties the cache. Such a peak
+            # says how much room there was, and not how much the job needs.
+            if peak.reserved != level.reserved and self._kind == "cuda" and torch.backends.cudnn.benchmark:
+                peak = level if (peak.allocated or 0) > reserved["current"] else Level(peak.allocated, level.reserved)
+            yield f"{self._kind}:{index}", level, peak
 
     def _describe(self, index: int) -> Device:
         properties = self._backend.get_device_properties(index)
@@ -91,6 +97,26 @@ def built_backends() -> dict[str, Any]:
     return {kind: getattr(torch, kind) for kind, version in versions.items() if version}
 
 
+def has_own_allocator(backend: Any) -> bool:
+    """Whether the allocator is PyTorch's own. cudaMallocAsync and plug-ins have no observer, history or snapshot."""
+    return not hasattr(backend, "get_allocator_backend") or backend.get_allocator_backend() == "native"
+
+
+def free_bytes(device: str) -> int | None:
+    """Asks the driver what is free. The device must be in use, or asking would start it."""
+    kind, _, index = device.partition(":")
+    ask = getattr(built_backends().get(kind), "mem_get_info", None)
+    try:
+        return int(ask(int(index))[0]) if ask else None
+    except RuntimeError:  # after some errors, every call fails
+        return None
+
+
+def is_current(device: str) -> bool:
+    kind, _, index = device.partition(":")
+    return bool(built_backends()[kind].current_device() == int(index))
+
+
 class SnapshotSaver:
     """Saves allocator snapshots beside the recording, sparingly: a job that catches its OOMs can have thousands."""
 
@@ -98,19 +124,22 @@ class SnapshotSaver:
         self._stem = stem
         self._count = 0
         self._saved_at = 0.0
+        self._barrier = FaultBarrier("saving the allocator's snapshots")
 
     def save(self, kind: str, always: bool = False) -> str | None:
         """Returns the name of the file, or None if no snapshot was saved."""
-        backend = built_backends().get(kind)
+        backend = built_backends().get(kind) if self._barrier.is_on else None
         is_too_soon = self._count >= _UNTHROTTLED_SNAPSHOTS and time.monotonic() - self._saved_at < _SNAPSHOT_GAP_S
         if backend is None or not backend.is_initialized() or (is_too_soon and not always):
             return None
-        snapshot = private_api.allocator_snapshot(backend)
-        if snapshot is None:
-            return None
-        self._count, self._saved_at = self._count + 1, time.monotonic()
-        path = f"{self._stem}-{kind}-{self._count}.snapshot.pickle"
-        with contextlib.suppress(OSError), open(path, "xb") as file:
-            pickle.dump(snapshot, file, protocol=4)  # PyTorch's viewer cannot read protocol 5
-            return os.path.basename(path)
+        # The failure itself must be recorded whatever happens to its snapshot.
+        with self._barrier:
+            snapshot = private_api.allocator_snapshot(backend) if has_own_allocator(backend) else None
+            if snapshot is None:
+                return None
+            self._count, self._saved_at = self._count + 1, time.monotonic()
+            path = f"{self._stem}-{kind}-{self._count}.snapshot.pickle"
+            with contextlib.suppress(OSError), open(path, "xb") as file:
+                pickle.dump(snapshot, file, protocol=4)  # PyTorch's viewer cannot read protocol 5
+                return os.path.basename(path)
         return None

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from oomwise._base.devices import SIMULATED
+from oomwise._base.errors import say
 from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.patching import Function, Patches, Wrap, hide_own_frames, patch
 from oomwise._torch import private_api
@@ -192,7 +193,8 @@ def _device_exhausted(index: int, requested_bytes: int, allowed_bytes: int, free
 
 def _observe_cuda() -> None:
     with FaultBarrier("watching for CUDA OOMs"):
-        private_api.attach_cuda_oom_observer(_device_exhausted)
+        if accelerators.has_own_allocator(torch.cuda):
+            private_api.attach_cuda_oom_observer(_device_exhausted)
 
 
 @functools.cache
@@ -216,7 +218,10 @@ def install() -> None:
 
 def _record_history(backend: Any) -> None:
     with FaultBarrier("tracing allocations"):
-        private_api.record_allocation_history(backend, TRACE_ENTRIES)
+        if accelerators.has_own_allocator(backend):
+            private_api.record_allocation_history(backend, TRACE_ENTRIES)
+        else:
+            say("warning: --trace does nothing here, since only PyTorch's own allocator keeps a history")
 
 
 def start_allocation_history() -> None:

@@ -18,6 +18,7 @@ from oomwise.probe.tensors import find_tensors, read, storages
 _IN_USE_STEPS = 16
 _MOST_KNOWN = 1024
 _MOST_STATE_VALUES = 64
+_CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d
 _CHECKPOINTING_NAMES = {"checkpoint", "checkpoint_sequential", "checkpoint_fn"}
 
 RoleLister = Callable[[object], Iterator[tuple[str, Any]]]
@@ -61,6 +62,7 @@ def _argument_names(module: torch.nn.Module) -> tuple[str, ...]:
 def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
     model = Model(step, type_name(type(module)), {}, 0, _vocabulary(module), location)
     model.is_low_precision, model.is_checkpointed = is_low_precision(module), is_checkpointed(module)
+    model.has_convolutions = any(issubclass(type(one), _CONVOLUTIONS) for one in modules_under(module))
     for parameter in _parameters(module):
         for storage in storages(parameter):
             size = min(storage.nbytes(), parameter.numel() * parameter.element_size())  # flat buffers are shared

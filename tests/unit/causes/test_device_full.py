@@ -12,6 +12,16 @@ def test_a_run_that_comes_close_to_the_limit(peak, expected):
     assert (names(report), report.out_of_memory) == (expected, False)
 
 
+@pytest.mark.parametrize(
+    ("held", "has_convolutions", "expected"),
+    [(4749, True, []), (4750, True, ["device-full"]), (4749, False, ["device-full"])],
+)
+def test_a_peak_that_may_be_a_workspace_is_a_note(held, has_convolutions, expected):
+    run = Run().model(has_convolutions=has_convolutions).train(needs=9400).search(roles={"activations": held})
+    report = run.explain()
+    assert (names(report), noted(report, "workspace")) == (expected, not expected)
+
+
 @pytest.mark.parametrize(("total", "is_noted"), [(9200, True), (9199, False)])
 def test_on_the_host_that_is_a_note(total, is_noted):
     report = Run(HOST).train().sample(total).explain()

@@ -22,6 +22,21 @@ def test_a_recorded_failure_that_its_figures_do_not_explain(figures, expected):
     assert (finding.cause, "--trace" in finding.fix) == (expected, expected == "undetermined")
 
 
+@pytest.mark.parametrize(
+    ("figures", "expected"),
+    [
+        ({"request": None, "live": 7875, "free": None}, "undetermined"),
+        ({"request": None, "live": 7876, "free": None}, "device-full"),
+        ({"request": None, "live": 7000, "free": 2025}, "undetermined"),
+        ({"request": None, "live": 7000, "free": 2024}, "device-full"),
+        ({"live": 3675, "free": None}, "undetermined"),
+        ({"live": 3676, "free": None}, "device-full"),
+    ],
+)
+def test_a_device_that_was_far_from_full_is_not_called_full(figures, expected):
+    assert names(Run().fails(**figures).explain()) == [expected]
+
+
 def test_waste_that_explains_the_death_takes_its_place():
     assert names(Run().grow(100).fails(live=None).explain()) == ["leak"]
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
     from oomwise.diagnose.recording.process_view import ProcessView
 
+# Backward's own temporaries do not double what a convolutional model holds.
+_SMALLEST_HELD_SHARE = 0.5
 _BY_PHASE: dict[str | None, Fix] = {
     "load": [
         Advice(
@@ -69,6 +71,10 @@ def _at_limit(view: ProcessView, device: str) -> Result | None:
     summary += f" of {format_size(room[0])}." if room else "."
     if device == HOST:
         return summary
+    held_bytes = sum(view.roles(device).values())
+    if 0 < held_bytes < _SMALLEST_HELD_SHARE * view.peak(device) and any(one.has_convolutions for one in view.models):
+        workspace = "the rest may be the convolutions' workspace, which they do without when there is no room"
+        return f"{summary} Only {format_size(held_bytes)} of it lasts through a step; {workspace}."
     fix = remedies.shrink_roles(view.roles(device), view.setup)
     return CAUSE.finding(view.where(device), summary, fix, evidence=view.describe_contents(device))
 

@@ -15,11 +15,20 @@ if TYPE_CHECKING:
 
 # More than most machines have in all, so the shapes are the first suspect.
 _HUGE_REQUEST_BYTES = 64 * GIB
+_PIN_LESS: Fix = [
+    Advice(
+        "Pinned memory must fit in RAM, and PyTorch rounds each block up to a power of two.\n"
+        "Pass pin_memory=False, or lower the DataLoader's prefetch_factor",
+        changes_results=False,
+    )
+]
 
 
 def _from_failure(failed: FailedAllocation) -> Reason | None:
     if failed.where != "host":
         return None
+    if failed.was_pinning:
+        return Reason("CUDA could not pin host memory, while the GPU had room", _PIN_LESS)
     requested, capacity = failed.figures.requested or 0, failed.figures.capacity
     return Reason(
         "the system refused it" + (f" under a limit of {format_size(capacity)}" if capacity else ""),

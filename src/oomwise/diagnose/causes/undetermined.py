@@ -9,10 +9,20 @@ from oomwise._base.sizes import format_size
 from oomwise.diagnose import policy
 from oomwise.diagnose.cause import AtDeath, Cause, Reason
 from oomwise.diagnose.failed_allocation import FailedAllocation
-from oomwise.diagnose.fixes import Command, Flag
+from oomwise.diagnose.fixes import Advice, Command, Fix, Flag
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
+
+# A process that wanted less than this share of the device did not fill it, whoever did.
+_SMALLEST_FILLING_SHARE = 0.5
+_NOT_FULL: Fix = [
+    Advice(
+        "Check the shapes on that line, since one request may have been larger than that.\n"
+        "The same error comes when another GPU that the job touches is full, or host memory cannot be pinned",
+        changes_results=False,
+    )
+]
 
 
 def _from_failure(failed: FailedAllocation) -> Reason | None:
@@ -20,6 +30,8 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
     if failed.had_small_share and (failed.fills_the_device or failed.should_have_fitted):
         text = f"this process could have only {format_size(figures.capacity or 0)} of the device"
         return Reason(text, [Command("See who else uses the device", "nvidia-smi", changes_results=False)])
+    if failed.view and figures.requested is None and (room_bytes := _room_bytes(failed)):
+        return Reason(f"the error gives no size, and {format_size(room_bytes)} of the device was free", _NOT_FULL)
     if not figures.capacity:
         text = "the device's counters do not show why"
     elif failed.should_have_fitted:
@@ -36,9 +48,22 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
     return Reason(text, [context.rerun("To get the cause")], evidence=_other_explanations(failed, context))
 
 
+def _room_bytes(failed: FailedAllocation) -> int:
+    """Returns what was free, or 0 if that is unknown or too little for a library's own needs."""
+    figures = failed.figures
+    if figures.capacity is None or figures.reserved is None:
+        return 0
+    free_bytes = figures.capacity - figures.reserved if figures.free is None else figures.free
+    return free_bytes if free_bytes > policy.FRAGMENTED_SHARE * figures.capacity + policy.LARGE_CONTEXT_BYTES else 0
+
+
 def _shows_what_filled_it(failed: FailedAllocation, capacity: int) -> bool:
     figures = failed.figures
     if figures.allocated is None:
+        return False
+    outside_bytes = max(policy.LARGE_CONTEXT_BYTES, failed.log.outside_pytorch_bytes if failed.log else 0)
+    wanted_bytes = figures.allocated + failed.unused_bytes + outside_bytes + (figures.requested or 0)
+    if wanted_bytes < _SMALLEST_FILLING_SHARE * capacity:
         return False
     is_nearly_full = figures.allocated + (figures.requested or 0) >= (1 - policy.FRAGMENTED_SHARE) * capacity
     return figures.reserved is not None or failed.where == "mps" or is_nearly_full

@@ -11,6 +11,8 @@ _FARTHEST_LINES = 2000
 _LONGEST_PAUSE_S = 1800
 _STEPS_THAT_SHOW_TRAINING = 3
 _WEAK_KINDS = (MessageKind.SUSPECT, MessageKind.SIGKILL)
+# These explain a kill wherever they stand in the log, since they never follow from one.
+_FINAL_STOPS = ("time-limit", "scheduler-stop", "liveness")
 
 
 @dataclass
@@ -65,7 +67,7 @@ def _has_other_reason(event: LoggedError, reasons: list[LoggedError]) -> bool:
         if (event.sign.kind, reason.sign.kind) == (MessageKind.SIGKILL, MessageKind.STOPPED):
             # Cancelling and tearing down also follow a kill, and torchrun names the first failure after both.
             is_first_failure = reason.sign.name == "teardown" and event.rank is not None
-            if reason.sign.name in ("time-limit", "liveness") or (reason.line < event.line and not is_first_failure):
+            if reason.sign.name in _FINAL_STOPS or (reason.line < event.line and not is_first_failure):
                 return True
     return False
 

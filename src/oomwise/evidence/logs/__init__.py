@@ -14,6 +14,7 @@ from oomwise.evidence.logs.parsed_log import ParsedLog
 from oomwise.evidence.logs.search import SearchableLog
 from oomwise.evidence.logs.skimming import BLOCK_BYTES, skim
 from oomwise.evidence.logs.tracebacks import EXCEPTION
+from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.sources import Source, decode_text
 
 
@@ -29,6 +30,12 @@ def _read_blocks(source: Source) -> Iterator[bytes]:
                 raise OomwiseError(f"{source.name} is a notebook with no output: save it while it shows the error")
             return iter(functools.partial(io.BytesIO(output.encode(errors="replace")).read, BLOCK_BYTES), b"")
     return itertools.chain(start, blocks)
+
+
+def figures_in_error(text: str) -> OomFigures:
+    """Returns the sizes that one error's message gives."""
+    errors, _ = find_errors(SearchableLog(list(clean_lines(text))))
+    return next((error.figures for error in errors if error.figures.requested), OomFigures())
 
 
 def read_log(source: Source) -> ParsedLog:
