@@ -64,6 +64,19 @@ def test_each_failure_has_its_own_line_and_the_fatal_one_is_diagnosed(project):
     assert result.records("census")[-1]["holders"][0]["path"] == "tiles"
 
 
+@pytest.mark.gpu(devices=2)
+def test_a_replica_that_runs_none_of_the_users_code_fails_at_the_line_that_waits_for_it(project):
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.ConstantPad1d((0, 2**38), 0)).cuda()
+        torch.nn.DataParallel(model, [0, 1])(torch.ones(2, 1, device="cuda"))
+    """
+    result = project.run(source, expect=1)
+
+    assert result.causes == ["oversized-request"]
+    assert {failure["location"] for failure in result.records("failure")} == {project.line_of("DataParallel")}
+
+
 CONVOLUTIONS = """
 import torch
 torch.backends.cudnn.benchmark = True

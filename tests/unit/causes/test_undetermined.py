@@ -25,10 +25,11 @@ def test_a_recorded_failure_that_its_figures_do_not_explain(figures, expected):
 @pytest.mark.parametrize(
     ("figures", "expected"),
     [
-        ({"request": None, "live": 7875, "free": None}, "undetermined"),
-        ({"request": None, "live": 7876, "free": None}, "device-full"),
-        ({"request": None, "live": 7000, "free": 2025}, "undetermined"),
-        ({"request": None, "live": 7000, "free": 2024}, "device-full"),
+        ({"request": None, "live": 7975, "free": None}, "undetermined"),
+        ({"request": None, "live": 7976, "free": None}, "device-full"),
+        ({"request": None, "live": 7000, "free": 1925}, "undetermined"),
+        ({"request": None, "live": 7000, "free": 1924}, "device-full"),
+        ({"request": None, "live": 5000, "unused": 4900}, "undetermined"),
         ({"live": 3675, "free": None}, "undetermined"),
         ({"live": 3676, "free": None}, "device-full"),
     ],

@@ -19,6 +19,7 @@ _SMALLEST_FILLING_SHARE = 0.5
 _NOT_FULL: Fix = [
     Advice(
         "Check the shapes on that line, since one request may have been larger than that.\n"
+        "Libraries such as NCCL and CuPy cannot use PyTorch's cache, so call torch.cuda.empty_cache() before them.\n"
         "The same error comes when another GPU that the job touches is full, or host memory cannot be pinned",
         changes_results=False,
     )
@@ -31,7 +32,7 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
         text = f"this process could have only {format_size(figures.capacity or 0)} of the device"
         return Reason(text, [Command("See who else uses the device", "nvidia-smi", changes_results=False)])
     if failed.view and figures.requested is None and (room_bytes := _room_bytes(failed)):
-        return Reason(f"the error gives no size, and {format_size(room_bytes)} of the device was free", _NOT_FULL)
+        return Reason(f"the error gives no size, and no tensor used {format_size(room_bytes)} of the device", _NOT_FULL)
     if not figures.capacity:
         text = "the device's counters do not show why"
     elif failed.should_have_fitted:
@@ -49,12 +50,12 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
 
 
 def _room_bytes(failed: FailedAllocation) -> int:
-    """Returns what was free, or 0 if that is unknown or too little for a library's own needs."""
+    """Returns what was free or only cached, or 0 if that is unknown or no more than a full device has."""
     figures = failed.figures
     if figures.capacity is None or figures.reserved is None:
         return 0
-    free_bytes = figures.capacity - figures.reserved if figures.free is None else figures.free
-    return free_bytes if free_bytes > policy.FRAGMENTED_SHARE * figures.capacity + policy.LARGE_CONTEXT_BYTES else 0
+    room_bytes = failed.unused_bytes + (figures.capacity - figures.reserved if figures.free is None else figures.free)
+    return room_bytes if room_bytes > policy.FRAGMENTED_SHARE * figures.capacity + policy.LARGE_CONTEXT_BYTES else 0
 
 
 def _shows_what_filled_it(failed: FailedAllocation, capacity: int) -> bool:
