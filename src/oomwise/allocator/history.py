@@ -1,9 +1,10 @@
 """Reconstructs from a trace each block's lifetime and true size, and the device's memory after each event."""
 
+import functools
 import itertools
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from oomwise.allocator.settings import LARGEST_SMALL_BYTES, SMALL_SEGMENT_BYTES, Settings, settings_in_force
@@ -12,7 +13,6 @@ from oomwise.evidence.snapshots.schema import DeviceSnapshot, PoolId, RawStack, 
 
 BEFORE_TRACE = -1
 
-_BLOCK_ACTIONS = frozenset((schema.ALLOC, schema.FREE_REQUESTED, schema.FREE_COMPLETED))
 _RESERVED_SIGNS = {schema.SEGMENT_ALLOC: 1, schema.SEGMENT_MAP: 1, schema.SEGMENT_FREE: -1, schema.SEGMENT_UNMAP: -1}
 
 # An address in an expandable segment, whether its pool is the small one, and that pool's id.
@@ -53,36 +53,48 @@ class History:
     def __init__(self, device: DeviceSnapshot, recorded: RecordedSettings | None) -> None:
         self.device, self.events = device, device.events
         self.settings = settings_in_force(recorded, _is_expandable(device, recorded))
-        self.by_event: list[Allocation | None] = [None] * len(self.events)
+        self.by_event: list[Allocation | None] = []
         self.allocations = self._pair_events()
         _BlockSizer(self).run()
         self.allocated, self.reserved = self._allocated_levels(), self._reserved_levels()
         self.first_layout, self.last_layout = self.layout_before(0), self.layout_before(len(self.events))
 
     def _pair_events(self) -> list[Allocation]:
-        end, allocations, block_bytes = len(self.events), [], self.settings.block_bytes
+        events, end, block_bytes = self.events, len(self.events), functools.cache(self.settings.block_bytes)
+        allocations: list[Allocation] = []
         live: dict[int, Allocation] = {}
         # `skip_actions` can leave either kind of free out of a trace.
-        completes = any(event.action == schema.FREE_COMPLETED for event in self.events)
-        completes = completes or any(block.is_pending for block in self.device.blocks)
+        completes = schema.FREE_COMPLETED in events.actions or any(block.is_pending for block in self.device.blocks)
         last_free = schema.FREE_COMPLETED if completes else schema.FREE_REQUESTED
-        for position, (action, address, requested, stream, stack, _, pool) in enumerate(self.events):
-            if action not in _BLOCK_ACTIONS:
+        sizes, streams, stacks, note = events.sizes, events.streams, events.stacks, self.by_event.append
+        for position, action, address in zip(range(end), events.actions, events.addresses, strict=True):
+            if action == schema.ALLOC:
+                if address in live:
+                    raise BrokenTrace
+                size, stream = sizes[position], streams[position]
+                one = Allocation(address, size, block_bytes(size), stream, stacks[position], position, end, end)
+                live[address] = one
+                allocations.append(one)
+            elif action in schema.BLOCK_ACTIONS:
+                try:
+                    one = live[address]
+                except KeyError:
+                    size, stream = sizes[position], streams[position]
+                    one = Allocation(address, size, block_bytes(size), stream, None, BEFORE_TRACE, end, end)
+                    live[address] = one
+                    allocations.append(one)
+                if one.freed == end:
+                    one.freed = position
+                if action == last_free:
+                    one.reusable = position
+                    del live[address]
+            else:
+                note(None)
                 continue
-            allocation = live.get(address)
-            if allocation is None:
-                born, stack = (position, stack) if action == schema.ALLOC else (BEFORE_TRACE, None)
-                size = block_bytes(requested)
-                allocation = live[address] = Allocation(address, requested, size, stream, stack, born, end, end)
-                allocation.pool = pool or schema.DEFAULT_POOL
-                allocations.append(allocation)
-            elif action == schema.ALLOC:
-                raise BrokenTrace
-            self.by_event[position] = allocation
-            if action != schema.ALLOC and allocation.freed == end:
-                allocation.freed = position
-            if action == last_free:
-                live.pop(address).reusable = position
+            note(one)
+        for position, pool in events.private_pools.items():
+            if owner := self.by_event[position]:
+                owner.pool = pool
         for address, size, requested, is_pending, stack in self.device.blocks:
             allocation = live.pop(address, None)
             if allocation is None:
@@ -99,26 +111,37 @@ class History:
         for allocation in self.allocations:
             changes[allocation.born + 1] += allocation.size
             changes[allocation.freed + 1] -= allocation.size
-        return list(itertools.accumulate(changes[:-1]))
+        changes.pop()
+        return list(itertools.accumulate(changes))
 
     def _reserved_levels(self) -> list[int]:
-        changes = [_RESERVED_SIGNS.get(event.action, 0) * event.size for event in self.events]
-        final = sum(segment.size for segment in self.device.segments)
-        return list(itertools.accumulate(changes, initial=final - sum(changes)))
+        events = self.events.find(*_RESERVED_SIGNS)
+        changes = [_RESERVED_SIGNS[event.action] * event.size for event in events.values()]
+        first = sum(segment.size for segment in self.device.segments) - sum(changes)
+        levels: list[int] = []
+        for last, level in zip([*events, len(self.events)], itertools.accumulate(changes, initial=first), strict=True):
+            levels += [level] * (last + 1 - len(levels))
+        return levels
+
+    @functools.cached_property
+    def _expandable_addresses(self) -> list[_KnownAddress]:
+        known = {(one.address, one.is_small, one.pool) for one in self.allocations if one.is_expandable}
+        return sorted(
+            known | {(one.address, one.is_small, one.pool) for one in self.device.segments if one.is_expandable}
+        )
 
     def live_before(self, index: int) -> list[Allocation]:
         return [allocation for allocation in self.allocations if allocation.born < index <= allocation.freed]
 
     def layout_before(self, index: int) -> SegmentLayout:
         """Returns each segment before event `index` with its blocks in use, all in address order."""
-        known = ((one.address, one.is_small, one.pool) for one in self.allocations if one.is_expandable)
         ordinary, _ = _ordinary_segments_before(self.device, index)
-        segments = sorted([*ordinary.values(), *_mapped_runs_before(self.device, index, known)])
+        segments = sorted([*ordinary.values(), *_mapped_runs_before(self.device, index, self._expandable_addresses)])
         if any(one.address + one.size > following.address for one, following in itertools.pairwise(segments)):
             raise BrokenTrace
         layout: SegmentLayout = [(segment, []) for segment in segments]
         starts, taken_until = [segment.address for segment in segments], 0
-        held = (allocation for allocation in self.allocations if allocation.born < index <= allocation.reusable)
+        held = [allocation for allocation in self.allocations if allocation.born < index <= allocation.reusable]
         for allocation in sorted(held, key=lambda one: one.address):
             position = bisect_right(starts, allocation.address) - 1
             if position < 0 or allocation.address < taken_until or not allocation.size:
@@ -134,7 +157,7 @@ class History:
 def _is_expandable(device: DeviceSnapshot, recorded: RecordedSettings | None) -> bool:
     """Whether expandable segments were in use. Some builds accept the option and ignore it, so the segments decide."""
     has_any = any(segment.is_expandable for segment in device.segments)
-    has_any = has_any or any(event.action == schema.SEGMENT_MAP for event in device.events)
+    has_any = has_any or bool(device.events.find(schema.SEGMENT_MAP))
     return has_any and (recorded is None or recorded.expandable)
 
 
@@ -142,29 +165,30 @@ def _ordinary_segments_before(device: DeviceSnapshot, index: int) -> tuple[dict[
     """Returns the segments before event `index` by address, and those created later by their event's position."""
     segments = {segment.address: segment for segment in device.segments if not segment.is_expandable}
     made = {}
-    for position in range(len(device.events) - 1, index - 1, -1):
-        event = device.events[position]
+    for position, event in reversed(device.events.find(schema.SEGMENT_ALLOC, schema.SEGMENT_FREE).items()):
+        if position < index:
+            break
         if event.action == schema.SEGMENT_ALLOC:
             if event.address not in segments or segments[event.address].size != event.size:
                 raise BrokenTrace
             made[position] = segments.pop(event.address)
-        elif event.action == schema.SEGMENT_FREE:
+        else:
             if event.address in segments:
                 raise BrokenTrace
-            is_small, pool = event.size == SMALL_SEGMENT_BYTES, event.pool or schema.DEFAULT_POOL
-            segments[event.address] = Segment(event.address, event.size, event.stream, is_small, False, pool)
+            is_small = event.size == SMALL_SEGMENT_BYTES
+            segments[event.address] = Segment(event.address, event.size, event.stream, is_small, False, event.pool)
     return segments, made
 
 
-def _mapped_runs_before(device: DeviceSnapshot, index: int, addresses: Iterable[_KnownAddress]) -> Iterator[Segment]:
+def _mapped_runs_before(device: DeviceSnapshot, index: int, known: list[_KnownAddress]) -> Iterator[Segment]:
     """Yields each run of mapped pages. Mapping and unmapping both toggle a span's borders, so order is irrelevant."""
     final = [segment for segment in device.segments if segment.is_expandable]
-    changes = (event for event in device.events[index:] if event.action in (schema.SEGMENT_MAP, schema.SEGMENT_UNMAP))
+    mappings = device.events.find(schema.SEGMENT_MAP, schema.SEGMENT_UNMAP)
+    changes = (event for position, event in mappings.items() if position >= index)
     borders: defaultdict[int, set[int]] = defaultdict(set)
     spans: list[Segment | TraceEvent] = [*final, *changes]
     for span in spans:
         borders[span.stream] ^= {span.address} ^ {span.address + span.size}
-    known = sorted({*addresses, *((segment.address, segment.is_small, segment.pool) for segment in final)})
     for stream, points in borders.items():
         ordered = sorted(points)
         for start, end in zip(ordered[::2], ordered[1::2], strict=True):
@@ -180,9 +204,13 @@ class _BlockSizer:
     def __init__(self, history: History) -> None:
         self._history = history
         self._settings: Settings = history.settings
-        self._segments, self._made = _ordinary_segments_before(history.device, 0)
-        self._starts = sorted(self._segments)
-        self._neighbours: dict[int, list[int]] = {start: [] for start in self._starts}
+        segments, self._made = _ordinary_segments_before(history.device, 0)
+        self._starts: list[int] = []
+        # Each segment with its borders: the addresses of its large blocks in use, and last its own end.
+        self._segments: dict[int, tuple[Segment, list[int]]] = {}
+        for segment in sorted(segments.values()):
+            self._add_segment(segment)
+        self._borders_around: dict[Allocation, list[int]] = {}
         self._older: dict[int, Allocation] = {}
         self._private_runs = sorted(
             one for one in history.device.segments if one.is_expandable and one.pool != schema.DEFAULT_POOL
@@ -194,51 +222,48 @@ class _BlockSizer:
             self._place(one)
             if not one.is_size_recorded:
                 self._older[one.address] = one
-        for position, (event, allocation) in enumerate(zip(self._history.events, self._history.by_event, strict=True)):
-            if allocation is not None:
-                if allocation.born == position:
-                    self._place(allocation)
-                elif allocation.reusable == position and allocation.size > LARGEST_SMALL_BYTES:
-                    self._remove(allocation)
-            elif event.action == schema.SEGMENT_ALLOC:
-                self._segments[event.address], self._neighbours[event.address] = self._made[position], []
-                insort(self._starts, event.address)
-            elif event.action == schema.SEGMENT_FREE:
-                del self._segments[event.address], self._starts[bisect_left(self._starts, event.address)]
+        place, borders_around, unsized = self._place, self._borders_around, self._older
+        for position, allocation in enumerate(self._history.by_event):
+            if allocation is None:
+                self._follow(position)
+            elif allocation.born == position:
+                place(allocation)
+            elif allocation.reusable == position and (borders := borders_around.pop(allocation, None)):
+                del borders[bisect_left(borders, allocation.address)]
+                if unsized:
+                    unsized.pop(allocation.address, None)
 
-    def _segment_at(self, address: int) -> Segment | None:
-        position = bisect_right(self._starts, address)
-        segment = self._segments[self._starts[position - 1]] if position else None
-        return segment if segment is not None and address < segment.address + segment.size else None
+    def _add_segment(self, segment: Segment) -> None:
+        self._segments[segment.address] = segment, [segment.address + segment.size]
+        insort(self._starts, segment.address)
+
+    def _follow(self, position: int) -> None:
+        if position in self._made:
+            self._add_segment(self._made[position])
+        elif (event := self._history.events[position]).action == schema.SEGMENT_FREE:
+            del self._segments[event.address], self._starts[bisect_left(self._starts, event.address)]
 
     def _place(self, allocation: Allocation) -> None:
-        address, segment = allocation.address, self._segment_at(allocation.address)
-        if segment is None:
+        address, size = allocation.address, allocation.size
+        index = bisect_right(self._starts, address)
+        home = self._segments[self._starts[index - 1]] if index else None
+        if home is None or address >= home[1][-1]:
             allocation.is_expandable = True
-            if position := bisect_left(self._private_runs, (address + 1,)):
-                run = self._private_runs[position - 1]
+            if self._private_runs and (index := bisect_left(self._private_runs, (address + 1,))):
+                run = self._private_runs[index - 1]
                 allocation.pool = run.pool if address < run.address + run.size else allocation.pool
             return
+        segment, borders = home
         allocation.pool = segment.pool
         if segment.is_small:
             return
-        neighbours = self._neighbours[segment.address]
-        position = bisect_left(neighbours, address)
-        gap = (neighbours[position] if position < len(neighbours) else segment.address + segment.size) - address
-        is_split = self._settings.expandable or self._settings.splits_large(allocation.size, gap - allocation.size)
-        if not allocation.is_size_recorded and not is_split and gap > allocation.size:
-            allocation.size = gap
+        index = bisect_left(borders, address)
+        remainder, settings = borders[index] - address - size, self._settings
+        if remainder > 0 and not (settings.splits_large(size, remainder) or settings.expandable):
+            allocation.size += 0 if allocation.is_size_recorded else remainder
         # No free block is this small, so the space belongs to the block before, which is older than the trace.
-        before = self._older.get(neighbours[position - 1]) if position else None
+        before = self._older.get(borders[index - 1]) if index else None
         if before is not None and 0 < address - before.address - before.size <= LARGEST_SMALL_BYTES:
             before.size = address - before.address
-        neighbours.insert(position, address)
-
-    def _remove(self, allocation: Allocation) -> None:
-        self._older.pop(allocation.address, None)
-        if (segment := self._segment_at(allocation.address)) is not None:
-            neighbours = self._neighbours[segment.address]
-            position = bisect_left(neighbours, allocation.address)
-            if neighbours[position : position + 1] != [allocation.address]:
-                raise BrokenTrace
-            del neighbours[position]
+        borders.insert(index, address)
+        self._borders_around[allocation] = borders

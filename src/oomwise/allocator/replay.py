@@ -195,7 +195,7 @@ class _ReplayPass:
                 for block in filter(None, [pool.find(event.size, event.address) for event in release.events]):
                     self._allocator.release(block)
         else:
-            self._allocator.empty_cache({event.pool for event in release.events if event.pool})
+            self._allocator.empty_cache({event.pool for event in release.events})
 
     def _retry_refused(self, refused: RefusedRequest, is_as_recorded: bool) -> None:
         """Tries a request that failed in the trace, and frees it at once. Only the last such failure was fatal."""

@@ -52,8 +52,7 @@ def _split_into_blocks(rest: Block, allocations: list[Allocation], blocks: dict[
 def _lowest_address(history: History, pool: Pool, mapped: SegmentLayout) -> int:
     """Estimates where an expandable range starts, as the lowest address used while it certainly existed."""
     emptied = max((allocation.reusable for _, allocations in mapped for allocation in allocations), default=0)
-    end = len(history.events)
-    dropped = next((index for index in range(emptied, end) if history.events[index].action == SEGMENT_UNMAP), end)
+    dropped = next((index for index in history.events.find(SEGMENT_UNMAP) if index >= emptied), len(history.events))
     key = (pool.is_small, pool.stream, pool.owner)
     inside = (one for one in history.allocations if one.is_expandable and one.born < dropped)
     return min([mapped[0][0].address, *(one.address for one in inside if (one.is_small, one.stream, one.pool) == key)])

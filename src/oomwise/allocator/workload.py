@@ -1,6 +1,7 @@
 """Extracts from a trace what the job asked for (requests, frees, `empty_cache`), without the allocator's responses."""
 
 import enum
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -42,18 +43,18 @@ class Workload:
 
     def __init__(self, history: History) -> None:
         self.history = history
-        self._has_stacks = any(event.stack for event in history.events)
+        self._has_stacks = any(history.events.stacks)
         self.releases = self._find_releases()
         self.refusals = [
             RefusedRequest(position, event.size, event.stream)
-            for position, event in enumerate(history.events)
-            if event.action == schema.OOM
+            for position, event in history.events.find(schema.OOM).items()
         ]
-        self.operations = self._list_operations()
         self.capacity = self._find_capacity()
 
-    def _list_operations(self) -> list[Operation]:
+    @functools.cached_property
+    def operations(self) -> list[Operation]:
         operations: list[Operation] = []
+        end = len(self.history.events)
         others: dict[int, Release | RefusedRequest] = {one.position: one for one in self.releases}
         others.update((one.position, one) for one in self.refusals)
         for position, allocation in enumerate(self.history.by_event):
@@ -62,7 +63,7 @@ class Workload:
                     operations.append((None, others[position]))
             elif position == allocation.born:
                 operations.append((BlockOperation.ALLOCATE, allocation))
-            elif allocation.reusable - allocation.freed <= 1 and allocation.reusable < len(self.history.events):
+            elif allocation.reusable - allocation.freed <= 1 and allocation.reusable < end:
                 if position == allocation.reusable:
                     operations.append((BlockOperation.FREE, allocation))
             elif position in (allocation.freed, allocation.reusable):
@@ -76,7 +77,7 @@ class Workload:
 
     def _find_releases(self) -> list[Release]:
         events, releases = self.history.events, []
-        positions = [position for position, event in enumerate(events) if event.action in _RELEASES]
+        positions = list(events.find(*_RELEASES))
         for _, pairs in itertools.groupby(enumerate(positions), key=lambda pair: pair[1] - pair[0]):
             run = [position for _, position in pairs]
             following = events[run[-1] + 1] if run[-1] + 1 < len(events) else None

@@ -14,8 +14,8 @@ from oomwise.allocator.history import BEFORE_TRACE, Allocation, BrokenTrace, His
 from oomwise.allocator.replay import Replayer, ReplayOutcome, cheapest_fitting, rank_settings
 from oomwise.allocator.settings import Settings
 from oomwise.allocator.workload import Workload
-from oomwise.diagnose.snapshots.origins import Origin, Origins, is_in_optimizer_step
-from oomwise.evidence.snapshots.schema import ALLOC, DEFAULT_POOL, OOM, Snapshot, read_stack
+from oomwise.diagnose.snapshots.origins import Origin, Origins, stacks_in_optimizer_step
+from oomwise.evidence.snapshots.schema import ALLOC, DEFAULT_POOL, OOM, Snapshot, Trace
 
 HOW_TO_TRACE = "call torch.cuda.memory._record_memory_history() at the start of the run, or use `oomwise run --trace`"
 
@@ -56,7 +56,7 @@ class DeviceTrace:
     def has_trace(self) -> bool:
         """Whether it has a history. Recording only the state keeps one event, which says nothing about a peak."""
         events = self.history.events
-        return len(events) > 1 and any(event.action in (ALLOC, OOM) for event in events)
+        return len(events) > 1 and (ALLOC in events.actions or OOM in events.actions)
 
     @functools.cached_property
     def workload(self) -> Workload:
@@ -69,19 +69,17 @@ class DeviceTrace:
     @functools.cached_property
     def step_ends(self) -> list[int]:
         """The position of the first event after each optimizer step."""
-        events = self.history.events
-        times = [event.time_us for event in events if event.time_us is not None]
+        events, times = self.history.events, self.history.events.times_us
         if self._step_ends_us and times and len(times) == len(events):
             return sorted({bisect_right(times, time_us) for time_us in self._step_ends_us if time_us >= times[0]})
-        is_inside: dict[int, bool] = {}
+        traced = [allocation for allocation in self.history.allocations if allocation.born != BEFORE_TRACE]
+        in_step = stacks_in_optimizer_step(allocation.stack for allocation in traced)
         ends, was_inside = [], False
-        for position, event in enumerate(events):
-            if event.action == ALLOC:
-                if id(event.stack) not in is_inside:
-                    is_inside[id(event.stack)] = is_in_optimizer_step(read_stack(event.stack))
-                if was_inside and not is_inside[id(event.stack)]:
-                    ends.append(position)
-                was_inside = is_inside[id(event.stack)]
+        for allocation in traced if in_step else ():
+            is_inside = id(allocation.stack) in in_step
+            if was_inside and not is_inside:
+                ends.append(allocation.born)
+            was_inside = is_inside
         return [*ends, len(events)] if was_inside else ends
 
     @property
@@ -171,7 +169,9 @@ def _read_history(snapshot: Snapshot, index: int) -> tuple[History, bool]:
     try:
         return History(device, snapshot.settings), False
     except BrokenTrace:
-        refusals = [event for event in device.events[-1:] if event.action == OOM]
+        refusals = Trace()
+    if device.events.actions[-1:] == [OOM]:
+        refusals.append(device.events[len(device.events) - 1])
     try:
         return History(dataclasses.replace(device, events=refusals), snapshot.settings), True
     except BrokenTrace:

@@ -106,7 +106,7 @@ def _diagnose_device(trace: DeviceTrace) -> Iterator[Result]:
             yield from (finding for finding in findings if (finding.bytes or 0) >= least_bytes)
             findings = [finding for finding in findings if (finding.bytes or 0) < least_bytes]
         yield failure
-        if any(event.action == ALLOC for event in trace.history.events[refusals[-1].position :]):
+        if ALLOC in trace.history.events.actions[refusals[-1].position :]:
             yield f"The job caught {count(len(refusals), 'OOM')} and went on allocating."
     yield from findings
 

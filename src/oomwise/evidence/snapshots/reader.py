@@ -1,7 +1,12 @@
 """Validates a snapshot's plain lists and dicts, and converts them to the classes in `schema`."""
 
+import contextlib
 import os
+from array import array
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import compress, repeat
+from operator import itemgetter
 from typing import Any
 
 from oomwise._base.devices import SIMULATED
@@ -9,8 +14,9 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import GIB, MIB, format_size
 from oomwise.evidence.snapshots import schema
-from oomwise.evidence.snapshots.schema import DeviceSnapshot, LiveBlock, RecordedSettings, Segment, Snapshot, TraceEvent
-from oomwise.evidence.snapshots.unpickle import HOW_TO_DUMP, NOT_A_SNAPSHOT, load_plain
+from oomwise.evidence.snapshots.opcodes import HOW_TO_DUMP, NOT_A_SNAPSHOT
+from oomwise.evidence.snapshots.schema import DeviceSnapshot, LiveBlock, RecordedSettings, Segment, Snapshot, Trace
+from oomwise.evidence.snapshots.unpickle import Malformed, load_plain
 from oomwise.evidence.sources import Source
 
 LARGEST_SNAPSHOT_BYTES = 4 * GIB
@@ -18,37 +24,27 @@ LARGEST_SNAPSHOT_BYTES = 4 * GIB
 _SMALLEST_ENTRY_BYTES = 8
 _NUMBER_LIMIT = 2**64
 _DIVISION_BUCKETS = 16
-_ACTIONS = frozenset(
-    (
-        *(schema.ALLOC, schema.FREE_REQUESTED, schema.FREE_COMPLETED, schema.OOM),
-        *(schema.SEGMENT_ALLOC, schema.SEGMENT_FREE, schema.SEGMENT_MAP, schema.SEGMENT_UNMAP),
-    )
-)
-# Three times as fast as calling a named tuple's class.
-_new_tuple = tuple.__new__
-
-
-class _Malformed(Exception):
-    """Its message completes "… is not a memory snapshot, since …"."""
+# Each action maps to the one copy of its name, which compares fastest.
+_ACTIONS = {action: action for action in schema.BLOCK_ACTIONS | schema.RARE_ACTIONS}
 
 
 def read_snapshot(source: Source) -> Snapshot:
-    data = _read_bytes(source)
+    sizes_read: list[int] = []
     with gc_paused():
         try:
-            return _convert(load_plain(data, source.name), source.name, len(data))
-        except _Malformed as error:
+            loaded = load_plain(_read_chunks(source, sizes_read), source.name, _pack_if_events)
+            return _convert(loaded, source.name, sum(sizes_read))
+        except Malformed as error:
             raise OomwiseError(f"{source.name} {NOT_A_SNAPSHOT}, since {error}: {HOW_TO_DUMP}") from None
 
 
-def _read_bytes(source: Source) -> bytes:
-    chunks, size_bytes = [], 0
+def _read_chunks(source: Source, sizes_read: list[int]) -> Iterator[bytes]:
     stored_bytes = os.path.getsize(source.name) if os.path.isfile(source.name) else 0
-    while max(size_bytes, stored_bytes) <= LARGEST_SNAPSHOT_BYTES:
-        chunks.append(source.stream.read(16 * MIB))
-        if not chunks[-1]:
-            return b"".join(chunks)
-        size_bytes += len(chunks[-1])
+    while max(sum(sizes_read), stored_bytes) <= LARGEST_SNAPSHOT_BYTES:
+        if not (chunk := source.stream.read(MIB)):
+            return
+        sizes_read.append(len(chunk))
+        yield chunk
     raise OomwiseError(
         f"{source.name} is over the {format_size(LARGEST_SNAPSHOT_BYTES)} limit for a snapshot: "
         "record it again with _record_memory_history(max_entries=1_000_000, stacks='python')"
@@ -58,20 +54,21 @@ def _read_bytes(source: Source) -> bytes:
 def _convert(loaded: object, name: str, size_bytes: int) -> Snapshot:
     top: Any = {"segments": loaded} if type(loaded) is list and loaded else loaded  # torch.cuda.memory_snapshot()
     if type(top) is not dict or "segments" not in top:
-        raise _Malformed("it has no list of segments")
+        raise Malformed("it has no list of segments")
     segments, traces = _dicts(top["segments"], "segments"), top.get("device_traces") or []
     if type(traces) is not list or not all(type(trace) is list for trace in traces):
-        raise _Malformed("its traces are not lists")
+        raise Malformed("its traces are not lists")
+    traces = list(map(_pack, traces))
     # A pickle can refer to one long list many times, and so expand to far more than its file's size.
     lists = [*traces, *(segment.get("blocks") for segment in segments)]
-    if sum(len(entries) for entries in lists if type(entries) is list) > size_bytes / _SMALLEST_ENTRY_BYTES:
-        raise _Malformed("it repeats its own entries")
+    if sum(len(entries) for entries in lists if type(entries) in (list, Trace)) > size_bytes / _SMALLEST_ENTRY_BYTES:
+        raise Malformed("it repeats its own entries")
     devices: defaultdict[int, DeviceSnapshot] = defaultdict(DeviceSnapshot)
     for segment in segments:
         _add_segment(devices[_number(segment, "device", 0)], segment)
     for index, trace in enumerate(traces):
-        if events := _events(_dicts(trace, "events")):
-            devices[index].events = events
+        if trace:
+            devices[index].events = trace
     settings, annotations = _settings(top.get("allocator_settings")), top.get("external_annotations")
     return Snapshot(
         name, dict(sorted(devices.items())), settings, _step_ends_us(annotations), top.get(SIMULATED) is True
@@ -80,14 +77,14 @@ def _convert(loaded: object, name: str, size_bytes: int) -> Snapshot:
 
 def _dicts(entries: object, what: str) -> list[dict[Any, Any]]:
     if type(entries) is not list or not all(type(entry) is dict for entry in entries):
-        raise _Malformed(f"its {what} are not a list of dicts")
+        raise Malformed(f"its {what} are not a list of dicts")
     return entries
 
 
 def _number(entry: dict[Any, Any], key: str, default: int | None = None) -> int:
     value = entry.get(key, default)
     if type(value) is not int or not 0 <= value < _NUMBER_LIMIT:
-        raise _Malformed(f"an entry has no valid {key!r}")
+        raise Malformed(f"an entry has no valid {key!r}")
     return value
 
 
@@ -110,23 +107,52 @@ def _add_segment(device: DeviceSnapshot, raw: dict[Any, Any]) -> None:
             device.blocks.append(LiveBlock(address, block_size, requested, is_pending, latest.get("frames")))
         address += block_size
     if address > device.segments[-1].address + size:
-        raise _Malformed("a segment is smaller than its blocks")
+        raise Malformed("a segment is smaller than its blocks")
 
 
-def _events(trace: list[dict[Any, Any]]) -> list[TraceEvent]:
-    events = []
-    for raw in trace:
-        action = raw.get("action")
-        if type(action) is not str or action not in _ACTIONS:
-            continue
-        address: Any = raw.get("device_free", 0) if action == schema.OOM else raw.get("addr")
-        size, stream, time_us, pool = raw.get("size"), raw.get("stream", 0), raw.get("time_us"), raw.get("pool_id")
-        are_numbers = type(address) is int and type(size) is int and type(stream) is int
-        if not (are_numbers and 0 <= address | size | stream < _NUMBER_LIMIT):
-            raise _Malformed("an event has no valid address, size or stream")
-        time_us, pool = time_us if type(time_us) is int else None, _pool(pool) if pool else None
-        events.append(_new_tuple(TraceEvent, (action, address, size, stream, raw.get("frames"), time_us, pool)))
-    return events
+def _pack_if_events(entries: Any) -> None:
+    if type(entries) is list and entries and type(entries[-1]) is dict and "action" in entries[-1]:
+        _pack(entries)
+
+
+def _pack(entries: list[Any]) -> Trace:
+    """Moves a list's events into a `Trace`, which becomes its only entry. As dicts they take ten times the memory."""
+    trace: Trace = entries.pop(0) if entries and type(entries[0]) is Trace else Trace()
+    try:
+        _add_events(trace, entries)
+    except (TypeError, OverflowError):
+        _dicts(entries, "events")
+        raise Malformed("an event has no valid action, address, size or stream") from None
+    for event in entries:
+        event.clear()  # the loader holds on to every dict until it is done
+    entries[:] = [trace]
+    return trace
+
+
+def _add_events(trace: Trace, events: list[dict[Any, Any]]) -> None:
+    def column(key: str, default: int | None = None) -> list[Any]:
+        try:
+            return list(map(itemgetter(key), events))  # twice as fast
+        except KeyError:
+            return list(map(dict.get, events, repeat(key), repeat(default)))
+
+    actions = list(map(_ACTIONS.get, column("action"), repeat("")))
+    if not all(actions):
+        events, actions = list(compress(events, actions)), list(filter(None, actions))
+    for event in compress(events, map(schema.OOM.__eq__, actions)) if schema.OOM in set(actions) else ():
+        event["addr"] = event.get("device_free", 0)
+    pools = column("pool_id")
+    if any(pools) and pools.count(schema.DEFAULT_POOL) < len(pools):
+        for position, pool in enumerate(map(_pool, pools), len(trace)):
+            if pool and pool != schema.DEFAULT_POOL:
+                trace.private_pools[position] = pool
+    trace.actions += actions
+    trace.addresses += array("Q", column("addr"))
+    trace.sizes += array("Q", column("size"))
+    trace.streams += array("Q", column("stream", 0))
+    trace.stacks += column("frames")
+    with contextlib.suppress(TypeError, OverflowError):
+        trace.times_us += array("q", column("time_us"))
 
 
 def _settings(raw: object) -> RecordedSettings | None:

@@ -1,5 +1,8 @@
 """A snapshot's contents, in one form for every version of PyTorch. Sizes are in bytes."""
 
+import functools
+import itertools
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +12,8 @@ DEFAULT_POOL: PoolId = (0, 0)
 ALLOC, FREE_REQUESTED, FREE_COMPLETED, OOM = "alloc", "free_requested", "free_completed", "oom"
 SEGMENT_ALLOC, SEGMENT_FREE = "segment_alloc", "segment_free"
 SEGMENT_MAP, SEGMENT_UNMAP = "segment_map", "segment_unmap"
+BLOCK_ACTIONS = frozenset((ALLOC, FREE_REQUESTED, FREE_COMPLETED))
+RARE_ACTIONS = frozenset((OOM, SEGMENT_ALLOC, SEGMENT_FREE, SEGMENT_MAP, SEGMENT_UNMAP))
 
 
 class StackFrame(NamedTuple):
@@ -59,8 +64,46 @@ class TraceEvent(NamedTuple):
     size: int
     stream: int
     stack: RawStack
-    time_us: int | None
-    pool: PoolId | None
+    pool: PoolId
+
+
+class Trace:
+    """A device's events, in one column for each field, since there can be millions.
+
+    `times_us` is shorter than the rest if any event has no time. `private_pools` is by position.
+    """
+
+    def __init__(self) -> None:
+        self.actions: list[str] = []
+        self.addresses, self.sizes, self.streams, self.times_us = array("Q"), array("Q"), array("Q"), array("q")
+        self.stacks: list[RawStack] = []
+        self.private_pools: dict[int, PoolId] = {}
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def __getitem__(self, position: int) -> TraceEvent:
+        numbers = self.addresses[position], self.sizes[position], self.streams[position]
+        pool = self.private_pools.get(position, DEFAULT_POOL)
+        return TraceEvent(self.actions[position], *numbers, self.stacks[position], pool)
+
+    def append(self, event: TraceEvent) -> None:
+        if event.pool != DEFAULT_POOL:
+            self.private_pools[len(self)] = event.pool
+        self.actions.append(event.action)
+        self.addresses.append(event.address)
+        self.sizes.append(event.size)
+        self.streams.append(event.stream)
+        self.stacks.append(event.stack)
+
+    def find(self, *actions: str) -> dict[int, TraceEvent]:
+        """Returns the events with these of the `RARE_ACTIONS`, by position. The trace must be complete."""
+        return {position: event for position, event in self._rare.items() if event.action in actions}
+
+    @functools.cached_property
+    def _rare(self) -> dict[int, TraceEvent]:
+        positions = itertools.compress(itertools.count(), map(RARE_ACTIONS.__contains__, self.actions))
+        return {position: self[position] for position in positions}
 
 
 @dataclass
@@ -69,7 +112,7 @@ class DeviceSnapshot:
 
     segments: list[Segment] = field(default_factory=list)
     blocks: list[LiveBlock] = field(default_factory=list)
-    events: list[TraceEvent] = field(default_factory=list)
+    events: Trace = field(default_factory=Trace)
 
 
 class RecordedSettings(NamedTuple):

@@ -31,7 +31,7 @@ def draw_snapshot(snapshot: Snapshot, report: SnapshotReport) -> p.Pictures:
         for index in snapshot.devices:
             device = DeviceTrace(snapshot, index, origins)
             history = device.history
-            failures = [position for position, event in enumerate(history.events) if event.action == OOM]
+            failures = list(history.events.find(OOM))
             moment, when = _moment(history, failures, device.has_trace)
             pictures.splits.append(_split(index, report))
             with contextlib.suppress(BrokenTrace):
