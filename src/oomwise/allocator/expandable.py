@@ -22,13 +22,21 @@ def best_fit(block: Block) -> Block:
     return block
 
 
+def choice_at_unknown_end(chosen: Block, size: int, recorded_address: int) -> Block | None:
+    """Returns the recorded block if the choice turned on where a range ends, which goes by the device's size."""
+    recorded = next((block for block in chosen.pool.free_blocks() if block.address == recorded_address), None)
+    if recorded is None or recorded.size < size:
+        return None
+    return recorded if max(map(_size_with_hole, (chosen, recorded))) >= _ENDLESS_BYTES // 2 else None
+
+
 def _size_with_hole(block: Block) -> int:
     return block.size + (block.next.size if block.next is not None and not block.next.is_mapped else 0)
 
 
 def grow(pool: Pool, size: int, page_bytes: int, driver: Driver) -> Block | None:
     """Maps pages until a free block has `size` bytes, and returns it. On failure, pages already mapped stay mapped."""
-    block = _first_run(pool, size)
+    block = _first_run(pool, size, driver.recorded_address if driver.capacity is None else None)
     if block is None:
         if not driver.has_room(round_up(size, page_bytes)):
             return None
@@ -52,14 +60,15 @@ def grow(pool: Pool, size: int, page_bytes: int, driver: Driver) -> Block | None
     return block
 
 
-def _first_run(pool: Pool, size: int) -> Block | None:
+def _first_run(pool: Pool, size: int, recorded_address: int | None) -> Block | None:
+    """Where the device's size is unknown, so is a range's end. It is reached if the recorded address is elsewhere."""
     for _, hole in sorted(pool.holes.items()):
         start = hole.previous if hole.previous is not None and hole.previous.is_free else hole
         block: Block | None = start
         room = 0
         while block is not None and room < size and (block.is_free or not block.is_mapped):
             room, block = room + block.size, block.next
-        if room >= size:
+        if room >= size and (room < _ENDLESS_BYTES // 2 or recorded_address in (None, start.address)):
             return start
     return None
 

@@ -46,10 +46,20 @@ class Allocator:
         elif recorded_address is not None and recorded_address != block.address:
             tied = pool.find(block.size, recorded_address)
             self.ties_followed += tied is not None
-            block = tied or block
+            block = tied or expandable.choice_at_unknown_end(block, size, recorded_address) or block
+        return self._take(block, size)
+
+    def allocate_afresh(self, cached: Block, requested: int, recorded_address: int) -> Block | None:
+        """Gives back a block that was just taken from the cache, and serves its request as if there had been none."""
+        self.free(cached)
+        self.driver.recorded_address, size = recorded_address, self.settings.block_bytes(requested)
+        block = self._reserve(cached.pool, size)
+        return block and self._take(block, size)
+
+    def _take(self, block: Block, size: int) -> Block:
+        pool, settings, remainder = block.pool, self.settings, block.size - size
         pool.remove(block)
-        remainder = block.size - size
-        if remainder and (is_small or settings.expandable or settings.splits_large(size, remainder)):
+        if remainder and (pool.is_small or settings.expandable or settings.splits_large(size, remainder)):
             pool.add(block.split(size))
         self.allocated += block.size
         if self.allocated > self.peak_allocated:
@@ -112,7 +122,9 @@ class Allocator:
 
     def _on_miss(self, pool: Pool, size: int) -> Block | None:
         self._collect_garbage()
-        if self.settings.rejects_at_fraction and self._exceeds_fraction(size):
+        # A fraction's own check comes first, and leads to a retry as usual.
+        is_strict = self.settings.rejects_without_retry and self.allowed is None
+        if is_strict and not self.driver.has_room(self.settings.segment_bytes(size)):
             return None
         block = self._reserve(pool, size)
         if block is None and self._release_oversized(pool, size):

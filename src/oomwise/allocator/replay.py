@@ -160,10 +160,16 @@ class _ReplayPass:
             BlockOperation.ALLOCATE,
             BlockOperation.FREE,
         )
+        has_late_frees, freed_as = False, dict[Block, Allocation]()
         for kind, one in self._workload.operations:
             if kind is allocating:
                 address = one.address if self._follows_record else None
+                peak = allocator.peak_allocated
                 block = allocator.allocate(one.requested, one.stream, one.pool, address)
+                if has_late_frees and block and address not in (None, block.address):
+                    # A retry waits for other streams, but does not then look in the blocks that they gave back.
+                    allocator.peak_allocated = peak
+                    block = allocator.allocate_afresh(block, one.requested, one.address)
                 if block is None:
                     return self._fail(one.born, one.requested)
                 blocks[one] = block
@@ -173,8 +179,11 @@ class _ReplayPass:
                 allocator.free(blocks.pop(one))
             elif kind is BlockOperation.FREE_LATER:
                 allocator.free_later(blocks[one])
+                freed_as[blocks[one]] = one
             elif kind is BlockOperation.COMPLETE_FREE:
-                if (block := blocks.pop(one)) in allocator.pending:  # unless a retry has waited for it
+                has_late_frees = is_as_recorded
+                # A retry may have waited for it already, and its block may have been used and freed again.
+                if (block := blocks.pop(one)) in allocator.pending and freed_as.get(block, one) is one:
                     allocator.complete_free(block)
             elif isinstance(one, Release):
                 self._release(one, is_as_recorded)

@@ -47,7 +47,7 @@ class Settings:
     fraction: float | None = None
     non_split_rounding_bytes: int = _LARGE_SEGMENT_BYTES
     large_segment_bytes: int = _LARGE_SEGMENT_BYTES
-    rejects_at_fraction: bool = False
+    rejects_without_retry: bool = False
 
     def block_bytes(self, requested: int) -> int:
         if self.divisions is not _NO_DIVISIONS:
@@ -83,7 +83,7 @@ class Settings:
             self.fraction,
             has_own_rounding and self.non_split_rounding_bytes // MIB,
             self.large_segment_bytes != _LARGE_SEGMENT_BYTES and self.large_segment_bytes // MIB,
-            self.rejects_at_fraction,
+            self.rejects_without_retry,
         )
         return ",".join(f"{key}:{value}" for key, value in zip(_MODELLED, values, strict=True) if value)
 
@@ -107,7 +107,7 @@ def parse_settings(text: str) -> Settings:
         fraction=_fraction_option(options, "per_process_memory_fraction", allows_one=True),
         non_split_rounding_bytes=(_mib_option(options, "max_non_split_rounding_mb", large_mib) or large_mib) * MIB,
         large_segment_bytes=large_mib * MIB,
-        rejects_at_fraction=_bool_option(options, "throw_on_cudamalloc_oom"),
+        rejects_without_retry=_bool_option(options, "throw_on_cudamalloc_oom"),
     )
 
 
@@ -125,7 +125,7 @@ def settings_in_force(recorded: RecordedSettings | None, is_expandable: bool) ->
         divisions = recorded.divisions if any(recorded.divisions) else _NO_DIVISIONS
         settings = dataclasses.replace(settings, max_split_bytes=recorded.max_split_bytes, divisions=divisions)
     return dataclasses.replace(
-        settings, expandable=is_expandable, fraction=None, collection_threshold=None, rejects_at_fraction=False
+        settings, expandable=is_expandable, fraction=None, collection_threshold=None, rejects_without_retry=False
     )
 
 

@@ -91,6 +91,8 @@ def _describe_caveats(
         yield " ".join(evidence) + ("" if best is None else f" To use it: {render([set_allocator(best)])}")
     if (departed_at := trace.replayer.as_recorded.departed_at) is not None:
         why = "the snapshot does not record its settings" if snapshot.settings is None else "settings may have changed"
+        if workload.history.settings.expandable and workload.capacity:
+            why = "an expandable segment ends with the device, whose size is not recorded"
         yield f"These are estimates: the model departs from the trace at event {departed_at + 1:,}, and {why}."
     if outcome.capacity is None:
         yield "A snapshot does not record the device's size. `oomwise replay --capacity` tells what fits."
