@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from oomwise.allocator.driver import Driver
 from oomwise.allocator.model import Allocator
-from oomwise.allocator.settings import parse_settings
+from oomwise.allocator.settings import VARIABLE, parse_settings
 from oomwise.diagnose.verdicts.replay import replay_snapshot
 from oomwise.diagnose.verdicts.snapshot import explain_snapshot
 from oomwise.evidence.snapshots import read_snapshot
@@ -165,3 +165,97 @@ def test_replay_foretells_both_peaks_under_each_setting(project):
         foretold = replay_snapshot(runs[0][2], None, parse_settings(conf)).devices["0"]
         own = [foretold["peak_allocated"], foretold["peak_reserved"]]
         assert own == pytest.approx(peaks, rel=0 if IS_RECENT else 0.03), conf
+
+
+SIMULATED_WORK = """
+import json, random, torch
+torch.cuda.memory._record_memory_history(max_entries=100_000)
+rolls, live = random.Random(0), []
+for _ in range(2000):
+    if len(live) > rolls.randrange(60):
+        live.pop(rolls.randrange(len(live)))
+    else:
+        live.append(torch.empty(int(2 ** rolls.uniform(8, 26.5)), dtype=torch.uint8, device="cuda"))
+torch.cuda.memory._dump_snapshot("snapshot.pickle")
+print(json.dumps([torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]))
+"""
+
+
+@pytest.mark.variant
+@pytest.mark.needs(torch="2.13")
+def test_replay_foretells_both_peaks_on_the_simulated_gpu(project):
+    def peaks_under(conf):
+        return json.loads(project.run(SIMULATED_WORK, "--simulate-gpu=8GiB", env={VARIABLE: conf}).stdout)
+
+    peaks = {"": peaks_under("")}
+    snapshot = snapshot_at(project.folder / "snapshot.pickle")
+    peaks |= {conf: peaks_under(conf) for conf in (SETTINGS[1], SETTINGS[2], SETTINGS[4])}
+
+    for conf, real in peaks.items():
+        foretold = replay_snapshot(snapshot, None, parse_settings(conf)).devices["0"]
+        assert [foretold["peak_allocated"], foretold["peak_reserved"]] == pytest.approx(real, rel=0.03 if conf else 0)
+
+
+# Sizes are shares of what is free, so that any card runs out.
+SHARES = """
+import torch
+torch._inductor = None  # a dump would otherwise spend seconds on importing it
+torch.cuda.memory._record_memory_history(stacks="python")
+device = torch.cuda.device_count() - 1
+torch.cuda.set_device(device)
+free_bytes = torch.cuda.mem_get_info()[0]
+def take(share):
+    return torch.empty(int(share * free_bytes) >> 21 << 21, dtype=torch.uint8, device="cuda")
+"""
+PINNED_SEGMENTS = """
+other = torch.empty(64 * 2**20, dtype=torch.uint8, device="cuda:0")
+steps = [take(0.3) for _ in range(3)]
+del steps
+pairs = [(take(0.01), take(0.285)) for _ in range(3)]
+kept = [small for small, _ in pairs]
+del pairs
+try:
+    take(0.4)
+finally:
+    torch.cuda.memory._dump_snapshot("snapshot.pickle")
+    print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+"""
+GRAPH = """
+weights, graph = take(0.3), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    take(0.55)[:8].zero_()
+try:
+    take(0.3)
+finally:
+    torch.cuda.memory._dump_snapshot("snapshot.pickle")
+"""
+
+
+@pytest.mark.gpu(devices=2)
+def test_an_oom_on_the_second_device_is_explained_and_the_printed_setting_cures_it(project):
+    command = [sys.executable, project.write(SHARES + PINNED_SEGMENTS)]
+    died = project.call(command)
+    explained, replayed = (
+        json.loads(project.oomwise(verb, "--json", "snapshot.pickle").stdout) for verb in ("explain", "replay")
+    )
+    (finding,), last = explained["findings"], list(explained["devices"])[-1]
+
+    cured = project.call(command, {VARIABLE: finding["fix"].partition("=")[2]})
+
+    assert "OutOfMemoryError" in died.stderr and cured.returncode == 0
+    assert finding["cause"] == "fragmentation" and finding["summary"].startswith(f"GPU {last}: ")
+    for report in (explained, replayed):
+        assert report["out_of_memory"] and report["devices"]["0"]["peak_allocated"] == 64 * MIB
+        peaks = [str(report["devices"][last][f"peak_{gauge}"]) for gauge in ("allocated", "reserved")]
+        assert peaks == died.stdout.split()
+
+
+@pytest.mark.gpu
+def test_what_a_graph_keeps_is_not_fragmentation_in_any_evidence(project):
+    died = project.run(SHARES + GRAPH, expect=1)
+    project.write(died.stderr[died.stderr.index("Traceback") :].partition("oomwise:")[0], "train.log")
+
+    for report in (died.report, project.explain("snapshot.pickle"), project.explain("train.log")):
+        finding = report["findings"][0]
+        assert finding["cause"] == "device-full"
+        assert "CUDA graphs" in " ".join([finding["summary"], *finding["evidence"]])

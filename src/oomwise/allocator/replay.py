@@ -78,14 +78,14 @@ class Replayer:
         return _ReplayPass(self.workload, settings, driver).play(keeps_layout, is_as_recorded=False)
 
 
-def rank_settings(replayer: Replayer, capacity: int | None) -> list[ReplayOutcome]:
+def rank_settings(replayer: Replayer, capacity: int | None, can_expand: bool) -> list[ReplayOutcome]:
     """Replays the common settings, and returns the outcomes best first.
 
     Those that fit are ordered by peak reserved and then driver calls, and the rest by how far they got. All start from
     the same repacked blocks, including the recorded settings, so that the comparison is fair.
     """
     recorded = replayer.workload.history.settings
-    candidates: list[Settings] = [recorded, *map(parse_settings, _CANDIDATES)]
+    candidates = [recorded, *(one for one in map(parse_settings, _CANDIDATES) if can_expand or not one.expandable)]
     distinct = progress.counting(list(dict.fromkeys(candidates)), "replaying other settings")
     outcomes = [replayer.replay(settings, capacity, repack=True) for settings in distinct]
     return sorted(outcomes, key=lambda one: (not one.fits, -(one.failed_at or 0), one.peak_reserved, one.driver_calls))

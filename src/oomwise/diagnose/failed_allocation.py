@@ -56,6 +56,8 @@ class FailedAllocation(NamedTuple):
 
     @property
     def unused_bytes(self) -> int:
-        """What the allocator had reserved, and no tensor used."""
+        """What the allocator had reserved, and no tensor or CUDA graph used."""
         allocated, reserved = self.figures.allocated, self.figures.reserved
-        return max(0, reserved - allocated) if reserved and allocated is not None else 0
+        return (
+            max(0, reserved - allocated - (self.figures.graph_pools or 0)) if reserved and allocated is not None else 0
+        )

@@ -87,8 +87,8 @@ def check_shapes(location: str | None) -> Advice:
     return Advice(f"{comment}\nIf they are right, compute that one tensor in pieces", changes_results=False)
 
 
-def set_allocator(settings: str, comment: str = "") -> SetEnv:
-    return SetEnv(comment, ALLOCATOR_VARIABLE, settings, changes_results=False)
+def set_allocator(settings: str, comment: str = "", is_windows: bool = False) -> SetEnv:
+    return SetEnv(comment, ALLOCATOR_VARIABLE, settings, is_windows, changes_results=False)
 
 
 def stores_numbers(holder: Holder) -> bool:

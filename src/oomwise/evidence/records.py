@@ -171,6 +171,8 @@ class Device:
     backend: str
     capacity: int | None = None
     uuid: str | None = None
+    is_windows: bool = False
+    can_expand: bool = True
 
 
 @dataclass
@@ -342,6 +344,7 @@ class Failure:
     snapshot: str | None = None
     time: float | None = None
     was_pinning: bool = False
+    graph_pools: int | None = None
 
 
 @dataclass

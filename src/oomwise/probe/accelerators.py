@@ -1,8 +1,10 @@
 """Reads the memory counters and snapshots of accelerators, without initialising a device or resetting a counter."""
 
 import contextlib
+import inspect
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +19,7 @@ from oomwise.evidence.records import Device, Level
 Reading = tuple[str, Level, Level]
 _UNTHROTTLED_SNAPSHOTS = 3
 _SNAPSHOT_GAP_S = 600.0
+_FIRST_ROCM_TO_EXPAND = 7
 
 
 class _Simulated:
@@ -73,7 +76,12 @@ class CachingAllocator:
         properties = self._backend.get_device_properties(index)
         backend = "hip" if self._kind == "cuda" and torch.version.hip else self._kind
         uuid = getattr(properties, "uuid", None)
-        return Device(f"{self._kind}:{index}", backend, properties.total_memory, uuid and str(uuid))
+        is_windows = sys.platform == "win32"
+        # The other builds accept the option for expandable segments, and ignore it.
+        can_expand = int(str(torch.version.hip).split(".")[0]) >= _FIRST_ROCM_TO_EXPAND if backend == "hip" else True
+        can_expand = can_expand and (backend == "xpu" or not is_windows)
+        name = f"{self._kind}:{index}"
+        return Device(name, backend, properties.total_memory, uuid and str(uuid), is_windows, can_expand)
 
 
 class Mps:
@@ -115,6 +123,20 @@ def free_bytes(device: str) -> int | None:
 def is_current(device: str) -> bool:
     kind, _, index = device.partition(":")
     return bool(built_backends()[kind].current_device() == int(index))
+
+
+def idle_in_private_pools(device: str) -> int | None:
+    """Returns the free bytes that CUDA graphs keep to work in, unless the request is one that a graph could serve."""
+    kind, _, index = device.partition(":")
+    if kind != "cuda" or not torch.cuda.is_initialized() or not has_own_allocator(torch.cuda):
+        return None
+    can_omit_traces = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
+    with contextlib.suppress(RuntimeError):  # after some errors, every call fails
+        if not torch.cuda.is_current_stream_capturing():
+            segments = torch.cuda.memory_snapshot(**({"include_traces": False} if can_omit_traces else {}))
+            private = (one for one in segments if str(one["device"]) == index and any(one["segment_pool_id"]))
+            return sum(one["total_size"] - one["active_size"] for one in private)
+    return None
 
 
 class SnapshotSaver:

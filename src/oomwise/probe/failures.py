@@ -144,6 +144,7 @@ class FailureRecorder:
         elif is_fatal or self._failure_throttle.allows():
             seen.is_written = True
             self._note_rank()
+            failure.graph_pools = accelerators.idle_in_private_pools(failure.device)
             failure.snapshot = self._snapshots.save(kind, always=is_fatal)
             self._timeline.steps.flush()
             self._write(failure)

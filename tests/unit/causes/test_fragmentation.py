@@ -1,7 +1,16 @@
+import io
+import pickle
+
 import pytest
-from cause_evidence import Run, code, explain_job, found, names, noted, predict
+from cause_evidence import Run, code, explain_job, found, mib, names, noted, predict
 from log_samples import SPLIT_ADVICE, explain, message, old_message, traceback
 from traces import Job, fragmented
+
+from oomwise.diagnose.verdicts.replay import replay_snapshot
+from oomwise.diagnose.verdicts.snapshot import explain_snapshot
+from oomwise.evidence.records import Device, Failure
+from oomwise.evidence.snapshots import read_snapshot
+from oomwise.evidence.sources import as_source
 
 EXPANDABLE = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 NO_SPLITTING = "export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128"
@@ -63,6 +72,45 @@ def test_a_snapshot_whose_request_fits_no_gap(last, expected):
     report = explain_job(fragmented(last_mib=last))
     assert found(report) == expected
     assert all(one.location.endswith("train.py:22") and code(one).startswith("export ") for one in report.findings)
+
+
+def test_what_graphs_keep_is_not_fragmentation():
+    run, job = Run().fails(200, live=4900, unused=5000), Job(10_000)
+    run.process.last(Failure).graph_pools = mib(4500)
+    job.free(job.new(4500, owner=(0, 1)))
+    job.new(5400), job.new(200)
+
+    for report in (run.explain(), explain_job(job)):
+        assert names(report) == ["device-full"] and "CUDA graphs keep another 4.4 GiB" in report.findings[0].summary
+
+
+@pytest.mark.parametrize("is_windows", [False, True])
+def test_a_recording_from_a_build_without_expandable_segments(is_windows):
+    run = Run().fails(200, live=7900, unused=2000)
+    run.process.last(Device).can_expand, run.process.last(Device).is_windows = False, is_windows
+
+    assert code(run.explain().findings[0]) == NO_SPLITTING.replace("export", "set" if is_windows else "export")
+
+
+@pytest.mark.parametrize(
+    ("file", "conf", "start", "can_expand"),
+    [
+        ("/work/train.py", "", "export", True),
+        ("C:\\work\\train.py", "", "set", False),
+        ("/work/train.py", "expandable_segments:True", "export", False),
+    ],
+)
+def test_a_snapshot_from_a_build_without_expandable_segments(file, conf, start, can_expand):
+    snapshot = fragmented().snapshot()
+    snapshot["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] = conf
+    for event in snapshot["device_traces"][0]:
+        event["frames"][1]["filename"] = file
+    loaded = read_snapshot(as_source(io.BytesIO(pickle.dumps(snapshot)), "dump"))
+
+    tried = [one["settings"] for one in replay_snapshot(loaded, None, None).devices["0"]["alternatives"]]
+
+    assert ("expandable_segments:True" in tried) == can_expand
+    assert code(explain_snapshot(loaded).findings[0]).startswith(f"{start} PYTORCH_CUDA_ALLOC_CONF=")
 
 
 def stranding(gap, full, capacity=None):

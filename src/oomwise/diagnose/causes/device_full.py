@@ -11,6 +11,7 @@ from oomwise.diagnose.cause import AtDeath, Cause, Reason
 from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.findings import Result
 from oomwise.diagnose.fixes import Advice, Fix, Setting
+from oomwise.diagnose.policy import SMALLEST_SHARE
 
 if TYPE_CHECKING:
     from oomwise.diagnose.fit.card_replay import PredictedFailure
@@ -56,6 +57,11 @@ _EMPTY_MPS_CACHE = Setting(
     "torch.mps.empty_cache()",
     changes_results=False,
 )
+_FEWER_GRAPHS = Advice(
+    "Capture fewer graphs, or let those that run in a fixed order share one pool=.\n"
+    "With torch.compile, choose a mode other than reduce-overhead and max-autotune",
+    changes_results=False,
+)
 _FIND_OTHER_USER = Advice(
     "Find what else in this process uses the GPU, such as TensorFlow, JAX, CuPy or NCCL's buffers",
     changes_results=False,
@@ -80,6 +86,14 @@ def _at_limit(view: ProcessView, device: str) -> Result | None:
 
 
 def _from_failure(failed: FailedAllocation) -> Reason:
+    figures, reason = failed.figures, _filled_by_tensors(failed)
+    if (figures.graph_pools or 0) <= SMALLEST_SHARE * (figures.capacity or 0):
+        return reason
+    text = f"{reason.text}, and CUDA graphs keep another {format_size(figures.graph_pools or 0)} to work in"
+    return reason._replace(text=text, fix=[_FEWER_GRAPHS, *reason.fix])
+
+
+def _filled_by_tensors(failed: FailedAllocation) -> Reason:
     figures, view, context, trace = failed.figures, failed.view, failed.log, failed.trace
     live, capacity = format_size(figures.allocated or 0), format_size(figures.capacity or 0)
     if trace:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _EXPANDABLE = "expandable_segments:True"
 _NO_SPLITTING = "max_split_size_mb:128"
+_CANNOT_EXPAND = "This platform has no expandable segments. This can slow training"
 _FIRST_WITH_OPTIONS = (1, 10)
 
 
@@ -30,7 +31,14 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
         return None
     text = f"{format_size(unused_bytes)} is reserved, but in pieces too small for it"
     variable = "PYTORCH_ALLOC_CONF" if failed.where == "xpu" else remedies.ALLOCATOR_VARIABLE
-    fix: Fix = _fix_for_log(failed.log) if failed.log else [SetEnv("", variable, _EXPANDABLE, changes_results=False)]
+    device = view.device(view.death.device) if view and view.death else None
+    is_windows, can_expand = (device.is_windows, device.can_expand) if device else (False, True)
+    comment, value = ("", _EXPANDABLE) if can_expand else (_CANNOT_EXPAND, _NO_SPLITTING)
+    fix = (
+        _fix_for_log(failed.log)
+        if failed.log
+        else [SetEnv(comment, variable, value, is_windows, changes_results=False)]
+    )
     reason, would_fit = Reason(text, fix, "allocator", unused_bytes), unused_bytes >= (figures.requested or 0)
     # The unused part may fall short of the request and still be the cause, if the same work fitted before.
     fitted_before = view is not None and view.death is not None and view.death.steps_done > 1
@@ -42,15 +50,16 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
     if view and not (trace.has_trace and trace.workload.refusals and capacity):
         evidence.append("With `oomwise run --trace`, replay would show which setting works.")
         return reason._replace(evidence=evidence) if would_fit else None
+    trace.can_expand &= can_expand
     search = trace.search_settings(capacity or 0)
     if search.best is None and not would_fit:
         return None
     location = stranded[0].origin.location if stranded and failed.trace else None
-    return reason._replace(fix=_use(search.best), evidence=evidence + search.evidence, location=location)
+    return reason._replace(fix=_use(search.best, trace), evidence=evidence + search.evidence, location=location)
 
 
-def _use(settings: str | None) -> Fix:
-    return remedies.SMALLER_STEP if settings is None else [remedies.set_allocator(settings)]
+def _use(settings: str | None, trace: DeviceTrace) -> Fix:
+    return remedies.SMALLER_STEP if settings is None else [remedies.set_allocator(settings, "", trace.is_windows)]
 
 
 def _fix_for_log(context: FailureContext) -> Fix:
@@ -68,7 +77,7 @@ def _fix_for_log(context: FailureContext) -> Fix:
         since = "" if details.option or setup.torch_version else ". It needs PyTorch 1.10 or later"
         comment, value = f"This can slow training; PyTorch 2.1 has a better cure{since}", _NO_SPLITTING
     elif setup.is_windows or setup.lacks_expandable_segments:
-        comment, value = "This platform has no expandable segments. This can slow training", _NO_SPLITTING
+        comment, value = _CANNOT_EXPAND, _NO_SPLITTING
     elif setup.has_expandable_segments:
         advice = "The log shows expandable segments already on. Check that they are set before torch starts"
         return [Advice(advice, changes_results=False), context.rerun("To see which tensors are in the way", "--trace ")]
@@ -87,13 +96,14 @@ def _from_snapshot(trace: DeviceTrace) -> Iterator[Result]:
     if retries and capacity:
         summary = f"The allocator had to give its cache back {count(len(retries), 'time')} to serve a request"
         position = max(retries, key=lambda end: history.reserved[end] - history.allocated[end])
-        unused_bytes = history.reserved[position] - history.allocated[position]
-        if unused_bytes >= policy.FRAGMENTED_SHARE * capacity and (stranded := trace.stranded_before(position)):
+        layout = trace.layout_if_known(position)
+        unused_bytes = trace.unused_before(position, layout)
+        if unused_bytes >= policy.FRAGMENTED_SHARE * capacity and (stranded := trace.stranded(layout)):
             search = trace.search_settings(capacity)
             yield CAUSE.finding(
                 "cuda",
                 f"{summary}, and {format_size(unused_bytes)} stayed reserved in partly used segments.",
-                _use(search.best),
+                _use(search.best, trace),
                 bytes=unused_bytes,
                 location=stranded[0].origin.location,
                 evidence=[*map(str, stranded), *search.evidence],

@@ -310,6 +310,7 @@ class ProcessView:
             reserved=failure.reserved,
             other_processes=self._held_by_others(device, failure) if device and device.backend != SIMULATED else None,
             allowed=failure.allowed,
+            graph_pools=failure.graph_pools,
         )
 
     def _held_by_others(self, device: Device, failure: Failure) -> int | None:

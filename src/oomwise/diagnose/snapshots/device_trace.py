@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -15,11 +17,13 @@ from oomwise.allocator.replay import Replayer, ReplayOutcome, cheapest_fitting, 
 from oomwise.allocator.settings import Settings
 from oomwise.allocator.workload import Workload
 from oomwise.diagnose.snapshots.origins import Origin, Origins, stacks_in_optimizer_step
-from oomwise.evidence.snapshots.schema import ALLOC, DEFAULT_POOL, OOM, Snapshot, Trace
+from oomwise.evidence.snapshots.schema import ALLOC, DEFAULT_POOL, OOM, PoolId, Snapshot, Trace, read_stack
 
 HOW_TO_TRACE = "call torch.cuda.memory._record_memory_history() at the start of the run, or use `oomwise run --trace`"
 
 _LINES_NAMED = 3
+_STACKS_SAMPLED = 20
+_WINDOWS_PATH = re.compile(r"[A-Za-z]:[\\/]|\\\\")
 # A line that strands less than this share of all that is stranded is not worth naming.
 _SMALLEST_STRANDED_SHARE = 0.04
 
@@ -51,6 +55,11 @@ class DeviceTrace:
     def __init__(self, snapshot: Snapshot, index: int, origins: Origins | None = None) -> None:
         self.origins, self._step_ends_us = origins or Origins(), snapshot.step_ends_us
         self.history, self.is_broken = _read_history(snapshot, index)
+        stacks = itertools.islice(filter(None, (one.stack for one in self.history.allocations)), _STACKS_SAMPLED)
+        self.is_windows = any(_WINDOWS_PATH.match(frame.filename) for stack in stacks for frame in read_stack(stack))
+        # Builds for Windows, and for ROCm before 7, accept the option for expandable segments and ignore it.
+        was_asked = snapshot.settings is not None and "expandable_segments:True" in snapshot.settings.conf
+        self.can_expand = self.history.settings.expandable or not (was_asked or self.is_windows)
 
     @functools.cached_property
     def has_trace(self) -> bool:
@@ -119,21 +128,26 @@ class DeviceTrace:
         largest = (StrandedBytes(origin, live[origin], blocks[origin], size) for origin, size in free.most_common(most))
         return [one for one in largest if one.free_bytes >= _SMALLEST_STRANDED_SHARE * free.total()]
 
-    def stranded_before(self, position: int) -> list[StrandedBytes]:
+    def layout_if_known(self, position: int) -> SegmentLayout:
         with contextlib.suppress(BrokenTrace):
-            return self.stranded(self.history.layout_before(position))
+            return self.history.layout_before(position)
         return []
 
+    def unused_before(self, position: int, layout: SegmentLayout) -> int:
+        return self.history.reserved[position] - self.history.allocated[position] - idle_in_private_pools(layout)
+
     def describe_private_pools(self, layout: SegmentLayout, least_bytes: float = 1) -> list[str]:
-        private = ((segment, blocks) for segment, blocks in layout if segment.pool != DEFAULT_POOL)
-        free_bytes = sum(segment.size - sum(block.size for block in blocks) for segment, blocks in private)
+        free_bytes = idle_in_private_pools(layout)
         text = f"{format_size(free_bytes)} is free in private pools, which only CUDA graphs may use."
         return [text] if free_bytes >= least_bytes else []
+
+    def rank_settings(self, capacity: int | None) -> list[ReplayOutcome]:
+        return rank_settings(self.replayer, capacity, self.can_expand)
 
     def search_settings(self, capacity: int, ranked: list[ReplayOutcome] | None = None) -> SettingsSearch:
         """Replays the trace under other allocator settings, and picks the cheapest that fits."""
         recorded = self.history.settings
-        ranked = ranked or rank_settings(self.replayer, capacity)
+        ranked = ranked or self.rank_settings(capacity)
         best = cheapest_fitting(ranked, recorded)
         if best is None:
             tried = f"None of the {len(ranked) - 1} other allocator settings that replay tried"
@@ -148,6 +162,12 @@ class DeviceTrace:
                 "That is no proof: the trace starts mid-run, and from a fresh layout the recorded settings fit it too."
             )
         return SettingsSearch(str(best.settings), evidence)
+
+
+def idle_in_private_pools(layout: SegmentLayout, own_pool: PoolId = DEFAULT_POOL) -> int:
+    """Returns the free bytes that CUDA graphs keep to work in. A request from `own_pool` cannot use them."""
+    private = ((segment, blocks) for segment, blocks in layout if segment.pool not in (DEFAULT_POOL, own_pool))
+    return sum(segment.size - sum(block.size for block in blocks) for segment, blocks in private)
 
 
 def name_settings(settings: Settings) -> str:

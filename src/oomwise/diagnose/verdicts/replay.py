@@ -7,7 +7,7 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import format_mib
 from oomwise.allocator.history import BEFORE_TRACE
-from oomwise.allocator.replay import Replayer, ReplayOutcome, rank_settings
+from oomwise.allocator.replay import Replayer, ReplayOutcome
 from oomwise.allocator.settings import Settings
 from oomwise.diagnose.findings import ReplayedDevice, ReplayedSettings, ReplayReport
 from oomwise.diagnose.fixes import render
@@ -25,7 +25,7 @@ def replay_snapshot(snapshot: Snapshot, capacity: int | None, settings: Settings
     with gc_paused():
         for index, trace in _read_traces(snapshot).items():
             outcome = outcomes[index] = _replay(trace.replayer, capacity, settings)
-            ranked = rank_settings(trace.replayer, capacity or trace.workload.capacity) if settings is None else []
+            ranked = trace.rank_settings(capacity or trace.workload.capacity) if settings is None else []
             devices[str(index)] = {**_describe(outcome), "alternatives": list(map(_describe, ranked))}
             prefix = f"GPU {index}: " if len(snapshot.devices) > 1 else ""
             report.notes += [prefix + note for note in _describe_caveats(trace, outcome, ranked, snapshot)]
@@ -88,7 +88,9 @@ def _describe_caveats(
     workload, settings = trace.workload, outcome.settings
     if ranked and not outcome.fits and outcome.capacity:
         best, evidence = trace.search_settings(outcome.capacity, ranked)
-        yield " ".join(evidence) + ("" if best is None else f" To use it: {render([set_allocator(best)])}")
+        yield " ".join(evidence) + (
+            "" if best is None else f" To use it: {render([set_allocator(best, is_windows=trace.is_windows)])}"
+        )
     if (departed_at := trace.replayer.as_recorded.departed_at) is not None:
         why = "the snapshot does not record its settings" if snapshot.settings is None else "settings may have changed"
         if workload.history.settings.expandable and workload.capacity:

@@ -13,7 +13,7 @@ from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.findings import Finding, ReplayReport, Result, SnapshotDevice, SnapshotReport
 from oomwise.diagnose.policy import SMALLEST_SHARE
 from oomwise.diagnose.registry import CAUSES, cause_of, classify
-from oomwise.diagnose.snapshots.device_trace import HOW_TO_TRACE, DeviceTrace
+from oomwise.diagnose.snapshots.device_trace import HOW_TO_TRACE, DeviceTrace, idle_in_private_pools
 from oomwise.diagnose.snapshots.origins import Origins, origin_of_stack
 from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.snapshots.schema import ALLOC, Snapshot
@@ -130,6 +130,7 @@ def _explain_failure(trace: DeviceTrace) -> Finding:
     is_capped = free >= history.settings.segment_bytes(refused.requested) + _DRIVER_SLACK_BYTES
     try:
         private_pools = trace.describe_private_pools(trace.layout_at_failure)
+        figures.graph_pools = idle_in_private_pools(trace.layout_at_failure, history.events[refused.position].pool)
         cause, reason = classify(FailedAllocation("cuda", figures, location, is_capped, trace=trace))
     except BrokenTrace:
         cause, reason = classify(FailedAllocation("cuda", OomFigures()))
