@@ -16,7 +16,7 @@ from oomwise.allocator.history import BEFORE_TRACE, Allocation, BrokenTrace, His
 from oomwise.allocator.replay import Replayer, ReplayOutcome, cheapest_fitting, rank_settings
 from oomwise.allocator.settings import Settings
 from oomwise.allocator.workload import Workload
-from oomwise.diagnose.snapshots.origins import Origin, Origins, stacks_in_optimizer_step
+from oomwise.diagnose.snapshots.origins import Origin, Origins, is_in_optimizer_step
 from oomwise.evidence.snapshots.schema import ALLOC, DEFAULT_POOL, OOM, PoolId, Snapshot, Trace, read_stack
 
 HOW_TO_TRACE = "call torch.cuda.memory._record_memory_history() at the start of the run, or use `oomwise run --trace`"
@@ -81,10 +81,9 @@ class DeviceTrace:
         events, times = self.history.events, self.history.events.times_us
         if self._step_ends_us and times and len(times) == len(events):
             return sorted({bisect_right(times, time_us) for time_us in self._step_ends_us if time_us >= times[0]})
-        traced = [allocation for allocation in self.history.allocations if allocation.born != BEFORE_TRACE]
-        in_step = stacks_in_optimizer_step(allocation.stack for allocation in traced)
+        in_step = {id(stack) for stack in events.stacks_by_frames.values() if is_in_optimizer_step(read_stack(stack))}
         ends, was_inside = [], False
-        for allocation in traced if in_step else ():
+        for allocation in (one for one in self.history.allocations if one.born != BEFORE_TRACE) if in_step else ():
             is_inside = id(allocation.stack) in in_step
             if was_inside and not is_inside:
                 ends.append(allocation.born)

@@ -1,6 +1,5 @@
 """Names the code that made an allocation."""
 
-import itertools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -38,16 +37,8 @@ def _path(frame: StackFrame) -> str:
     return frame.filename.replace("\\", "/")
 
 
-def _is_in_optimizer_step(stack: list[StackFrame]) -> bool:
+def is_in_optimizer_step(stack: list[StackFrame]) -> bool:
     return any(frame.name in ("wrapper", "_use_grad") and _OPTIMIZER.search(_path(frame)) for frame in stack)
-
-
-def stacks_in_optimizer_step(stacks: Iterable[RawStack]) -> set[int]:
-    """Returns their ids. Each event has a list of its own, but the lists share their frames, so each is read once."""
-    lists = {id(stack): stack for stack in stacks if type(stack) is list}
-    frames = {id(frame): frame for frame in itertools.chain.from_iterable(lists.values())}
-    inside = {key for key, frame in frames.items() if _is_in_optimizer_step(read_stack([frame]))}
-    return {key for key, stack in lists.items() if not inside.isdisjoint(map(id, stack))} if inside else set()
 
 
 def origin_of_stack(raw: RawStack) -> Origin | None:
@@ -55,7 +46,7 @@ def origin_of_stack(raw: RawStack) -> Origin | None:
     python = [frame for frame in stack if _PYTHON.search(frame.filename) and origin_of(frame.filename) in _WORTH_NAMING]
     own = next((frame for frame in python if origin_of(frame.filename) is not CodeOrigin.LIBRARY), None)
     detail = None
-    if _is_in_optimizer_step(stack):
+    if is_in_optimizer_step(stack):
         detail = "optimizer step"
     elif python and python[0] is not own:
         detail = f"{_path(python[0]).rpartition('/')[2]}:{python[0].line} in {python[0].name}"
@@ -66,14 +57,13 @@ def origin_of_stack(raw: RawStack) -> Origin | None:
 
 class Origins:
     def __init__(self) -> None:
-        self._by_frames: dict[tuple[int, ...], Origin | None] = {}
+        self._by_stack: dict[int, Origin | None] = {}
 
     def of(self, allocation: Allocation) -> Origin:
-        frames = tuple(map(id, allocation.stack)) if type(allocation.stack) is list else ()
-        if frames not in self._by_frames:
-            self._by_frames[frames] = origin_of_stack(allocation.stack)
+        if id(allocation.stack) not in self._by_stack:
+            self._by_stack[id(allocation.stack)] = origin_of_stack(allocation.stack)
         unknown = "allocated before recording began" if allocation.born == BEFORE_TRACE else "no Python stack"
-        return self._by_frames[frames] or Origin(None, unknown)
+        return self._by_stack[id(allocation.stack)] or Origin(None, unknown)
 
     def shares(self, allocations: Iterable[Allocation]) -> list[Share]:
         """Adds the allocations up by origin, largest first."""

@@ -26,6 +26,7 @@ _NUMBER_LIMIT = 2**64
 _DIVISION_BUCKETS = 16
 # Each action maps to the one copy of its name, which compares fastest.
 _ACTIONS = {action: action for action in schema.BLOCK_ACTIONS | schema.RARE_ACTIONS}
+_FREES = frozenset((schema.FREE_REQUESTED, schema.FREE_COMPLETED))
 
 
 def read_snapshot(source: Source) -> Snapshot:
@@ -150,7 +151,11 @@ def _add_events(trace: Trace, events: list[dict[Any, Any]]) -> None:
     trace.addresses += array("Q", column("addr"))
     trace.sizes += array("Q", column("size"))
     trace.streams += array("Q", column("stream", 0))
-    trace.stacks += column("frames")
+    first_copy = trace.stacks_by_frames.setdefault  # PyTorch makes a list for each event, but shares the frames
+    trace.stacks += [
+        None if action in _FREES or type(stack) is not list else first_copy(tuple(map(id, stack)), stack)
+        for action, stack in zip(actions, column("frames"), strict=True)
+    ]
     with contextlib.suppress(TypeError, OverflowError):
         trace.times_us += array("q", column("time_us"))
 

@@ -70,7 +70,8 @@ class TraceEvent(NamedTuple):
 class Trace:
     """A device's events, in one column for each field, since there can be millions.
 
-    `times_us` is shorter than the rest if any event has no time. `private_pools` is by position.
+    `times_us` is shorter than the rest if any event has no time. `private_pools` is by position. Equal stacks are one
+    object, and frees have none.
     """
 
     def __init__(self) -> None:
@@ -78,6 +79,7 @@ class Trace:
         self.addresses, self.sizes, self.streams, self.times_us = array("Q"), array("Q"), array("Q"), array("q")
         self.stacks: list[RawStack] = []
         self.private_pools: dict[int, PoolId] = {}
+        self.stacks_by_frames: dict[tuple[int, ...], RawStack] = {}
 
     def __len__(self) -> int:
         return len(self.actions)
