@@ -232,6 +232,21 @@ def test_a_free_that_never_completes_stays_pending():
     assert (history.allocated[-1], Replayer(Workload(history)).as_recorded.final_allocated) == (0, 0)
 
 
+def test_a_late_free_that_a_retry_waited_for_does_not_complete_a_later_use_of_its_block():
+    job = Job(200)
+    job.free(job.new(60))
+    first, _ = job.new(30), job.new(30)  # the second keeps the segment
+    job.allocator.free_later(first)
+    job.new(0.1)
+    job.free(job.new(50))
+    job.new(52)  # in 120 MiB this is a retry, after which the block of `first` is free
+    job.allocator.free_later(job.new(30))
+    job.allocator.complete_free(first)
+    job.new(30)
+
+    assert not Replayer(Workload(history_of(job))).replay(parse_settings(""), 120 * MIB).fits
+
+
 def history_of(job):
     snapshot = read_snapshot(as_source(io.BytesIO(pickle.dumps(job.snapshot())), "snapshot"))
     return History(snapshot.devices[0], snapshot.settings)

@@ -252,6 +252,20 @@ def test_replay_ranks_settings_and_takes_another_capacity_or_setting(project):
     assert not replay("--conf", "expandable_segments:True")["out_of_memory"]
 
 
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_trace_longer_than_the_readers_chunks_keeps_every_event(protocol):
+    snapshot = trained(1000).snapshot()
+    events = snapshot["device_traces"][0]
+    for number, event in enumerate(events):
+        event |= {"time_us": 2**50 + number, "pool_id": (0, number % 3), "frames": list(event["frames"])}
+    events[1500]["user_metadata"] = "x" * 3 * MIB
+
+    trace = loaded(pickle.dumps(snapshot, protocol)).devices[0].events
+
+    read = [(trace[at].action, trace[at].address, trace[at].pool, trace.times_us[at]) for at in range(len(trace))]
+    assert read == [(event["action"], event["addr"], event["pool_id"], event["time_us"]) for event in events]
+
+
 class Dangerous:
     def __reduce__(self):
         return os.mkdir, ("made-by-the-pickle",)
