@@ -307,6 +307,13 @@ def test_cards_go_by_size_or_by_name():
         find_card("a100")
 
 
+def test_a_short_number_is_no_size_of_a_card():
+    assert [find_card(text).total_memory for text in ("12 GB", "12g", "25769803776")] == [12e9, 12 * 2**30, 24 * 2**30]
+    for text in ("4070", "4070 Ti", "24"):
+        with pytest.raises(OomwiseError, match="give a size such as 24GiB"):
+            find_card(text)
+
+
 def test_remedies_leave_out_what_is_already_on_or_would_not_help():
     roles = {"activations": 9 * GIB, "optimizer state": 4 * GIB, "parameters": MIB}
 

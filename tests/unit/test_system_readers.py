@@ -1,5 +1,6 @@
 """Control groups, the kernel's counters and mounts, read from fixture folders."""
 
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,7 +8,8 @@ import psutil
 import pynvml
 import pytest
 
-from oomwise.evidence.records import GpuUse, Limit
+from oomwise._base.sizes import MIB
+from oomwise.evidence.records import GpuUse, Limit, ProcessMemory
 from oomwise.supervise import limits, process_tree
 from oomwise.supervise.cgroups import find_cgroup
 from oomwise.supervise.folders import vanishes_with_container
@@ -101,6 +103,59 @@ def test_the_cgroups_counter_tells_an_oom_kill_from_another(slurm, changes, sign
     assert killers.identify(signal_name, [41], cpu_s=1.0) == killer
 
 
+@pytest.mark.parametrize(
+    ("late_s", "kills", "signal_name", "killer"),
+    [
+        (30, 1, "SIGKILL", "time-limit"),
+        (-30, 2, "SIGTERM", "time-limit"),
+        (-90, 1, "SIGTERM", None),
+        (30, 2, "SIGKILL", "kernel-oom"),
+        (3600, 2, "SIGKILL", "kernel-oom"),
+        (3600, 1, "SIGKILL", "other"),
+    ],
+)
+def test_slurms_end_time_may_have_been_extended(slurm, monkeypatch, late_s, kills, signal_name, killer):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) - late_s))
+    killers = KillDetector(find_cgroup(slurm), slurm)
+    lay(slurm, {EVENTS: f"oom_kill {kills}\n"})
+
+    assert killers.identify(signal_name, [41], cpu_s=1.0) == killer
+
+
+def slurm_room(host, total_mib):
+    rooms = host.headrooms(total_mib * MIB, None)
+    return [(limit.bytes // MIB, room // MIB) for limit, room in rooms.items() if limit.source == "slurm"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"MEM_PER_NODE": "900"}, [(900, 800)]),
+        ({"MEM_PER_CPU": "200", "CPUS_ON_NODE": "4"}, [(800, 700)]),
+        ({"MEM_PER_NODE": "0"}, []),
+        ({"MEM_PER_CPU": "200", "CPUS_ON_NODE": "4(x2)"}, []),
+    ],
+)
+def test_slurms_allocation_is_a_limit_where_no_cgroup_has_one(slurm, monkeypatch, variables, expected):
+    monkeypatch.setattr(limits.os, "environ", {f"SLURM_{name}": value for name, value in variables.items()})
+
+    assert slurm_room(limits.Limits(None, None), 100) == expected
+    assert slurm_room(limits.Limits(None, find_cgroup(slurm)), 100) == []
+
+
+def test_an_allocation_that_the_job_outlives_is_not_enforced(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "900")
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(limits, "time", clock)
+    now = 0
+    host, seen = limits.Limits(None, None), []
+    for after_s, total_mib in ((500, 800), (119, 1000), (2, 1000), (1, 800)):
+        now += after_s
+        seen += slurm_room(host, total_mib)
+
+    assert seen == [(900, 100), (900, -100)]
+
+
 def test_without_a_cgroup_the_kernels_log_and_counter_tell(tmp_path):
     lay(tmp_path, {"proc/vmstat": "oom_kill 0\n", "dev/kmsg": "3,1,5,-;Out of memory: Killed process 40 (python)\n"})
     of_victim, of_bystander = KillDetector(None, tmp_path), KillDetector(None, tmp_path)
@@ -130,6 +185,19 @@ def test_a_system_without_proportional_memory_records_what_it_has_and_says_so(mo
     assert "container limits" in limits.missing_on_this_system()
 
 
+@pytest.mark.parametrize(("gained_mib", "expected_mib"), [(250, 250), (9000, 400), (-9000, 200)])
+def test_without_smaps_rollup_the_systems_gain_bounds_what_workers_add(monkeypatch, gained_mib, expected_mib):
+    meminfo = {"Active(anon)": 10_000 * 1024}
+    monkeypatch.setattr(process_tree, "read_counters", lambda path: meminfo if path.name == "meminfo" else {})
+    monkeypatch.setattr(process_tree, "_resident_bytes", lambda _: 0)
+    tree = process_tree.ProcessTree(psutil.Process().pid)
+    meminfo["Inactive(anon)"] = gained_mib * 1024
+    readings = [ProcessMemory(pid, size * MIB, None, None) for pid, size in enumerate((200, 100, 100))]
+
+    assert tree.total_bytes(readings) == expected_mib * MIB
+    assert limits.missing_on_this_system() == ["memory shared between processes"]
+
+
 @pytest.mark.parametrize(
     ("folder", "root_type", "in_container", "vanishes"),
     [
@@ -147,17 +215,50 @@ def test_which_folders_vanish_with_a_container(folder, root_type, in_container, 
     assert vanishes_with_container(Path(folder), mounts, in_container) == vanishes
 
 
-def test_other_users_of_a_gpu_are_named_only_if_our_own_pid_shows(monkeypatch):
-    users = [SimpleNamespace(pid=5, usedGpuMemory=30), SimpleNamespace(pid=6, usedGpuMemory=50)]
-    for name, answer in {
+def answer_nvml(monkeypatch, **answers):
+    """Each answer is a value, or a function of the call's arguments."""
+    usual = {
         "nvmlInit": None,
         "nvmlDeviceGetCount": 1,
-        "nvmlDeviceGetHandleByIndex": "handle",
+        "nvmlDeviceGetHandleByIndex": "card",
+        "nvmlDeviceGetMaxMigDeviceCount": 0,
         "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=100, used=80),
-        "nvmlDeviceGetComputeRunningProcesses": users,
+        "nvmlDeviceGetComputeRunningProcesses": users({5: 30, 6: 50}),
+        "nvmlDeviceGetGraphicsRunningProcesses": [],
         "nvmlDeviceGetUUID": b"GPU-ab",
-    }.items():
-        monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
+    }
+    for name, answer in (usual | answers).items():
+        monkeypatch.setattr(pynvml, name, answer if callable(answer) else lambda *_, answer=answer: answer)
+
+
+def users(sizes):
+    return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in sizes.items()]
+
+
+def refuse(*_):
+    raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+
+
+def test_other_users_of_a_gpu_are_named_only_if_our_own_pid_shows(monkeypatch):
+    answer_nvml(monkeypatch, nvmlDeviceGetGraphicsRunningProcesses=refuse, nvmlDeviceGetMaxMigDeviceCount=refuse)
 
     assert GpuWatcher().read([5]) == [GpuUse("ab", 100, 80, 30, [6])]
     assert GpuWatcher().read([99]) == [GpuUse("ab", 100, 80, None, [])]
+
+
+def test_programs_that_render_count_once_whether_ours_or_not(monkeypatch):
+    answer_nvml(monkeypatch, nvmlDeviceGetGraphicsRunningProcesses=users({5: 30, 7: 4, 8: 9}))
+
+    assert GpuWatcher().read([5, 7]) == [GpuUse("ab", 100, 80, 34, [8, 6])]
+
+
+def test_under_mig_the_slices_are_read(monkeypatch):
+    answer_nvml(
+        monkeypatch,
+        nvmlDeviceGetMaxMigDeviceCount=7,
+        nvmlDeviceGetMigDeviceHandleByIndex=lambda _, index: "slice" if index == 2 else refuse(),
+        nvmlDeviceGetMemoryInfo=lambda handle: SimpleNamespace(total=90, used=80) if handle == "slice" else refuse(),
+        nvmlDeviceGetUUID="MIG-cd",
+    )
+
+    assert GpuWatcher().read([5]) == [GpuUse("cd", 90, 80, 30, [6])]

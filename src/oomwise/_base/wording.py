@@ -9,6 +9,7 @@ from oomwise._base.sizes import format_size
 _LIMIT_NAMES = {
     "host-limit": "--host-limit",
     "cgroup": "container's limit",
+    "slurm": "Slurm allocation",
     "ram": "of RAM",
     "address-space": "address-space limit (ulimit -v)",
     "data-segment": "data limit (ulimit -d)",

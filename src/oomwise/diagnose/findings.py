@@ -155,6 +155,7 @@ class Report:
     devices: Mapping[str, DeviceSummary] = field(default_factory=dict)
     first_failure: FirstFailure | None = None
     _job_end = JobEnd.NO_FAILURE  # chooses the headline
+    _is_guess = False  # the job was killed near its limit, and nothing shows who killed it
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the object that `--json` prints."""

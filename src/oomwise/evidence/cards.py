@@ -1,4 +1,7 @@
-"""Common GPUs, each with the total memory that CUDA reports, which is less than its advertised size."""
+"""Common GPUs, each with the total memory that CUDA reports, which is less than its advertised size.
+
+The total varies a little with the driver. Where drivers differ, the table has the lower figure.
+"""
 
 import re
 from typing import NamedTuple
@@ -30,9 +33,9 @@ class Card(NamedTuple):
 CARDS = [
     Card(name, int(total_gib * GIB), major, minor, processors)
     for name, total_gib, major, minor, processors in (
-        ("rtx-3080", 9.77, 8, 6, 68),
-        ("rtx-2080-ti", 10.75, 7, 5, 68),
-        ("rtx-3060", 11.76, 8, 6, 28),
+        ("rtx-3080", 9.64, 8, 6, 68),
+        ("rtx-2080-ti", 10.57, 7, 5, 68),
+        ("rtx-3060", 11.63, 8, 6, 28),
         ("t4", 14.56, 7, 5, 40),
         ("rtx-4080", 15.69, 8, 9, 76),
         ("v100-16gb", 15.77, 7, 0, 80),
@@ -53,6 +56,8 @@ CARDS = [
         ("b200", 178.35, 10, 0, 148),
     )
 ]
+# A number with a unit, or one long enough to be bytes. A short one is a model, as in 4070, or lacks its unit.
+_SIZE = re.compile(r"\s*([\d.]+\s*([kmg]i?b?|ti?b|b)|\d{6,})\s*", re.IGNORECASE)
 
 
 def _normalized(name: str) -> str:
@@ -68,7 +73,7 @@ def find_card(text: str) -> Card:
     ]
     if len(matches) == 1:
         return matches[0]
-    if not matches and re.match(r"\s*[\d.]", text):
+    if not matches and _SIZE.fullmatch(text):
         return Card(text.strip(), parse_size(text))
     names = ", ".join(card.name for card in matches or CARDS)
     raise OomwiseError(f"{text!r} does not name one GPU: give a size such as 24GiB, or one of {names}")

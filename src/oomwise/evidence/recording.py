@@ -81,6 +81,8 @@ class LaunchLog(RecordLog):
         self.header: Launch | None = None
         self.processes: list[ProcessLog] = []
         self.running = False
+        # It has no ending, and is known not to be running on another machine either.
+        self.has_vanished = False
         self.cut_short = False
 
     @property

@@ -125,6 +125,13 @@ class Sample:
 
 
 @dataclass
+class StopRequest:
+    """The supervisor got SIGTERM, as it does when a scheduler ends a job for any reason but an OOM."""
+
+    time: float
+
+
+@dataclass
 class LaunchEnd:
     time: float
     exit_code: int | None = None
@@ -173,6 +180,7 @@ class Device:
     uuid: str | None = None
     is_windows: bool = False
     can_expand: bool = True
+    is_integrated: bool = False  # its memory is the host's RAM
 
 
 @dataclass
@@ -391,6 +399,7 @@ KINDS: dict[str, type] = {
     "rank": Rank,
     "rescue": Rescue,
     "sample": Sample,
+    "stop": StopRequest,
     "trial": TrialStart,
     "workers": Workers,
 }

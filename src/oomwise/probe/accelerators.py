@@ -55,7 +55,7 @@ class CachingAllocator:
                 continue
             allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
             if index not in self._peaks:
-                if not reserved["peak"]:
+                if not (reserved["peak"] or stats.get("num_ooms")):  # on a shared card even the first request can fail
                     continue
                 self._write(self._describe(index))
             # A peak that changed dates from after the last reading, even one that fell because the job reset it.
@@ -80,8 +80,8 @@ class CachingAllocator:
         # The other builds accept the option for expandable segments, and ignore it.
         can_expand = int(str(torch.version.hip).split(".")[0]) >= _FIRST_ROCM_TO_EXPAND if backend == "hip" else True
         can_expand = can_expand and (backend == "xpu" or not is_windows)
-        name = f"{self._kind}:{index}"
-        return Device(name, backend, properties.total_memory, uuid and str(uuid), is_windows, can_expand)
+        name, is_integrated = f"{self._kind}:{index}", bool(getattr(properties, "is_integrated", False))
+        return Device(name, backend, properties.total_memory, uuid and str(uuid), is_windows, can_expand, is_integrated)
 
 
 class Mps:

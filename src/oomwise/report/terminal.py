@@ -97,7 +97,7 @@ def headline_of(report: Report) -> tuple[str, str]:
     if report.out_of_memory:
         is_guess = bool(report.findings) and all(finding.confidence == "possible" for finding in report.findings)
         is_guess = is_guess and cause_of(report.findings[0]).at_death is AtDeath.SYMPTOM
-        return "possibly out of memory." if is_guess else "out of memory.", "red"
+        return "possibly out of memory." if is_guess or report._is_guess else "out of memory.", "red"
     if report.findings:
         return f"{count(len(report.findings), 'memory problem')}.", "yellow"
     return _WITHOUT_FINDINGS[report._job_end]

@@ -15,7 +15,17 @@ class GpuWatcher:
 
             self._nvml = pynvml
             pynvml.nvmlInit()
-            self._handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            for card in map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())):
+                self._handles += self._mig_slices(card) or [card]
+
+    def _mig_slices(self, card: Any) -> list[Any]:
+        """Under MIG only a slice gives its memory. The whole card needs privileges, and would count other slices."""
+        slices = []
+        with contextlib.suppress(self._nvml.NVMLError):
+            for index in range(self._nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+                with contextlib.suppress(self._nvml.NVMLError):  # not every index has a slice
+                    slices.append(self._nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+        return slices
 
     def read(self, job_pids: Collection[int]) -> list[GpuUse]:
         uses = []
@@ -25,12 +35,22 @@ class GpuWatcher:
         return uses
 
     def _read_one(self, handle: Any, job_pids: Collection[int]) -> GpuUse:
-        memory = self._nvml.nvmlDeviceGetMemoryInfo(handle)
-        users = self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        own = [user.usedGpuMemory for user in users if user.pid in job_pids]
-        # In a container NVML gives the host's pids. Unless one matches ours, the job cannot be told from others.
+        # The job allocates between two calls. Reading on both sides keeps that from looking like someone else's.
+        before = self._nvml.nvmlDeviceGetMemoryInfo(handle)
+        users = self._users(handle)
+        used_bytes = min(before.used, self._nvml.nvmlDeviceGetMemoryInfo(handle).used)
+        own = [size_bytes for pid, size_bytes in users.items() if pid in job_pids]
+        # In a container NVML may give the host's pids. Unless one matches ours, the job cannot be told from others.
         known = bool(own) and None not in own
-        others = [user.pid for user in users if user.pid not in job_pids] if known else []
+        others = [pid for pid in users if pid not in job_pids] if known else []
         uuid = self._nvml.nvmlDeviceGetUUID(handle)
-        uuid = uuid.decode() if isinstance(uuid, bytes) else uuid
-        return GpuUse(uuid.removeprefix("GPU-"), memory.total, memory.used, sum(own) if known else None, others)
+        uuid = (uuid.decode() if isinstance(uuid, bytes) else uuid).removeprefix("GPU-").removeprefix("MIG-")
+        return GpuUse(uuid, before.total, used_bytes, sum(own) if known else None, others)
+
+    def _users(self, handle: Any) -> dict[int, Any]:
+        """Returns each process's bytes, or None. One that both computes and renders is in both lists, in full."""
+        users = []
+        with contextlib.suppress(self._nvml.NVMLError):
+            users += self._nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)
+        users += self._nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        return {user.pid: user.usedGpuMemory for user in users}

@@ -86,7 +86,7 @@ def run_job(job: Job, out: Path | None, host_limit_bytes: int | None, trace: boo
 
     monitor = Monitor(folder, launch_id, job.name, host_limit_bytes)
     with signals_blocked():
-        monitor.start(process.pid)
+        monitor.start(process.pid, lambda: relay.was_asked_to_stop)
     status, cpu_s = _wait(process)
     relay.stop()
     exit_code = 128 - status if status < 0 else status

@@ -11,8 +11,8 @@ from pathlib import Path
 from oomwise.supervise.cgroups import Cgroup, read_counters
 
 _KERNEL_VICTIM = re.compile(rb"Killed process (\d+)")
-# Slurm signals a job at its end time, or a little earlier if asked to.
-_TIME_LIMIT_SLACK_S = 60
+# Slurm signals a job around its end time, or a little earlier if asked to. A job that lives well past it was extended.
+_TIME_LIMIT_WINDOW_S = (-60, 600)
 
 
 class KillDetector:
@@ -42,12 +42,15 @@ class KillDetector:
             return "kernel-oom"
         if signal_name == "SIGXCPU" or (signal_name == "SIGKILL" and _used_up_cpu_limit(cpu_s)):
             return "cpu-limit"
+        has_counter = cgroup_kills is not None and self._cgroup_kills is not None
+        has_cgroup_kill = has_counter and cgroup_kills != self._cgroup_kills
+        if has_cgroup_kill and signal_name == "SIGKILL":
+            return "kernel-oom"
         if signal_name in ("SIGTERM", "SIGKILL") and _slurm_time_is_up():
             return "time-limit"
-        if cgroup_kills is not None and self._cgroup_kills is not None:
-            if cgroup_kills > self._cgroup_kills:
-                # Without SIGKILL the victim was a worker of the job, or another process in its cgroup.
-                return "kernel-oom" if signal_name == "SIGKILL" else "probable-kernel-oom"
+        if has_cgroup_kill:  # the victim was a worker of the job, or another process in its cgroup
+            return "probable-kernel-oom"
+        if has_counter:
             return "other" if signal_name == "SIGKILL" else None
         machine_kills = self._count_machine_kills()
         if signal_name != "SIGKILL" or machine_kills is None or self._machine_kills is None:
@@ -74,7 +77,8 @@ class KillDetector:
 
 def _slurm_time_is_up() -> bool:
     end = os.environ.get("SLURM_JOB_END_TIME", "")
-    return end.isdecimal() and time.time() >= int(end) - _TIME_LIMIT_SLACK_S
+    earliest_s, latest_s = _TIME_LIMIT_WINDOW_S
+    return end.isdecimal() and earliest_s <= time.time() - int(end) <= latest_s
 
 
 def _used_up_cpu_limit(cpu_s: float | None) -> bool:

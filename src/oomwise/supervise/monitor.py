@@ -1,27 +1,30 @@
-"""Watches a running job from outside: samples its memory, forecasts its growth, and records how it ended."""
+"""Watches a running job from outside: samples its memory, has it diagnosed as it goes, and records how it ended."""
 
 import contextlib
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
 from oomwise._base.errors import say
-from oomwise.evidence.forecasts import publish_forecast, withdraw_forecast
+from oomwise.evidence.forecasts import withdraw_forecast
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import LaunchLog, Recording
-from oomwise.evidence.records import FORMAT, HolderSearch, Launch, LaunchEnd
+from oomwise.evidence.records import FORMAT, Launch, LaunchEnd, StopRequest
 from oomwise.evidence.resumes import link_resumes
-from oomwise.evidence.writer import RecordWriter, node_name, write_failure_marker
+from oomwise.evidence.writer import SUFFIX, RecordWriter, node_name, write_failure_marker
 from oomwise.supervise.cgroups import find_cgroup
 from oomwise.supervise.kill_reasons import KillDetector
 from oomwise.supervise.limits import Limits, missing_on_this_system
+from oomwise.supervise.liveness import HEARTBEAT_S
 from oomwise.supervise.process_tree import ProcessTree
 from oomwise.supervise.sampler import Sampler
 
-_FORECAST_GAPS_S = (0.2, 30.0)
+_ADVICE_GAPS_S = (0.2, 30.0)
+_NEAR_LIMIT_GAP_S = 2.0
 
 
 class Monitor:
@@ -31,6 +34,7 @@ class Monitor:
         self._program = program
         self._host_limit_bytes = host_limit_bytes
         self._writer = RecordWriter(str(folder), launch_id, "supervisor")
+        self._file = Path(self._writer.stem + SUFFIX)
         self._reader = RecordingReader(folder, launch_id)
         cgroup = find_cgroup()
         self._limits = Limits(host_limit_bytes, cgroup)
@@ -38,24 +42,33 @@ class Monitor:
         self._sampler: Sampler | None = None
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._searches_diagnosed = 0
-        self._has_warned = False
+        self._wake_adviser = threading.Event()
 
-    def start(self, job_pid: int) -> None:
-        """Starts sampling and forecasting, on separate threads so that a diagnosis never delays `--host-limit`."""
+    def start(self, job_pid: int, was_asked_to_stop: Callable[[], bool] = lambda: False) -> None:
+        """Starts sampling and advising, on separate threads so that a diagnosis never delays `--host-limit`."""
+        self._write_header(job_pid)
         self._threads = [
-            threading.Thread(target=self._sample, args=(job_pid,), daemon=True),
-            threading.Thread(target=self._forecast, daemon=True),
+            threading.Thread(target=self._sample, args=(job_pid, was_asked_to_stop), daemon=True),
+            threading.Thread(target=self._advise, daemon=True),
         ]
         for thread in self._threads:
             thread.start()
 
-    def _sample(self, job_pid: int) -> None:
+    def _sample(self, job_pid: int, was_asked_to_stop: Callable[[], bool]) -> None:
+        touched_at, has_stop_request = time.monotonic(), False
         try:
-            self._write_header(job_pid)
             self._sampler = Sampler(ProcessTree(job_pid), self._limits, self._host_limit_bytes, self._writer.write)
             while not self._stopping.is_set():
+                was_near = self._sampler.near_limit is not None
                 self._sampler.tick()
+                if self._sampler.near_limit is not None and not was_near:
+                    self._wake_adviser.set()
+                if not has_stop_request and (has_stop_request := was_asked_to_stop()):
+                    self._writer.write(StopRequest(round(time.time(), 3)))
+                if time.monotonic() - touched_at > HEARTBEAT_S:
+                    touched_at = time.monotonic()
+                    with contextlib.suppress(OSError):
+                        os.utime(self._file)
                 self._stopping.wait(self._sampler.interval_s)
         except psutil.NoSuchProcess:
             pass  # the job ended before the first sample
@@ -63,48 +76,35 @@ class Monitor:
             unlimited = " without its --host-limit" if self._host_limit_bytes else ""
             say(f"warning: stopped sampling the job's processes ({error!r}); the job continues{unlimited}")
 
-    def _forecast(self) -> None:
-        began, (shortest_s, longest_s) = time.monotonic(), _FORECAST_GAPS_S
-        while not self._stopping.wait(min(max((time.monotonic() - began) / 100, shortest_s), longest_s)):
-            if not self._update_forecast():
-                return
+    def _advise(self) -> None:
+        began, (shortest_s, longest_s) = time.monotonic(), _ADVICE_GAPS_S
+        try:
+            self._stopping.wait(shortest_s)
+            from oomwise.supervise.adviser import Adviser  # slow, so loaded while the job runs
+
+            adviser = Adviser(self._reader, self._launch_id, self._file, self._program)
+            adviser.report_dead_run()
+            while not self._stopping.is_set():
+                sampler = self._sampler
+                near_limit = sampler.near_limit if sampler and not sampler.killed else None
+                adviser.update(near_limit)
+                gap_s = min(max((time.monotonic() - began) / 100, shortest_s), longest_s)
+                self._wake_adviser.wait(min(gap_s, _NEAR_LIMIT_GAP_S) if near_limit else gap_s)
+                self._wake_adviser.clear()
+        except Exception as error:
+            say(f"warning: stopped diagnosing the job as it runs ({error!r}); the job continues")
 
     def _write_header(self, job_pid: int) -> None:
         header = Launch(FORMAT, self._launch_id, round(time.time(), 3), node_name(), self._program, job_pid)
         header.missing = missing_on_this_system()
-        header.limits = list(self._limits.headrooms(0, psutil.Process()))
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
+            header.limits = list(self._limits.headrooms(0, psutil.Process()))
             header.pid_started = psutil.Process(job_pid).create_time()
         self._writer.write(header)
 
-    def _update_forecast(self) -> bool:
-        """Publishes the latest forecast, and warns of the first one. Returns whether to continue."""
-        from oomwise.diagnose.verdicts.recording import explain_recording  # slow, so loaded while the job runs
-
-        try:
-            launch = self._reader.refresh().launches.get(self._launch_id)
-            searches = sum(len(process.all(HolderSearch)) for process in launch.processes) if launch else 0
-            if launch is None or searches == self._searches_diagnosed:
-                return True
-            self._searches_diagnosed, launch.running = searches, True
-            findings = explain_recording(self._reader.recording).findings
-        except OSError:
-            return True
-        except Exception as error:
-            say(f"warning: stopped forecasting memory growth ({error!r}); the job continues")
-            return False
-        forecast = next((finding.forecast for finding in findings if finding.forecast), None)
-        if forecast is None or forecast.bytes_per_step is None:
-            withdraw_forecast(self._folder, self._launch_id)
-        else:
-            publish_forecast(self._folder, self._launch_id, forecast.bytes_per_step, forecast.limit_step)
-        if forecast is not None and not self._has_warned:
-            self._has_warned = True
-            say(f"warning: {forecast.text}")
-        return True
-
     def finish(self, exit_code: int | None, signal_name: str | None = None, cpu_s: float | None = None) -> LaunchEnd:
         self._stopping.set()
+        self._wake_adviser.set()
         for thread in self._threads:
             thread.join()
         withdraw_forecast(self._folder, self._launch_id)

@@ -26,6 +26,21 @@ def memory_from_rollup(pid: int, rollup_kib: dict[str, int]) -> ProcessMemory | 
     return ProcessMemory(pid, anonymous * KIB, (proportional + shmem) * KIB, min(private, proportional) * KIB)
 
 
+def _read_rollup(pid: int) -> ProcessMemory | None:
+    return memory_from_rollup(pid, read_counters(Path(f"/proc/{pid}/smaps_rollup")))
+
+
+def shows_shared_pages() -> bool:
+    """False outside Linux, under gVisor, and before Linux 4.14."""
+    return _read_rollup(os.getpid()) is not None
+
+
+def _system_anonymous_bytes() -> int | None:
+    """Returns the anonymous and shared memory of the whole system or sandbox, in which each page counts once."""
+    kib = read_counters(Path("/proc/meminfo"))
+    return (kib["Active(anon)"] + kib.get("Inactive(anon)", 0)) * KIB if "Active(anon)" in kib else None
+
+
 @dataclass
 class _Member:
     process: psutil.Process
@@ -39,6 +54,9 @@ class ProcessTree:
     def __init__(self, root_pid: int) -> None:
         self._root = psutil.Process(root_pid)
         self._members = {root_pid: _Member(self._root)}
+        system_bytes = None if shows_shared_pages() else _system_anonymous_bytes()
+        # What everything but the job holds, where only the system's total can tell how much the job's processes share.
+        self._others_bytes = system_bytes and system_bytes - (_resident_bytes(self._root) or 0)
 
     def __len__(self) -> int:
         return len(self._members)
@@ -75,20 +93,29 @@ class ProcessTree:
                         other.measured = False
             else:
                 member.resident_bytes = resident
-        return sum(max(0, member.resident_bytes + member.correction_bytes) for member in self._members.values())
+        return self._add_up([max(0, one.resident_bytes + one.correction_bytes) for one in self._members.values()])
+
+    def total_bytes(self, readings: list[ProcessMemory]) -> int:
+        return self._add_up(list(map(_counted_bytes, readings)))
+
+    def _add_up(self, sizes: list[int]) -> int:
+        """Where shared pages count in each process, the total is cut to what the system has gained since the start."""
+        if self._others_bytes is None or not sizes or (system_bytes := _system_anonymous_bytes()) is None:
+            return sum(sizes)
+        return min(sum(sizes), max(system_bytes - self._others_bytes, *sizes))
 
     def measure_exactly(self) -> list[ProcessMemory]:
         """Returns each process's memory with shared pages counted once. It costs about 10 ms per resident GiB."""
         readings = []
         for pid, member in list(self._members.items()):
-            exact = memory_from_rollup(pid, read_counters(Path(f"/proc/{pid}/smaps_rollup")))
+            exact = _read_rollup(pid)
             resident = _resident_bytes(member.process)
             if resident is None or not member.process.is_running():
                 del self._members[pid]
                 continue
             reading = exact or ProcessMemory(pid, resident, None, None)
             member.resident_bytes, member.measured = resident, True
-            member.correction_bytes = counted_bytes(reading) - reading.resident
+            member.correction_bytes = _counted_bytes(reading) - reading.resident
             readings.append(reading)
         return readings
 
@@ -103,7 +130,7 @@ class ProcessTree:
                     act(member.process)
 
 
-def counted_bytes(reading: ProcessMemory) -> int:
+def _counted_bytes(reading: ProcessMemory) -> int:
     return reading.resident if reading.proportional is None else reading.proportional
 
 

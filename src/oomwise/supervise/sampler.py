@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable
 
+from oomwise.diagnose.recording.kills import is_about_to_fill, is_near_kill
 from oomwise.evidence.records import GpuUse, ProcessMemory, Sample
 from oomwise.supervise.gpus import GpuWatcher
 from oomwise.supervise.limits import Limits, shared_memory
-from oomwise.supervise.process_tree import ProcessTree, counted_bytes
+from oomwise.supervise.process_tree import ProcessTree
 
 _POLL_S = 0.1
 _POLL_WITH_LIMIT_S = 0.02
@@ -16,6 +17,8 @@ _EXACT_ONE_PROCESS_S = 2.0
 _GPU_S = 2.0
 _NEW_PEAK_RATIO = 1.02
 _SHM_FULL_SHARE = 0.8
+# Near the limit, a sample is written each time that the room left falls to this share.
+_LESS_ROOM_SHARE = 0.75
 
 
 class _CpuBudget:
@@ -56,11 +59,17 @@ class Sampler:
         self._began = self._written_at = time.monotonic()
         self._written_peak = 0
         self._written_shm_peak = 0
+        self._written_neighbours_peak = 0
         self._unwritten: Sample | None = None
+        # The first sample and the last two, of those written and of all.
+        self._written: list[Sample] = []
+        self._read: list[Sample] = []
         self.interval_s = _POLL_WITH_LIMIT_S if host_limit_bytes else _POLL_S
         self.peak_bytes = 0
         self.seen_pids: set[int] = set()
         self.killed = False
+        # The latest sample, if the limit is near.
+        self.near_limit: Sample | None = None
 
     def tick(self) -> None:
         if self.killed:
@@ -78,7 +87,7 @@ class Sampler:
         if self._is_over_limit(total) or self._measuring.is_due(self._exact_gap_s()):
             with self._measuring:
                 processes = self._tree.measure_exactly()
-            total = sum(map(counted_bytes, processes))
+            total = self._tree.total_bytes(processes)
         if total:
             self._record(total, processes)
         if self._is_over_limit(total):
@@ -89,6 +98,7 @@ class Sampler:
     def flush(self) -> None:
         if self._unwritten is not None:
             self._write(self._unwritten)
+            self._written = _with_latest(self._written, self._unwritten)
             self._written_at, self._unwritten = time.monotonic(), None
 
     def _is_over_limit(self, total: int) -> bool:
@@ -99,23 +109,51 @@ class Sampler:
             return 0.0
         return _EXACT_S if len(self._tree) > 1 else _EXACT_ONE_PROCESS_S
 
+    def _has_taken_room(self, total: int) -> bool:
+        """Whether the limit must be read again: the job has grown towards it, or was last seen racing there."""
+        if not self._read or is_about_to_fill(self._read):
+            return True
+        return total - self._read[-1].total > (1 - _LESS_ROOM_SHARE) * abs(self._read[-1].headroom or 0)
+
+    def _would_explain_kill(self, headroom: int) -> bool:
+        """Whether the file must have this sample now. After a kill that takes us too, its last one is all there is."""
+        if not self._written or is_about_to_fill(self._written):
+            return True
+        written_bytes = self._written[-1].headroom or 0
+        return self.near_limit is not None and written_bytes > 0 and headroom < _LESS_ROOM_SHARE * written_bytes
+
     def _record(self, total: int, processes: list[ProcessMemory]) -> None:
         self.peak_bytes = max(self.peak_bytes, total)
         shm_used, shm_capacity = shared_memory()
         shm_is_filling = (shm_used or 0) > max(self._written_shm_peak, _SHM_FULL_SHARE * (shm_capacity or 0))
         is_notable = total > self._written_peak * _NEW_PEAK_RATIO or shm_is_filling
-        if not (processes or is_notable):
+        if not (processes or is_notable or self._has_taken_room(total)):
             return
         if self._gpu_reading.is_due(_GPU_S):
             with self._gpu_reading:
                 self._gpu_uses = self._gpus.read(self._tree.pids)
         limit, headroom = min(self._limits.headrooms(total, self._tree.largest()).items(), key=lambda room: room[1])
-        self._unwritten = Sample(
+        neighbours_bytes, capacity = _held_outside_job(self._gpu_uses)
+        if neighbours_bytes > self._written_neighbours_peak + (_NEW_PEAK_RATIO - 1) * capacity:
+            is_notable, self._written_neighbours_peak = True, neighbours_bytes
+        sample = self._unwritten = Sample(
             round(time.time(), 3), total, limit, headroom, shm_used, shm_capacity, processes, self._gpu_uses, is_notable
         )
+        self._read = _with_latest(self._read, sample)
+        self.near_limit = sample if is_near_kill(self._read) else None
         # The gap widens with the run's age and its number of processes, so the file grows only logarithmically.
         now = time.monotonic()
-        if is_notable or now - self._written_at >= (now - self._began) * max(4, len(processes)) / 4000:
+        is_due = now - self._written_at >= (now - self._began) * max(4, len(processes)) / 4000
+        if is_notable or is_due or self._would_explain_kill(headroom):
             self._written_peak = max(self._written_peak, total)
             self._written_shm_peak = max(self._written_shm_peak, shm_used or 0)
             self.flush()
+
+
+def _with_latest(samples: list[Sample], latest: Sample) -> list[Sample]:
+    return [*samples[:1], *samples[1:][-1:], latest]
+
+
+def _held_outside_job(uses: list[GpuUse]) -> tuple[int, int]:
+    """Returns the most that others hold of one of the job's GPUs, and that GPU's capacity."""
+    return max(((gpu.used - gpu.by_job, gpu.capacity) for gpu in uses if gpu.by_job is not None), default=(0, 0))

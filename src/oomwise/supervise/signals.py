@@ -47,6 +47,7 @@ class SignalRelay:
         self._listener: subprocess.Popen[bytes] | None = None
         self._waiting: list[int] = []
         self._relaying = False
+        self.was_asked_to_stop = False
         # An ignored signal must stay ignored for the job to inherit, or nohup would not work.
         self._handle([number for number in _RELAYED if signal.getsignal(number) != signal.SIG_IGN])
 
@@ -76,6 +77,7 @@ class SignalRelay:
             signal.signal(number, self._receive)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
+        self.was_asked_to_stop |= number == signal.SIGTERM
         self._waiting.append(number)
         self._relay_waiting()
 

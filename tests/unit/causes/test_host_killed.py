@@ -1,8 +1,15 @@
+from pathlib import Path
+
 import pytest
-from cause_evidence import Run, names
+from cause_evidence import Run, mib, names
+from generated_recordings import START
 from log_samples import causes, explain
 
 from oomwise._base.devices import HOST
+from oomwise.diagnose.verdicts.recording import explain_recording
+from oomwise.evidence.recording import Recording
+from oomwise.evidence.records import Device, Limit, Sample, StopRequest
+from oomwise.report.terminal import headline_of
 
 
 @pytest.mark.parametrize("is_seen_inside", [True, False])
@@ -27,6 +34,92 @@ def test_a_job_that_ends_without_a_word(signal, killer, total, confidence, is_se
     report = run.explain()
     assert [(one.cause, one.confidence) for one in report.findings] == [("host-killed", confidence)] * bool(confidence)
     assert report.out_of_memory == bool(confidence)
+
+
+def sampled(run, *totals, source="cgroup", gap_s=0.1, until_s=0.0, unseen=0):
+    """Samples that end `until_s` after the process's last record. `unseen` is taken by no process, at the last."""
+    end = max(START, run.process.last_time) + until_s
+    for back, total in reversed(list(enumerate(reversed(totals)))):
+        headroom = 10_000 - total - (0 if back else unseen)
+        run.launch.add(Sample(end - back * gap_s, mib(total), Limit(source, mib(10_000)), mib(headroom)))
+    return run
+
+
+def vanished(run, is_sure=True):
+    run.launch.has_vanished = is_sure
+    return explain_recording(Recording(Path("recording"), {"launch": run.launch}))
+
+
+@pytest.mark.parametrize(
+    ("totals", "how", "confidence"),
+    [
+        ((9801, 9801), {}, "likely"),
+        ((9799, 9799), {}, "possible"),
+        ((9199, 9199), {}, None),
+        ((5990, 7000), {}, "likely"),
+        ((6010, 7000), {}, None),
+        ((100, 5900), {}, None),
+        ((5000, 7000), {"until_s": -2}, None),
+        ((1000, 1000), {"gap_s": 9, "unseen": 8900}, "likely"),
+        ((9900, 9900), {"source": "address-space"}, None),
+    ],
+)
+def test_a_kill_that_took_oomwise_too(totals, how, confidence):
+    report = vanished(sampled(Run(HOST).train(), *totals, **how))
+    assert [(one.cause, one.confidence) for one in report.findings] == [("host-killed", confidence)] * bool(confidence)
+    expected = {"likely": "out of memory.", "possible": "possibly out of memory."}
+    assert headline_of(report)[0] == expected.get(confidence, "cannot tell why the job failed.")
+
+
+def test_a_job_that_may_still_run_on_another_node_is_not_called_dead():
+    assert vanished(sampled(Run(HOST).train(), 9900), is_sure=False).findings[0].confidence == "possible"
+
+
+@pytest.mark.parametrize(
+    ("total", "ago_s", "headline"),
+    [(9500, 30, "no sign that memory ran out."), (9900, 30, "possibly out of memory."), (9900, 601, "out of memory.")],
+)
+def test_a_kill_that_follows_sigterm_is_the_schedulers(total, ago_s, headline):
+    run = sampled(Run(HOST).train(), total)
+    run.launch.add(StopRequest(run.process.last_time - ago_s))
+    assert headline_of(vanished(run))[0] == headline
+
+
+def test_a_measured_leak_does_not_prove_that_it_caused_the_kill():
+    report = vanished(sampled(Run(HOST, floor=800).grow(5000), 9500))
+    assert (names(report), headline_of(report)[0]) == (["leak"], "possibly out of memory.")
+
+
+@pytest.mark.parametrize(
+    ("total", "signal", "killer", "confidence"),
+    [
+        (10_001, "SIGKILL", "other", "likely"),
+        (10_001, "SIGTERM", None, "possible"),
+        (9999, "SIGKILL", "other", None),
+        (10_001, "SIGKILL", "time-limit", None),
+        (10_001, None, None, None),
+    ],
+)
+def test_slurm_can_kill_a_job_over_its_allocation_by_itself(total, signal, killer, confidence):
+    findings = sampled(Run(HOST).train(), total, source="slurm").ends(1, signal, killer).explain().findings
+    assert [one.confidence for one in findings if "sbatch --mem" in one.fix] == [confidence] * bool(confidence)
+
+
+@pytest.mark.parametrize(
+    ("is_integrated", "source", "expected"),
+    [(True, "ram", ["leak"]), (False, "ram", ["host-killed", "leak"]), (True, "cgroup", ["host-killed", "leak"])],
+)
+def test_a_leak_on_a_gpu_that_shares_the_hosts_ram(is_integrated, source, expected):
+    run = sampled(Run().grow(8000), 1000, source=source, unseen=8990)
+    run.process.last(Device).is_integrated = is_integrated
+    assert names(run.ends(137, "SIGKILL", "kernel-oom").explain()) == expected
+
+
+@pytest.mark.parametrize(("is_integrated", "limit_step"), [(True, 7), (False, 21)])
+def test_the_forecast_for_such_a_gpu_is_against_the_free_ram(is_integrated, limit_step):
+    run = sampled(Run().grow(2000), 7000, source="ram", unseen=2000)
+    run.process.last(Device).is_integrated = is_integrated
+    assert run.explain().findings[0].forecast.limit_step == limit_step
 
 
 @pytest.mark.parametrize(("size", "expected"), [(100, ["leak"]), (99, ["host-killed", "leak"])])

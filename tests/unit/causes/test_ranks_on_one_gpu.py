@@ -21,6 +21,10 @@ def test_another_rank_on_the_same_card(held, uuid, expected):
     assert found(two_ranks(held, uuid)) == [expected]
 
 
+def test_a_rank_is_not_blamed_for_memory_that_this_one_had():
+    assert found(two_ranks(5000, live=9700)) == [("device-full", None, None)]
+
+
 def test_the_jobs_own_ranks_are_not_called_other_processes():
     (finding,) = two_ranks(5000, live=4800).findings
     assert (finding.cause, finding.rank) == ("ranks-on-one-gpu", 0)

@@ -17,6 +17,7 @@ from oomwise.diagnose.fixes import Advice, Fix, Flag
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.process_view import SilentEnd
 
+_LOAD_LESS = Advice("Raise the limit, or load the data in pieces", changes_results=False)
 _MORE_MEMORY: dict[str, Advice | Flag] = {
     "slurm": Flag("Or ask Slurm for more", "sbatch", "--mem=...", changes_results=False),
     "container": Flag(
@@ -35,22 +36,24 @@ def _from_silent_end(end: SilentEnd) -> Finding | None:
     if end.kill_confidence is None:
         return None
     view, death = end.view, end.view.death if end.view else None
-    evidence = [
-        f"The job last had {format_size(sample.total)}, against {describe_limit(*sample.limit)}."
-        for sample in end.samples[-1:]
-        if sample.limit
-    ]
+    device, limit = death.device if death else HOST, end.samples[-1].limit if end.samples else None
+    evidence = []
+    if limit:
+        evidence.append(f"The job last had {format_size(end.samples[-1].total)}, against {describe_limit(*limit)}.")
+    if death and device != HOST:
+        evidence.append(f"Its GPU has no memory of its own, and took another {format_size(death.needed_bytes)} of RAM.")
     if view is None:
         evidence.append("It had not yet run a model, or oomwise could not load inside it, so no variable is known.")
     else:
-        evidence += [*view.describe_contents(HOST), "Nothing was seen to grow, and no batch stood out."]
+        evidence += [*view.describe_contents(device), "Nothing was seen to grow, and no batch stood out."]
     moment = f" {describe_moment(death.phase, death.steps_done)}" if death else ""
+    fix: Fix = [*remedies.SMALLER_STEP] if view else [_LOAD_LESS]
+    if limit and limit.source == "slurm":
+        fix.append(_MORE_MEMORY["slurm"])
     return CAUSE.finding(
         "host",
         f"The job needed more host memory than its limit allows{moment}.",
-        remedies.SMALLER_STEP
-        if view
-        else [Advice("Raise the limit, or load the data in pieces", changes_results=False)],
+        fix,
         location=death.location if death else None,
         confidence=end.kill_confidence,
         evidence=evidence,

@@ -10,6 +10,7 @@ from oomwise.diagnose import policy
 from oomwise.diagnose.cause import AtDeath, Cause, Hint, Reason
 from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.fixes import Advice, Setting
+from oomwise.diagnose.recording.neighbours import outside_allocator_bytes
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
@@ -34,6 +35,9 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
             if same and peak and same.uuid == device.uuid and other.rank not in (None, view.rank):
                 held_by_rank[other.rank] = peak.reserved or 0
     held_bytes = sum(held_by_rank.values())
+    # Those are peaks, which they may have given back. Nor does one UUID prove that two MIG slices share memory.
+    if view.death and view.death.failure and (room := outside_allocator_bytes(view.death.failure, device)) is not None:
+        held_bytes = min(held_bytes, room)
     if held_bytes < policy.SMALLEST_SHARE * device.capacity:
         return None
     text = f"{count(len(held_by_rank), 'other rank')} reserved {format_size(held_bytes)} of the same GPU"

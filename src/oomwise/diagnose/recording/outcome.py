@@ -6,6 +6,8 @@ from oomwise._base.devices import HOST, SIMULATED
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import count, describe_limit
 from oomwise.diagnose.findings import JobEnd
+from oomwise.diagnose.recording.attempts import Attempt
+from oomwise.diagnose.recording.kills import was_asked_to_stop, was_killed_for_memory
 from oomwise.diagnose.recording.process_view import ProcessView
 from oomwise.evidence.recording import LaunchLog
 from oomwise.evidence.records import Failure, LaunchEnd, ProcessExit, Rescue, Sample
@@ -41,8 +43,15 @@ def classify_end(launch: LaunchLog, views: list[ProcessView]) -> JobEnd:
     if launch.running or (ending is not None and ending.exit_code == 0):
         return JobEnd.NO_FAILURE
     was_stopped = ending is not None and (ending.killer in ("time-limit", "cpu-limit") or ending.signal == "SIGINT")
+    was_stopped |= ending is None and was_asked_to_stop(launch)
     has_error = ending is not None and not (ending.signal or ending.killer) and _first_error(views[:1])
     return JobEnd.OTHER_FAILURE if was_stopped or has_error else JobEnd.UNEXPLAINED
+
+
+def is_death_a_guess(attempt: Attempt) -> bool:
+    """Whether all that points to memory is a kill that it may have caused."""
+    confidences = {was_killed_for_memory(launch) for launch in attempt.launches} - {None}
+    return confidences == {"possible"} and not any(view.death and view.death.failure for view in attempt.views)
 
 
 def _first_error(views: list[ProcessView]) -> ProcessExit | None:
@@ -52,6 +61,10 @@ def _first_error(views: list[ProcessView]) -> ProcessExit | None:
 def _verb(launch: LaunchLog, ending: LaunchEnd | None, views: list[ProcessView]) -> str:
     if launch.running:
         return "is still running"
+    if ending is None and was_asked_to_stop(launch):
+        return "was sent SIGTERM, and ended with no record of how"
+    if ending is None and was_killed_for_memory(launch) == "likely":
+        return "was killed together with oomwise, most likely at its memory limit,"
     if ending is None or (ending.exit_code is None and ending.killer is None):
         return "ended with no record of how"
     if ending.exit_code == 0:
@@ -90,6 +103,18 @@ def _name_device(name: str, views: list[ProcessView]) -> str:
     return f"a simulated GPU of {format_size(device.capacity or 0)}" if device.backend == SIMULATED else name
 
 
+def _describe_missing_end(launch: LaunchLog) -> str:
+    if not launch.has_vanished:
+        return "`oomwise run` died with the job, or is running on another machine, so how the job ended is not known."
+    sample, left = launch.last(Sample), ""
+    if sample is not None and sample.limit is not None and sample.headroom is not None:
+        left = f", last seen with {format_size(max(0, sample.headroom))} left of {describe_limit(*sample.limit)}"
+    return (
+        f"`oomwise run` died with the job{left}. An OOM kill of a whole container does that, and so does a lost node. "
+        "`kubectl describe pod`, `sacct` or `dmesg` would say which."
+    )
+
+
 def describe_caveats(launch: LaunchLog, views: list[ProcessView]) -> Iterator[str]:
     ending = launch.last(LaunchEnd)
     if launch.cut_short:
@@ -100,13 +125,13 @@ def describe_caveats(launch: LaunchLog, views: list[ProcessView]) -> Iterator[st
             "Python 3.10 or later, started without -I, -E or -S, and with the PYTHONPATH that `oomwise run` sets."
         )
     if ending is None and not launch.running:
-        yield "`oomwise run` died with the job, or is running on another machine, so how the job ended is not known."
+        yield _describe_missing_end(launch)
     elif ending is not None and ending.signal == "SIGKILL" and ending.killer is None:
         yield "This system does not say who sent the SIGKILL."
     elif ending is not None and ending.killer == "probable-kernel-oom":
         yield "The kernel's OOM killer ended a process while the job ran; the system does not say which."
     if launch.header and launch.header.missing:
-        yield f"This system does not show {', '.join(launch.header.missing)}; shared pages count once for each process."
+        yield f"This system does not show {', '.join(launch.header.missing)}, so the host's total may be too high."
     for view in views:
         failures = view.process.all(Failure)
         if rescue := view.process.last(Rescue):

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from oomwise._base.devices import HOST, SHARED_MEMORY, SIMULATED
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import describe_roles
-from oomwise.diagnose.policy import LARGE_CONTEXT_BYTES, NEAR_LIMIT_SHARE, SMALLEST_FINDING_BYTES, SMALLEST_SHARE
+from oomwise.diagnose.policy import NEAR_LIMIT_SHARE, SMALLEST_FINDING_BYTES, SMALLEST_SHARE
+from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.levels import Trend, footprint, highest
+from oomwise.diagnose.recording.neighbours import held_by_others
 from oomwise.diagnose.remedies import TrainingSetup
 from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.recording import LaunchLog, ProcessLog
@@ -39,24 +41,6 @@ from oomwise.evidence.records import (
 
 if TYPE_CHECKING:
     from oomwise.diagnose.snapshots.device_trace import DeviceTrace
-
-
-def was_killed_for_memory(launch: LaunchLog) -> str | None:
-    """Returns how sure it is that the host's memory ended the launch: `measured`, `likely`, `possible` or None."""
-    ending, sample = launch.last(LaunchEnd), launch.last(Sample)
-    killer = ending.killer if ending else None
-    if killer in ("host-limit", "kernel-oom"):
-        return "measured"
-    if launch.running:
-        return None
-    if sample is None or sample.headroom is None:  # an isolated trial is sampled without its limit
-        return "possible" if ending and killer == "probable-kernel-oom" and ending.signal == "SIGKILL" else None
-    at_limit = sample.headroom < (1 - NEAR_LIMIT_SHARE) * (sample.total + sample.headroom)
-    if ending is None or (killer is None and (ending.signal == "SIGKILL" or ending.exit_code is None)):
-        return "possible" if at_limit else None
-    if killer == "probable-kernel-oom" and ending.signal in (None, "SIGKILL"):
-        return "likely" if at_limit else "possible"
-    return None
 
 
 class Death(NamedTuple):
@@ -134,7 +118,16 @@ class ProcessView:
             return None
         phase = self.process.last(Phase)
         name, location = (phase.name, phase.location) if phase and not ended else (None, None)
-        return Death(HOST, self.steps_done, name, self._last_resident_bytes(), location)
+        device, needed = max([(HOST, self._last_resident_bytes()), *self._gpus_in_ram()], key=lambda one: one[1])
+        return Death(device, self.steps_done, name, needed, location)
+
+    def _gpus_in_ram(self) -> list[tuple[str, int]]:
+        """Returns each integrated GPU's latest level, if RAM is the nearest limit. No other limit counts a GPU."""
+        if not (self.samples and (limit := self.samples[-1].limit) and limit.source == "ram"):
+            return []
+        blocks, levels = self.process.all(StepBlock)[-1:], self.phases[-1].memory if self.phases else {}
+        names = (device.name for device in self.process.all(Device) if device.is_integrated)
+        return [(name, max(highest(name, blocks), footprint(name, levels.get(name)))) for name in names]
 
     def _was_fatal(self, failure: Failure, ended: ProcessExit | None) -> bool:
         if ended is not None and ended.error is not None:
@@ -193,7 +186,7 @@ class ProcessView:
         for memory in [record.memory for record in self.process.all(Phase)] + [one.memory for one in searches]:
             for device, level in memory.items():
                 levels.setdefault(device, []).append(level)
-        if self.death and self.death.failure is None:
+        if self.death and self.death.failure is None and self.death.device == HOST:
             levels.setdefault(HOST, []).append(Level(None, self.death.needed_bytes))
         return {
             device: Level(*(max(filter(None, gauge), default=None) for gauge in zip(*seen, strict=True)))
@@ -232,8 +225,10 @@ class ProcessView:
         """Returns the device's limit, and how far below it the latest steps peak."""
         recent = highest(device, (self.steps or self.passes)[-3:])
         if device != HOST:
-            known = self.device(device)
-            return (known.capacity, known.capacity - recent) if known and known.capacity else None
+            if (known := self.device(device)) is None or not known.capacity:
+                return None
+            free_ram = [self.samples[-1].headroom or 0] if device in dict(self._gpus_in_ram()) else []
+            return known.capacity, min([known.capacity - recent, *free_ram])
         sample = self.launch.last(Sample)
         if sample is None or sample.limit is None or sample.headroom is None:
             return None
@@ -308,18 +303,10 @@ class ProcessView:
             free=failure.free,
             allocated=failure.allocated,
             reserved=failure.reserved,
-            other_processes=self._held_by_others(device, failure) if device and device.backend != SIMULATED else None,
+            other_processes=held_by_others(failure, device, self.samples) if device and not self.is_simulated else None,
             allowed=failure.allowed,
             graph_pools=failure.graph_pools,
         )
-
-    def _held_by_others(self, device: Device, failure: Failure) -> int | None:
-        for gpu in self.samples[-1].gpus if self.samples else ():
-            if gpu.uuid == device.uuid and gpu.by_job is not None:
-                return max(0, gpu.used - gpu.by_job) if gpu.other_pids else None
-        if device.capacity is None or failure.free is None or failure.reserved is None:
-            return None
-        return max(0, device.capacity - failure.free - failure.reserved - LARGE_CONTEXT_BYTES) or None
 
     def trace_at_death(self) -> "DeviceTrace | None":
         """Reads the snapshot that was saved when the fatal allocation failed."""

@@ -9,7 +9,8 @@ from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.findings import Finding, Result
 from oomwise.diagnose.policy import STEPS_AFTER_RESUME
 from oomwise.diagnose.recording.growth import find_growths
-from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd, was_killed_for_memory
+from oomwise.diagnose.recording.kills import was_killed_for_memory
+from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd
 from oomwise.diagnose.registry import CAUSES, cause_of, classify
 from oomwise.evidence.records import Failure, HolderSearch, LaunchEnd, Rescue
 

@@ -11,8 +11,9 @@ from oomwise.diagnose.findings import Finding, FirstFailure, RecordedDevice, Rep
 from oomwise.diagnose.fixes import render
 from oomwise.diagnose.profiles import describe_offloading
 from oomwise.diagnose.recording.attempts import Attempt, find_attempts
-from oomwise.diagnose.recording.outcome import classify_end, describe_caveats, describe_outcome
-from oomwise.diagnose.recording.process_view import ProcessView, SilentEnd, was_killed_for_memory
+from oomwise.diagnose.recording.kills import was_killed_for_memory
+from oomwise.diagnose.recording.outcome import classify_end, describe_caveats, describe_outcome, is_death_a_guess
+from oomwise.diagnose.recording.process_view import ProcessView, SilentEnd
 from oomwise.diagnose.recording.rank_failures import (
     RankFailure,
     describe_rank_failures,
@@ -47,6 +48,9 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
         notes += describe_offloading(attempt) if number == len(attempts) else ()
         died = any(view.death for view in attempt.views) or any(one.view is None for one in found)
         owned = found + owned if died or not report.out_of_memory else owned + found
+        is_guess = died and is_death_a_guess(attempt)
+        if died:
+            report._is_guess = is_guess and (report._is_guess or not report.out_of_memory)
         order = describe_rank_failures(failures, len(attempt.nodes) > 1) if failures else ""
         if failures and (died or not report.out_of_memory):
             report.first_failure = _describe_first(failures)
@@ -56,7 +60,8 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
             report.outcome = " ".join(filter(None, parts))
             report._job_end = classify_end(lead, attempt.views)
         elif died:
-            last_death = f"Attempt {number} of {len(attempts)} ran out of memory. {order}".rstrip()
+            ran = "may have run" if is_guess else "ran"
+            last_death = f"Attempt {number} of {len(attempts)} {ran} out of memory. {order}".rstrip()
         elif order:
             notes.append(f"Attempt {number} of {len(attempts)}: {order}")
         report.out_of_memory |= died

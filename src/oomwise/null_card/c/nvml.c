@@ -49,6 +49,9 @@ API int nvmlDeviceGetComputeRunningProcesses_v2(uintptr_t handle, unsigned *coun
     return list_processes(handle, count, entries, sizeof(ProcessInfo) + 8);
 }
 ALIAS(nvmlDeviceGetComputeRunningProcesses_v3, nvmlDeviceGetComputeRunningProcesses_v2)
+API int nvmlDeviceGetGraphicsRunningProcesses(uintptr_t handle, unsigned *count) { return *count = 0, OK; }
+ALIAS(nvmlDeviceGetGraphicsRunningProcesses_v2, nvmlDeviceGetGraphicsRunningProcesses)
+ALIAS(nvmlDeviceGetGraphicsRunningProcesses_v3, nvmlDeviceGetGraphicsRunningProcesses)
 
 // torch insists that these exist, and does without their answers.
 API int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NVML_NOT_SUPPORTED; }
