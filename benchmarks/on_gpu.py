@@ -35,7 +35,14 @@ def parts(workers):
 def run(arguments, seconds, results):
     """Returns the exit code. `timeout` interrupts the part's whole process group, so pytest still gives its summary."""
     path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
-    command = ["timeout", "--signal=INT", f"--kill-after={GRACE_S}", f"{max(seconds, 1):.0f}", sys.executable, *arguments]
+    command = [
+        "timeout",
+        "--signal=INT",
+        f"--kill-after={GRACE_S}",
+        f"{max(seconds, 1):.0f}",
+        sys.executable,
+        *arguments,
+    ]
     options = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": path}, "stdin": subprocess.DEVNULL}
     return subprocess.run(command, stdout=results, stderr=subprocess.STDOUT, **options).returncode
 

@@ -34,11 +34,8 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
     device = view.device(view.death.device) if view and view.death else None
     is_windows, can_expand = (device.is_windows, device.can_expand) if device else (False, True)
     comment, value = ("", _EXPANDABLE) if can_expand else (_CANNOT_EXPAND, _NO_SPLITTING)
-    fix = (
-        _fix_for_log(failed.log)
-        if failed.log
-        else [SetEnv(comment, variable, value, is_windows, changes_results=False)]
-    )
+    setting = SetEnv(comment, variable, value, is_windows, changes_results=False)
+    fix: Fix = _fix_for_log(failed.log) if failed.log else [setting]
     reason, would_fit = Reason(text, fix, "allocator", unused_bytes), unused_bytes >= (figures.requested or 0)
     # The unused part may fall short of the request and still be the cause, if the same work fitted before.
     fitted_before = view is not None and view.death is not None and view.death.steps_done > 1

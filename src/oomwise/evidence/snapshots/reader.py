@@ -61,7 +61,7 @@ def _convert(loaded: object, name: str, size_bytes: int) -> Snapshot:
         raise Malformed("its traces are not lists")
     traces = list(map(_pack, traces))
     # A pickle can refer to one long list many times, and so expand to far more than its file's size.
-    lists = [*traces, *(segment.get("blocks") for segment in segments)]
+    lists: list[Any] = [*traces, *(segment.get("blocks") for segment in segments)]
     if sum(len(entries) for entries in lists if type(entries) in (list, Trace)) > size_bytes / _SMALLEST_ENTRY_BYTES:
         raise Malformed("it repeats its own entries")
     devices: defaultdict[int, DeviceSnapshot] = defaultdict(DeviceSnapshot)
