@@ -129,6 +129,25 @@ def test_activations_that_fill_the_card(project):
     assert result.report["figures"]["allocated"] > 0.85 * project.card_bytes
 
 
+@pytest.mark.whole_card
+def test_a_leak_that_starts_late_and_fills_the_card_in_a_few_short_steps(project):
+    source = """
+        import torch
+        net = torch.nn.Linear(8, 8).cuda()
+        sgd = torch.optim.SGD(net.parameters())
+        rows, kept = torch.cuda.get_device_properties(0).total_memory // 2**11, []
+        for step in range(1000):
+            output = net(torch.empty(rows, 8, device="cuda"))
+            output.sum().backward()
+            sgd.step()
+            if step >= 300:
+                kept.append(output.detach())
+    """
+    result = project.run(source, expect=1)
+
+    assert (result.causes[0], result.finding["holder"]) == ("leak", "kept")
+
+
 @pytest.mark.gpu(devices=2)
 def test_a_leak_on_the_second_device_is_not_put_on_the_first(project):
     result = run(project, "kept = []\nfor _ in range(40):\n    train()\n    kept.append(batch(4096).to('cuda:1'))")

@@ -51,6 +51,7 @@ while True:
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_each_failure_has_its_own_line_and_the_fatal_one_is_diagnosed(project):
     result = project.run(ONE_STEP + CAUGHT_THEN_REAL, expect=1)
 
@@ -102,6 +103,7 @@ def test_cudnns_workspace_is_neither_a_failure_nor_a_full_device(project):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_an_oom_under_cuda_malloc_async_is_recorded_with_its_figures(project):
     leak = """frames = []
 while True:

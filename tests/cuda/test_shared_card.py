@@ -22,6 +22,7 @@ NEIGHBOUR = f"{TRAINING}held = take(0.5)\nprint(flush=True)\ninput()\n"
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_another_process_holds_half_of_the_card(project):
     with project.start([sys.executable, project.write(NEIGHBOUR, "other.py")], stdin=subprocess.PIPE) as neighbour:
         neighbour.stdout.readline()
@@ -59,6 +60,7 @@ for rank in range(2):
 
 
 @pytest.mark.gpu(devices=2)
+@pytest.mark.whole_card
 def test_two_ranks_on_one_card_and_the_fix_that_parts_them(project):
     command = ("--", *TORCHRUN, "train.py")
 

@@ -5,6 +5,7 @@ Each process appends to its own file, unbuffered, so records survive SIGKILL and
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -23,14 +24,16 @@ SUFFIX = ".oomwise.jsonl"
 _KIND_OF_CLASS = {cls: name for name, cls in KINDS.items()}
 
 
+@functools.cache
+def _defaults(cls: type) -> list[tuple[str, object]]:
+    return [
+        (field.name, field.default if field.default_factory is dataclasses.MISSING else field.default_factory())
+        for field in dataclasses.fields(cls)
+    ]
+
+
 def _non_default_fields(record: Any) -> dict[str, Any]:
-    fields = {}
-    for field in dataclasses.fields(record):
-        value = getattr(record, field.name)
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if value != default:
-            fields[field.name] = value
-    return fields
+    return {name: value for name, default in _defaults(record.__class__) if (value := getattr(record, name)) != default}
 
 
 _encoder = json.JSONEncoder(separators=(",", ":"), default=_non_default_fields)

@@ -18,6 +18,7 @@ from oomwise._base.oom_messages import oom_behind
 from oomwise._torch import private_api
 from oomwise.evidence.records import FORMAT, RankExit
 from oomwise.evidence.writer import RecordWriter
+from oomwise.probe.steady import SteadySteps
 from oomwise.probe.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class _State:
     def __init__(self) -> None:
         self.probes: list[Probe] = []
         self.lock = threading.RLock()
+        # While there is just one recording, its repeated events are counted before anything else is done.
+        self.steady: SteadySteps | None = None
         # Modules called during either, in any thread, are parts of the model: DataParallel and autograd use threads.
         self.in_forward = self.in_backward = False
 
@@ -69,6 +72,8 @@ def notify(
     only: Probe | None = None,
 ) -> int:
     """Calls `event`, a method of `Tracker`, for each recording. Returns the last answer that was not 0, or 0."""
+    if (steady := state.steady) is not None and steady.counts(event):
+        return 0
     callback = private_api.swap_dynamo_callback(None)
     try:
         answer = 0
@@ -76,7 +81,8 @@ def notify(
             for probe in [only] if only else state.probes:
                 try:
                     if probe.barrier.is_on and (tracker := probe.tracker or probe.start()):
-                        answer = event(tracker, *arguments) or answer
+                        state.steady = tracker.steady if len(state.probes) == 1 else None
+                        answer = tracker.handle(event, arguments) or answer
                 except Exception as error:
                     if not probe.barrier.absorbs(error):
                         raise
@@ -130,7 +136,7 @@ def _close_all() -> None:
 
 def _start_afresh() -> None:
     """Makes a forked child record into a file of its own."""
-    state.lock, state.in_forward, state.in_backward = threading.RLock(), False, False
+    state.lock, state.steady, state.in_forward, state.in_backward = threading.RLock(), None, False, False
     for probe in state.probes:
         probe.tracker = None
 

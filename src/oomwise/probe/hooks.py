@@ -62,6 +62,12 @@ def _watch_forward(original: Function) -> Function:
     def wrapper(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing():
             return original(module, *args, **kwargs)
+        if state.in_forward and not _listeners:  # a part of the model, as most calls are: spend the least on it
+            try:
+                return original(module, args[0]) if len(args) == 1 and not kwargs else original(module, *args, **kwargs)
+            except BaseException as error:
+                _report_error(error)
+                raise
         kind, has_failed = 0, False
         try:
             if _listeners:  # first, so that the probe sees a model after it has been put on a simulated GPU

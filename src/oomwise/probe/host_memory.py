@@ -107,8 +107,7 @@ class HostMemory:
         if self._statm is None or sys.platform == "win32":
             return True
         usage = resource.getrusage(resource.RUSAGE_SELF)
-        faults, self._faults = self._faults, usage.ru_minflt
-        if faults == usage.ru_minflt:  # memory grows only by page faults
+        if usage.ru_minflt == self._faults:  # memory grows only by page faults
             return False
         try:
             resident_pages = int(os.pread(self._statm, 128, 0).split(None, 2)[1])
@@ -116,7 +115,10 @@ class HostMemory:
             reraise_if_from_job(error)
             return True
         self._resident_pages = min(self._resident_pages, resident_pages)
-        return resident_pages > self._resident_pages + _NOTICEABLE_PAGES or usage.ru_maxrss * KIB > self._high_water
+        if resident_pages > self._resident_pages + _NOTICEABLE_PAGES or usage.ru_maxrss * KIB > self._high_water:
+            return True
+        self._faults = usage.ru_minflt
+        return False
 
     def read(self, with_heap: bool) -> tuple[Level, Level]:
         """Returns the level now, and the highest known since the last reading."""

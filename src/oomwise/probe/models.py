@@ -129,6 +129,15 @@ class ModelRegistry:
             self._optimizers = {key: entry for key, entry in self._optimizers.items() if entry[0]() is not None}
         self._optimizers[id(optimizer)] = weakref.ref(optimizer), step
 
+    def keep_in_use(self, step: int, more_steps: int) -> None:
+        """Notes that `step` was repeated, with the same models and optimizers."""
+        for known in self._modules.values():
+            if known.last_step is not None and known.last_step >= step - 1:
+                known.last_step += more_steps
+        for key, (ref, last_step) in self._optimizers.items():
+            if last_step >= step - 1:
+                self._optimizers[key] = ref, last_step + more_steps
+
     def use_offloader(self, owner: object, list_tensors: RoleLister) -> None:
         self._offloader = weakref.ref(owner), list_tensors
 

@@ -43,12 +43,13 @@ class Series:
         self._usual: dict[tuple[str, int], float] = {}
         self._highest: dict[tuple[str, int], float] = {}
 
-    def add(self, step: Step, floors: Levels, optimizer_steps: int) -> None:
-        """Adds a finished step. `floors` are the levels at its end, and are empty if it was only counted."""
+    def add(self, step: Step, floors: Levels, optimizer_steps: int, times: int = 1) -> None:
+        """Adds a finished step, or several alike. `floors` are the levels at its end, or empty if none was read."""
         if step.has_largest_input:
             self.flush()
         self.count += 1
         block = self._block = self._block or StepBlock(self.count, self.count, 0, 0.0, {}, self._evaluation)
+        self.count += times - 1
         block.last, block.step = self.count, optimizer_steps
         if step.input_elements > self._input_elements:
             self._input_elements, block.inputs, block.inputs_at = step.input_elements, step.inputs, self.count

@@ -45,6 +45,11 @@ class Timeline:
         self._throttles = {phase: Throttle() for phase in (*_OCCASIONAL_PHASES, "detail", "following")}
         self._detail_until = _STEPS_IN_DETAIL
         self._phase_is_on_disk = False
+        self._rescan_at = 1
+
+    @property
+    def is_in_detail(self) -> bool:
+        return self.steps.count < self._detail_until
 
     def read(self, rescan: bool = False) -> Levels:
         """Takes a reading, and assigns the peak since the last one to the phase in progress."""
@@ -72,7 +77,7 @@ class Timeline:
         """Ends the current phase, with a reading if it is worth the time, and starts the next."""
         if phase in _OCCASIONAL_PHASES or self.phase in _OCCASIONAL_PHASES:
             self.read()
-        elif self.steps.count < self._detail_until:
+        elif self.is_in_detail:
             self.read(rescan=True)
         elif self.phase != "other" and self._meter.may_have_changed():
             self.read()
@@ -90,7 +95,7 @@ class Timeline:
         if phase in _OCCASIONAL_PHASES:
             wanted = self._throttles[phase].allows()
         else:
-            wanted = self.steps.count < self._detail_until and self._throttles["detail"].allows()
+            wanted = self.is_in_detail and self._throttles["detail"].allows()
         if wanted:
             self._write(Phase(self.steps.count, self.levels, phase, user_location(), optimizer))
         elif self._phase_is_on_disk:
@@ -110,7 +115,8 @@ class Timeline:
     def close_step(self) -> bool:
         """Ends the step, and returns whether it took a reading. A short step with no growth is only counted."""
         count = self.steps.count + 1
-        rescan = count & (count - 1) == 0  # at each power of two, look for devices that came into use
+        if rescan := count >= self._rescan_at:  # look, ever more seldom, for devices that came into use
+            self._rescan_at = 2 * count
         is_read = rescan or bool(self.step.peaks) or self.evaluation_pass is not None or self._meter.may_have_changed()
         if is_read:
             self.read(rescan)

@@ -1,12 +1,13 @@
 """Turns the events of one process into records. Its public methods are the events that the hooks report."""
 
+import dataclasses
 import enum
 import io
 import multiprocessing
 import os
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from oomwise.probe.failures import FailureRecorder
 from oomwise.probe.holders.finder import GrowthTrigger, HolderFinder
 from oomwise.probe.meter import Meter
 from oomwise.probe.statements import call_arguments
+from oomwise.probe.steady import Progress, SteadySteps
 from oomwise.probe.steps import EvalModeGraphs, StepCounter, is_evaluation
+from oomwise.probe.tensors import shape_of
 from oomwise.probe.timeline import Throttle, Timeline
 from oomwise.probe.user_frames import calling_user_frame, user_location
 
@@ -58,6 +61,7 @@ class Tracker:
         self._trace = trace
         self._steps = StepCounter()
         self._meter = Meter(write)
+        self.steady = SteadySteps(self._meter)
         self._models = models.ModelRegistry()
         self._finder = HolderFinder(write, self._meter, self._models)
         self._checkpoints = checkpoints.CheckpointTracker(write, self._models, self._finder)
@@ -81,6 +85,27 @@ class Tracker:
         self._datasets: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._dataset_is_shared = False
 
+    def handle(self, event: Callable[..., int | None], arguments: tuple[Any, ...]) -> int | None:
+        if event is not Tracker.forward_started:  # which must first look at its inputs
+            self._note(event if event in _EVENTS_OF_EVERY_STEP else None)
+        return event(self, *arguments)
+
+    def _note(self, event: object) -> None:
+        """Catches up with the steps that were only counted, and adds the event to those of the step in progress."""
+        steps, timeline = self._steps, self._timeline
+        if counted := self.steady.stop_counting():
+            like = dataclasses.replace(counted.like, has_largest_input=False)
+            self._models.keep_in_use(steps.count, counted.steps)
+            steps.count += counted.steps
+            if counted.steps:
+                timeline.steps.add(like, {}, steps.count, counted.steps)
+            if counted.progress:
+                timeline.phase, steps.backward_passes, steps.running_optimizer, self._first_model = counted.progress
+                timeline.step = dataclasses.replace(like, peaks=dict(like.peaks), inputs=dict(like.inputs))
+        self.steady.note(
+            event, Progress(timeline.phase, steps.backward_passes, steps.running_optimizer, self._first_model)
+        )
+
     def forward_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForwardKind:
         """Handles a call of an outermost module, and returns what kind of call it is."""
         if torch.compiler.is_compiling() or private_api.is_jit_tracing():  # its tensors are not real
@@ -90,6 +115,10 @@ class Tracker:
             return ForwardKind.NOT_A_MODEL
         tensors = inputs.call_tensors(known, args, kwargs)
         evaluating = is_evaluation(module, tensors, known.is_trainable)
+        call = (id(known), *[shape_of(tensor) for _, tensor in tensors]) if evaluating is False else None
+        if self.steady.counts(call):
+            return ForwardKind.TRAINING
+        self._note(call)
         if evaluating is None:
             index = self._timeline.passes.count + 1 + (self._timeline.evaluation_pass is not None)
             evaluating = self._eval_graphs.looks_like_evaluation(known.type, self._steps.count, index)
@@ -199,7 +228,8 @@ class Tracker:
             self._timeline.enter("other")
 
     def _close_step(self) -> None:
-        self._step_inputs.learn(self._timeline.step)
+        step = self._timeline.step
+        self._step_inputs.learn(step)
         is_read = self._timeline.close_step()
         self._first_model, self._evaluations_in_a_row = None, 0
         if self._checkpoints.followed:
@@ -209,6 +239,8 @@ class Tracker:
             is_due = self._steps.count == 1 or self._step_growth.has_fallen(self._timeline.levels)
             self._search_if_grown(self._step_growth, "step", always=is_due)
         self._meter.plan_step()
+        may_count = not self._checkpoints.followed and not self._timeline.is_in_detail
+        self.steady.step_ended(step, self._timeline.levels, may_count)
 
     def _search_if_grown(
         self, growth: GrowthTrigger, trigger: str, held: Iterable[Any] = (), always: bool = False
@@ -331,3 +363,11 @@ class Tracker:
             records.ProcessExit(self._steps.count, self._timeline.levels, self._timeline.peaks, name, out_of_memory)
         )
         self._writer.close()
+
+
+_EVENTS_OF_EVERY_STEP = (
+    Tracker.backward_started,
+    Tracker.backward_ended,
+    Tracker.optimizer_started,
+    Tracker.optimizer_ended,
+)

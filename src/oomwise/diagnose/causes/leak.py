@@ -264,7 +264,9 @@ def _from_snapshot(trace: DeviceTrace) -> Iterator[Result]:
         return
     shares = trace.origins.shares(itertools.chain(*piles))
     size_bytes, lead = min(grown_bytes, sum(share.bytes for share in shares)), shares[0]
-    summary = f"Each step keeps {format_size(size_bytes / steps)} more than the last, most of it from {lead.origin}."
+    summary = (
+        f"Each step keeps {format_size(size_bytes / steps)} more than the last, most of it {lead.origin.as_source}."
+    )
     if size_bytes < policy.SMALLEST_FINDING_BYTES and size_bytes / steps < _SMALLEST_TRACED_BYTES_PER_STEP:
         yield summary
         return

@@ -39,8 +39,9 @@ class StrandedBytes(NamedTuple):
     def __str__(self) -> str:
         size, free = format_size(self.live_bytes), format_size(self.free_bytes)
         if self.blocks == 1:
-            return f"A {size} tensor from {self.origin} is still alive, so PyTorch cannot release the {free} around it."
-        tensors = f"{count(self.blocks, 'tensor')} from {self.origin} ({size} in all)"
+            tensor = f"A {size} tensor {self.origin.as_source}"
+            return f"{tensor} is still alive, so PyTorch cannot release the {free} around it."
+        tensors = f"{count(self.blocks, 'tensor')} {self.origin.as_source} ({size} in all)"
         return f"{tensors} are still alive, so PyTorch cannot release the {free} around them."
 
 

@@ -12,6 +12,8 @@ _PYTHON = re.compile(r"\.pyc?\Z|\A<.*>\Z")
 _WORTH_NAMING = (CodeOrigin.USER, CodeOrigin.UNNAMED, CodeOrigin.LIBRARY)
 _OPTIMIZER = re.compile(r"(?:\A|/)torch/optim/optimizer\.py\Z")
 _BACKWARD = re.compile(r"autograd::(?:Engine|generated)|Backward\d*::apply")
+_BEFORE_TRACE, _NO_STACK = "allocated before recording began", "no Python stack"
+_PHRASES = {_BEFORE_TRACE: "of unknown origin", _NO_STACK: "with no Python stack"}
 
 
 class Origin(NamedTuple):
@@ -19,6 +21,13 @@ class Origin(NamedTuple):
 
     location: str | None
     detail: str | None
+
+    @property
+    def as_source(self) -> str:
+        """Returns the words that follow "a tensor"."""
+        if self.location is None and self.detail in _PHRASES:
+            return _PHRASES[self.detail]
+        return f"from {self}"
 
     def __str__(self) -> str:
         if self.location is None:
@@ -62,7 +71,7 @@ class Origins:
     def of(self, allocation: Allocation) -> Origin:
         if id(allocation.stack) not in self._by_stack:
             self._by_stack[id(allocation.stack)] = origin_of_stack(allocation.stack)
-        unknown = "allocated before recording began" if allocation.born == BEFORE_TRACE else "no Python stack"
+        unknown = _BEFORE_TRACE if allocation.born == BEFORE_TRACE else _NO_STACK
         return self._by_stack[id(allocation.stack)] or Origin(None, unknown)
 
     def shares(self, allocations: Iterable[Allocation]) -> list[Share]:
