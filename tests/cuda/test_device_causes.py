@@ -158,7 +158,7 @@ def test_a_leak_on_the_second_device_is_not_put_on_the_first(project):
 
 
 TRACED = """
-import ctypes, hashlib, torch
+import ctypes, hashlib, itertools, torch
 from torch import nn
 torch.autograd.set_multithreading_enabled(False)  # its thread and this one race to free tensors, watched or not
 net = nn.Sequential(nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8), nn.TransformerEncoderLayer(64, 4, batch_first=True))
@@ -185,7 +185,10 @@ with torch.no_grad():
 torch.save(net.state_dict(), "net.pt")
 net.load_state_dict(torch.load("net.pt"))
 trace = torch.cuda.memory._snapshot()["device_traces"][0]
-print(len(trace), hashlib.sha256(repr([(event["action"], event["size"]) for event in trace]).encode()).hexdigest())
+# Frees with no request between them come in any order, watched or not.
+runs = itertools.groupby(((event["action"], event["size"]) for event in trace), lambda event: "free_" in event[0])
+events = [sorted(run) if are_frees else list(run) for are_frees, run in runs]
+print(len(trace), hashlib.sha256(repr(events).encode()).hexdigest())
 """
 
 

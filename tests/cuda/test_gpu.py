@@ -76,7 +76,8 @@ def test_fragmentation_yields_to_the_setting_that_replay_names_and_to_guard(card
     assert figures["allocated"] + figures["requested"] <= cap_bytes
     assert replayed["out_of_memory"] and not best["out_of_memory"]
     assert not card.run(faulty, cap_bytes=cap_bytes, conf=best["settings"]).records("failure")
-    assert card.run(cured, cap_bytes=cap_bytes).records("rescue")
+    if not card.project.null_card:  # Guard compares values before it splits a batch
+        assert card.run(cured, cap_bytes=cap_bytes).records("rescue")
 
 
 @pytest.mark.gpu

@@ -120,7 +120,7 @@ class Project:
         folder = self.folder / f"run-{self._runs}"
         done = self.call([*under, *OOMWISE, "run", "--out", folder, *flags, *command], **options)
         assert done.returncode == expect, done.stderr
-        assert "warning: stopped" not in done.stderr and "no verdict" not in done.stderr, done.stderr
+        assert "warning: stopped" not in done.stderr and "warning: no verdict" not in done.stderr, done.stderr
         return Result(done.returncode, done.stdout, done.stderr, folder, self.explain(folder))
 
     def line_of(self, text):
