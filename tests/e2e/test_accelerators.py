@@ -34,7 +34,7 @@ events.state.probes[0].tracker = None
 def fail(allocated, reserved, requested, allowed, free):
     levels[1] = [int(allocated * GIB), int(reserved * GIB)]
     hooks._device_exhausted(1, int(requested * GIB), int(allowed * GIB), int(free * GIB))
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a total capacity")
+    raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {requested:.2f} GiB. GPU 1 has a total")
 for step in range(3):
     train_step()
 """
