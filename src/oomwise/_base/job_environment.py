@@ -1,6 +1,7 @@
-"""The environment variables through which a command tells the processes of its job what to do."""
+"""The environment variables, and the signal, through which a command tells the processes of its job what to do."""
 
 import os
+import signal
 
 FOLDER_VARIABLE = "OOMWISE_RECORDING"
 LAUNCH_VARIABLE = "OOMWISE_LAUNCH"
@@ -9,6 +10,8 @@ SIMULATE_VARIABLE = "OOMWISE_SIMULATED_BYTES"
 FIT_VARIABLE = "OOMWISE_FIT"
 PROTECT_VARIABLE = "OOMWISE_PROTECT"
 LOGGERS_VARIABLE = "OOMWISE_TO_LOGGERS"
+# Asks a process to record what it holds. One that has no handler for it ignores it.
+REQUEST_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "site")
 

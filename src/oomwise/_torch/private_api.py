@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from oomwise._base.fault_barrier import reraise_if_from_job
 
 _C: Any = torch._C
+_HAS_AUTOCAST_GETTER = hasattr(torch, "get_autocast_dtype")  # since 2.4
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
 BatchNorm = _BatchNorm
 # Unlike `__iter__`, a DataLoader calls this only when its workers start.
@@ -47,6 +48,13 @@ storage_key_of: Callable[[torch.Tensor], int] = _C._storage_address
 is_any_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
+def autocast_dtype() -> str | None:
+    """Returns the name of the dtype that autocast is using now."""
+    if torch.is_autocast_enabled():
+        return str(torch.get_autocast_dtype("cuda")).removeprefix("torch.") if _HAS_AUTOCAST_GETTER else "float16"
+    return "bfloat16" if is_any_autocast_on() else None
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Returns how many tensors share the storage, not counting the Python object that we hold."""
     return max(1, int(_C._storage_Use_Count(storage._cdata)) - 1)
@@ -79,6 +87,29 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
 
 def is_persistent(module: torch.nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
+
+
+# Autograd numbers the nodes that each thread makes.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def tensor_key(tensor: torch.Tensor) -> int:
+    return int(torch.Tensor._cdata.__get__(tensor))  # type: ignore[attr-defined]
+
+
+def base_key(tensor: torch.Tensor) -> int | None:
+    """Returns the key of the tensor that this one is a view of."""
+    base = torch.Tensor._base.__get__(tensor)  # type: ignore[union-attr]
+    return None if base is None else tensor_key(base)
+
+
+def is_left_by_checkpoint(saved: object) -> bool:
+    """Whether a saved value is the token that non-reentrant checkpointing puts in a tensor's place."""
+    return type(saved).__name__ == "_Holder"
 
 
 # Differs for each nested backward call, and is -1 outside of one.

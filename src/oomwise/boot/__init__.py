@@ -35,6 +35,7 @@ def _start_features(
     """Starts each feature in a callback of its own, so that one that fails leaves the others on."""
     require_version(PROBE)  # the other features are built on it
     when_imported("torch", lambda _: frameworks.attach(folder, launch_id, *options))
+    when_imported("torch", lambda _: importlib.import_module("oomwise.probe.requests").answer_requests())
     if capacity:
         when_imported(
             "torch", lambda _: importlib.import_module("oomwise.simulate.simulation").simulating(int(capacity))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from oomwise.diagnose.failed_allocation import FailedAllocation
     from oomwise.diagnose.fit.card_replay import PredictedFailure
     from oomwise.diagnose.logs.failure_context import FailureContext
+    from oomwise.diagnose.peak import PeakView
     from oomwise.diagnose.recording.growth import Growth
     from oomwise.diagnose.recording.process_view import ProcessView, SilentEnd
     from oomwise.diagnose.snapshots.device_trace import DeviceTrace
@@ -66,6 +67,7 @@ class _Details(TypedDict, total=False):
     holder: str | None
     location: str | None
     step: int | None
+    phase: str | None
     rank: int | None
     confidence: str
     evidence: list[str]
@@ -80,6 +82,8 @@ class Cause:
     at_death: AtDeath = AtDeath.BY_SIZE
     # The causes that this one makes needless, where both explain a death.
     supersedes: tuple[str, ...] = ()
+    # A larger cause can bring it about, and then it is left out.
+    may_follow: bool = False
     # It costs memory for a moment only, so it is listed after the causes that cost it at every step.
     is_one_off: bool = False
     # Where the report's page points for it. Ranks have batches of their own, so at "batch" they are kept apart.
@@ -87,6 +91,8 @@ class Cause:
 
     # Waste in one process of a recording, whether or not memory ran out.
     from_recording: Callable[[ProcessView, list[Growth]], Iterable[Result]] | None = None
+    # Waste that is the same in each step, asked for only where memory ran out or nearly did. `fit` asks too.
+    from_peak: Callable[[PeakView], Finding | None] | None = None
     # An ordinary cost of training on that device, asked for only at the limit and where no waste explains it.
     at_limit: Callable[[ProcessView, str], Result | None] | None = None
     # A recorded job that ended with no failed allocation.

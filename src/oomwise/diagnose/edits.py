@@ -12,7 +12,7 @@ from oomwise.diagnose.fixes import Advice, Edit, RecordedCode, SourceCode
 from oomwise.diagnose.recording.holder_paths import expression_of
 
 if TYPE_CHECKING:
-    from oomwise.evidence.records import Checkpoint, Holder
+    from oomwise.evidence.records import Checkpoint, Holder, Part
 
 _NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Dict, ast.List)
 _COLLECTIONS = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp)
@@ -40,6 +40,18 @@ def edit_stored_value(
         otherwise=Advice(in_words, helper + template.format("value"), changes_results=changes_results),
         changes_results=changes_results,
     )
+
+
+def edit_stored_part(
+    part: Part, why: str, template: str, *, changes_results: bool, location: str | None = None
+) -> Edit | Advice:
+    """Wraps the value that goes into a part's holder, or says in words to do so."""
+    from oomwise.evidence.records import Holder  # already loaded, with the recording
+
+    holder = Holder(part.holder or "", part.type, {}, site=part.site)
+    place = f", at {place}" if (place := location or part.location) else ""
+    in_words = Advice(f"{why}{place}", template.format("value"), changes_results=changes_results)
+    return edit_stored_value(holder, why, template, changes_results=changes_results) or in_words
 
 
 def edit_holder(holder: Holder, comment: str, template: str, *, changes_results: bool) -> Edit:

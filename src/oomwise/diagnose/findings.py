@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 from oomwise.diagnose.fixes import Remedy
 
 _REPORT_FORMAT = 1
-_FINDING_KEYS = "cause where bytes holder location step rank ranks node confidence summary evidence fix"
+_FINDING_KEYS = "cause where bytes holder location step phase rank ranks node confidence summary evidence fix"
 
 
 class Forecast(NamedTuple):
@@ -41,6 +41,7 @@ class Finding(_FindingInternals):
     holder: str | None = None
     location: str | None = None
     step: int | None = None
+    phase: str | None = None
     rank: int | None = None
     ranks: list[int] | None = None
     node: str | None = None
@@ -56,12 +57,20 @@ class Finding(_FindingInternals):
 Result = Finding | str
 
 
+class PeakItem(TypedDict):
+    label: str
+    bytes: int
+
+
 class RecordedDevice(TypedDict):
+    """`items` is what was there at a failure or near the limit, by holder and by module."""
+
     peak_allocated: int | None
     peak_reserved: int | None
     final_allocated: int | None
     final_reserved: int | None
     roles: dict[str, int] | None
+    items: list[PeakItem] | None
     simulated: bool
 
 

@@ -13,6 +13,8 @@ SMALLEST_SLOPE_BYTES = 64 * KIB
 
 # Freeing less than this share of the peak, or of the device, seldom decides whether a job fits.
 SMALLEST_SHARE = 0.1
+# Nearly every job has some waste that is the same in each step, so at a failure it must be more to get the blame.
+SMALLEST_SHARE_OF_STEADY_WASTE = 0.15
 # The bar for what every healthy run has some of: batches of varied length, and free space in malloc's heap.
 SMALLEST_SHARE_OF_ORDINARY_WASTE = 0.2
 # Above this share of the limit, one longer batch or a little fragmentation ends the job.

@@ -14,7 +14,7 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import MIB
 from oomwise.evidence.recording import LaunchLog, ProcessLog, Recording, RecordLog
-from oomwise.evidence.records import FORMAT, KINDS, Launch, Process, Rank, RankExit
+from oomwise.evidence.records import FORMAT, KINDS, Launch, Process, Rank, RankExit, WorkerHolders
 from oomwise.evidence.writer import DEFAULT_ROOT, SUFFIX
 
 # Parsing takes most of a diagnosis, so in a very large recording most routine records are skipped unparsed.
@@ -93,7 +93,7 @@ class RecordingReader:
         elif isinstance(record, Process):
             process = cursor.log = ProcessLog(record, self.recording.folder)
             self._launch(record.launch_id).processes.append(process)
-        elif isinstance(record, RankExit):
+        elif isinstance(record, (RankExit, WorkerHolders)):
             self._launch(record.launch_id).add(record)
         elif cursor.log is None:
             raise ValueError("a record before its file's header")

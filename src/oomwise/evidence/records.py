@@ -122,6 +122,7 @@ class Sample:
     processes: list[ProcessMemory] = field(default_factory=list)
     gpus: list[GpuUse] = field(default_factory=list)
     notable: bool = False
+    shared_files: int | None = None  # the part of `total` that is shared memory held by descriptor
 
 
 @dataclass
@@ -181,6 +182,7 @@ class Device:
     is_windows: bool = False
     can_expand: bool = True
     is_integrated: bool = False  # its memory is the host's RAM
+    has_bfloat16: bool = True
 
 
 @dataclass
@@ -194,6 +196,7 @@ class Model:
     is_low_precision: bool = False
     is_checkpointed: bool = False
     has_convolutions: bool = False
+    can_checkpoint: bool = False  # it has Hugging Face's `gradient_checkpointing_enable`
 
 
 @dataclass
@@ -257,6 +260,92 @@ class HolderSearch:
     holders: list[Holder] = field(default_factory=list)
     location: str | None = None
     pinned: int | None = None
+    is_cut_short: bool = False  # it met too many objects, or a frame that cannot be read
+
+
+@dataclass
+class Part:
+    """Memory of one role that has the same holder, maker and need. `shape` is that of its largest tensor."""
+
+    role: str
+    device: str
+    bytes: int
+    holder: str | None = None
+    type: str = ""
+    is_users: bool = False  # the holder is a variable of the user's, and not a library's
+    is_in_running_call: bool = False  # it is a variable of a function that was called between two passes
+    site: SourceSite | None = None
+    need: str | None = None
+    module: str | None = None
+    location: str | None = None
+    step: int | None = None
+    shape: list[int] = field(default_factory=list)
+    dtype: str = ""
+    is_array: bool = False  # NumPy's
+    # Of `bytes`: what no view of the storage shows, what is shaped like the model's weights, and what is float64.
+    unviewed_bytes: int = 0
+    copy_bytes: int = 0
+    float64_bytes: int = 0
+    is_frozen: bool = False
+    is_untrained: bool = False  # it has, or is, a weight that no optimizer has
+    purpose: str | None = None
+    # The outermost module, and the line that calls it, of which no activation serves an optimizer.
+    branch: str | None = None
+    branch_location: str | None = None
+    # A module around it whose switch for checkpointing is on and has done nothing.
+    idle_checkpointing: str | None = None
+    in_eval_mode: bool = False
+    is_attention: bool = False
+    returns_attention: bool = False  # its maker is a MultiheadAttention with `need_weights` on
+
+
+class DeadVariable(NamedTuple):
+    """`free_after` is the last line of the statement after which `del` is safe."""
+
+    path: str
+    free_after: str | None
+
+
+@dataclass
+class Anatomy:
+    """All that is in memory at a `failure`, at the `peak` of a step near a device's limit, or on the `host`'s request.
+
+    `module` was running. `mixed_precision` is the dtype that autocast has used, or that the source asks it for.
+    """
+
+    step: int
+    trigger: str
+    phase: str
+    memory: Levels
+    location: str | None = None
+    module: str | None = None
+    returns_attention: bool = False
+    parts: list[Part] = field(default_factory=list)
+    dead: list[DeadVariable] = field(default_factory=list)
+    mixed_precision: str | None = None
+    is_cut_short: bool = False
+    time: float | None = None
+
+
+@dataclass
+class WorkerHolders:
+    """A search inside a DataLoader's worker. It also serves as a file header."""
+
+    format: int
+    launch_id: str
+    time: float
+    pid: int
+    holders: list[Holder] = field(default_factory=list)
+
+
+@dataclass
+class FrameworkSettings:
+    """What the user's line at `location` set, in an object of class `type`, such as `TrainingArguments`."""
+
+    framework: str
+    type: str
+    location: str | None
+    values: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -333,6 +422,8 @@ class Workers:
     inherited: int | None = None
     location: str | None = None
     holders: list[Holder] = field(default_factory=list)
+    prefetch_factor: int | None = None
+    batch_size: int | None = None
 
 
 @dataclass
@@ -379,6 +470,7 @@ class ProcessExit:
 
 
 KINDS: dict[str, type] = {
+    "anatomy": Anatomy,
     "batch": Batch,
     "block": StepBlock,
     "casualty": RankExit,
@@ -399,7 +491,9 @@ KINDS: dict[str, type] = {
     "rank": Rank,
     "rescue": Rescue,
     "sample": Sample,
+    "settings": FrameworkSettings,
     "stop": StopRequest,
     "trial": TrialStart,
+    "worker": WorkerHolders,
     "workers": Workers,
 }

@@ -37,6 +37,8 @@ ADAPTERS = (
     Adapter(WATCH, "deepspeed.runtime.engine", "deepspeed", "watch"),
     Adapter(TO_LOGGERS, f"lightning.pytorch.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
     Adapter(TO_LOGGERS, f"pytorch_lightning.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
+    Adapter(WATCH, "lightning.pytorch.trainer.trainer", "lightning.watch", "watch"),
+    Adapter(WATCH, "pytorch_lightning.trainer.trainer", "lightning.watch", "watch"),
     Adapter(PROTECT, "lightning.pytorch.trainer.trainer", "lightning.protect", "install"),
     Adapter(PROTECT, "pytorch_lightning.trainer.trainer", "lightning.protect", "install"),
     Adapter(WATCH, "optuna.study.study", "optuna", "watch"),

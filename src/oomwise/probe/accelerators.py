@@ -20,6 +20,7 @@ Reading = tuple[str, Level, Level]
 _UNTHROTTLED_SNAPSHOTS = 3
 _SNAPSHOT_GAP_S = 600.0
 _FIRST_ROCM_TO_EXPAND = 7
+_FIRST_WITH_BFLOAT16 = 8  # a compute capability
 
 
 class _Simulated:
@@ -81,7 +82,10 @@ class CachingAllocator:
         can_expand = int(str(torch.version.hip).split(".")[0]) >= _FIRST_ROCM_TO_EXPAND if backend == "hip" else True
         can_expand = can_expand and (backend == "xpu" or not is_windows)
         name, is_integrated = f"{self._kind}:{index}", bool(getattr(properties, "is_integrated", False))
-        return Device(name, backend, properties.total_memory, uuid and str(uuid), is_windows, can_expand, is_integrated)
+        device = Device(name, backend, properties.total_memory, uuid and str(uuid), is_windows, can_expand)
+        device.is_integrated = is_integrated
+        device.has_bfloat16 = backend != "cuda" or properties.major >= _FIRST_WITH_BFLOAT16
+        return device
 
 
 class Mps:

@@ -3,7 +3,6 @@
 import dis
 import functools
 import inspect
-import itertools
 import sys
 from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from typing import Any
@@ -13,6 +12,8 @@ _class_dict = type.__dict__["__dict__"].__get__
 _dict_offset = type.__dict__["__dictoffset__"].__get__
 type_name = type.__dict__["__name__"].__get__
 instance_bytes = type.__dict__["__basicsize__"].__get__
+_PREPARING_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG")
+_USING_UP_A_DICT = ("CONTAINS_OP", "DICT_MERGE", "DICT_UPDATE", "BINARY_MODULO")
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def frame_variables(frame: FrameType) -> dict[str, Any]:
         return dict(frame.f_locals)
     # Before 3.13, `f_locals` refills the very dict that `locals()` returns, and the frame keeps it. Left full,
     # it would keep a deleted checkpoint alive; and code that holds it must not see it change.
-    if _asks_for_its_locals(code):
+    if _may_keep_its_locals(code):
         return {}
     snapshot = frame.f_locals
     variables = dict(snapshot)
@@ -66,14 +67,26 @@ def frame_variables(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+def can_read_variables(frame: FrameType) -> bool:
+    code = frame.f_code
+    return sys.version_info >= (3, 13) or not code.co_flags & inspect.CO_OPTIMIZED or not _may_keep_its_locals(code)
+
+
 @functools.lru_cache(maxsize=256)
-def _asks_for_its_locals(code: CodeType) -> bool:
-    if "locals" in code.co_names or "exec" in code.co_names:
+def _may_keep_its_locals(code: CodeType) -> bool:
+    """Whether the function calls `locals()` and does more with the dict than to copy it or look something up."""
+    if "exec" in code.co_names:
         return True
-    return "vars" in code.co_names and any(
-        load.argval == "vars" and "CALL" in call.opname and not call.arg
-        for load, call in itertools.pairwise(dis.get_instructions(code))
-    )
+    if "locals" not in code.co_names and "vars" not in code.co_names:
+        return False
+    steps = [one for one in dis.get_instructions(code) if one.opname not in _PREPARING_A_CALL]
+    for before, load, call, after in zip([steps[0], *steps], steps, steps[1:], steps[2:], strict=False):
+        is_call = "CALL" in call.opname and not call.arg
+        if load.opname.startswith("LOAD_") and (load.argval == "locals" or (load.argval == "vars" and is_call)):
+            is_copied = (before.argval == "dict" and "CALL" in after.opname) or after.argval in ("copy", "get")
+            if not (is_call and (is_copied or after.opname in _USING_UP_A_DICT)):
+                return True
+    return False
 
 
 def function_name(code: CodeType) -> str:

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from oomwise._base.devices import HOST, SHARED_MEMORY
 from oomwise._base.oom_messages import Oom, may_hide_refusal, oom_behind
 from oomwise._base.sizes import GIB
-from oomwise.evidence.records import FailedCell, Failure, HolderSearch, Levels, Rescue
+from oomwise.evidence.records import Anatomy, FailedCell, Failure, HolderSearch, Levels, Rescue
 from oomwise.probe import accelerators
+from oomwise.probe.anatomy.recorder import AnatomyRecorder
 from oomwise.probe.failing_stack import FailingStack
 from oomwise.probe.holders.finder import HolderFinder
 from oomwise.probe.host_memory import tightest_rlimit_bytes
@@ -68,10 +69,11 @@ class FailureRecorder:
         steps: StepCounter,
         timeline: Timeline,
         finder: HolderFinder,
+        anatomies: AnatomyRecorder,
         snapshots: accelerators.SnapshotSaver,
         note_rank: Callable[[], None],
     ) -> None:
-        self._write, self._note_rank = write, note_rank
+        self._write, self._note_rank, self._anatomies = write, note_rank, anatomies
         self._steps, self._timeline, self._finder, self._snapshots = steps, timeline, finder, snapshots
         self._failure_throttle, self._rescue_throttle = Throttle(), Throttle()
         self._latest: _Sighting | None = None
@@ -150,6 +152,8 @@ class FailureRecorder:
             self._write(failure)
             search = HolderSearch(failure.step, seen.passes, "failure", seen.levels, location=failure.location)
             self._finder.record_holders(search, (), stack.unwound, is_mid_step=failure.phase in _MODEL_PHASES)
+            anatomy = Anatomy(failure.step, "failure", failure.phase or "other", seen.levels, failure.location)
+            self._anatomies.record(anatomy, reversed(stack.lines), is_fatal)
 
     def cell_ended(self) -> None:
         """Notes that the last failure ended a notebook's cell. The same error in the next cell is a new failure."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from oomwise._torch import private_api
+from oomwise.evidence.part_kinds import ATTENTION_CACHE
 from oomwise.evidence.records import Model
 from oomwise.probe.accelerators import device_of
 from oomwise.probe.attributes import attributes, class_attribute, type_name
@@ -18,6 +19,8 @@ from oomwise.probe.tensors import find_tensors, read, storages
 _IN_USE_STEPS = 16
 _MOST_KNOWN = 1024
 _MOST_STATE_VALUES = 64
+_MOST_CACHE_VALUES, _DEEPEST_CACHE = 8192, 5
+_CACHE_ARGUMENTS = ("past_key_values", "kv_cache")
 _CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d
 _CHECKPOINTING_NAMES = {"checkpoint", "checkpoint_sequential", "checkpoint_fn"}
 
@@ -63,6 +66,7 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
     model = Model(step, type_name(type(module)), {}, 0, _vocabulary(module), location)
     model.is_low_precision, model.is_checkpointed = is_low_precision(module), is_checkpointed(module)
     model.has_convolutions = any(issubclass(type(one), _CONVOLUTIONS) for one in modules_under(module))
+    model.can_checkpoint = any(_supports_checkpointing(one) for one in modules_under(module))
     for parameter in _parameters(module):
         for storage in storages(parameter):
             size = min(storage.nbytes(), parameter.numel() * parameter.element_size())  # flat buffers are shared
@@ -70,6 +74,10 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
             model.parameter_bytes[device] = model.parameter_bytes.get(device, 0) + size
             model.trainable_bytes += size * read(parameter, "requires_grad")
     return model
+
+
+def _supports_checkpointing(module: torch.nn.Module) -> bool:
+    return class_attribute(type(module), "supports_gradient_checkpointing") is True
 
 
 def is_low_precision(root: torch.nn.Module) -> bool:
@@ -103,7 +111,18 @@ class ModelRegistry:
         self._modules: dict[int, KnownModule] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._offloader: tuple[weakref.ref[Any], RoleLister] | None = None
+        self._attention_cache: weakref.ref[Any] | None = None
         self.any_optimizer = private_api.any_optimizer_was_made()
+        self.autocast_dtype: str | None = None
+
+    def optimizers(self) -> list[object]:
+        return [optimizer for ref, _ in self._optimizers.values() if (optimizer := ref()) is not None]
+
+    def use_attention_cache(self, kwargs: dict[str, Any]) -> None:
+        """Notes the cache of keys and values that a call was given, if it was given one."""
+        for name in _CACHE_ARGUMENTS:
+            if name in kwargs and class_attribute(type(kwargs[name]), "__weakref__") is not None:
+                self._attention_cache = weakref.ref(kwargs[name])
 
     def called(self) -> list[torch.nn.Module]:
         return [module for known in self._modules.values() if (module := known.ref()) is not None]
@@ -151,6 +170,9 @@ class ModelRegistry:
         """Yields the parameters, gradients and optimizer state in use, with their roles. None of them is a leak."""
         if self._offloader is not None and (owner := self._offloader[0]()) is not None:
             yield from self._offloader[1](owner)
+        if self._attention_cache is not None:
+            cached = find_tensors([("", self._attention_cache())], _MOST_CACHE_VALUES, _DEEPEST_CACHE)
+            yield from ((ATTENTION_CACHE, tensor) for _, tensor in cached)
         parameters: list[Any] = []
         states: list[Any] = []
         for known in list(self._modules.values()):

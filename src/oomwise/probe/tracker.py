@@ -18,6 +18,7 @@ from oomwise.evidence import records
 from oomwise.evidence.records import HolderSearch, Levels
 from oomwise.evidence.writer import RecordWriter, node_name
 from oomwise.probe import accelerators, checkpoints, inputs, models
+from oomwise.probe.anatomy.recorder import AnatomyRecorder, is_near_limit
 from oomwise.probe.attributes import type_name
 from oomwise.probe.failures import FailureRecorder
 from oomwise.probe.holders.finder import GrowthTrigger, HolderFinder
@@ -32,6 +33,8 @@ from oomwise.probe.user_frames import calling_user_frame, user_location
 _STEP_RISE_BYTES = 2 * MIB
 _EVALUATION_RISE_BYTES = 12 * MIB
 _TRIALS_ALWAYS_SEARCHED = 4
+# The second step has the optimizer's state and what the first left behind, and the third is like all the rest.
+_STEPS_WITH_CALLS = 3
 
 
 class ForwardKind(enum.IntEnum):
@@ -68,10 +71,12 @@ class Tracker:
         self._timeline = Timeline(write, self._meter, self._checkpoints.note_peaks)
         self._eval_graphs = EvalModeGraphs(write)
         self._snapshots = accelerators.SnapshotSaver(self._writer.stem)
+        self._anatomies = AnatomyRecorder(write, self._models, self._steps)
+        self.calls = self._anatomies.calls
         self._failures = FailureRecorder(
-            write, self._steps, self._timeline, self._finder, self._snapshots, self._note_rank
+            write, self._steps, self._timeline, self._finder, self._anatomies, self._snapshots, self._note_rank
         )
-        self._throttles = {kind: Throttle() for kind in ("model", "trial", "workers")}
+        self._throttles = {kind: Throttle() for kind in ("model", "trial", "workers", "settings")}
         self._step_growth, self._evaluation_growth = (
             GrowthTrigger(_STEP_RISE_BYTES),
             GrowthTrigger(_EVALUATION_RISE_BYTES),
@@ -128,11 +133,15 @@ class Tracker:
         if not known.is_recorded:
             self._record_model(module, known)
         if evaluating:
+            self._models.use_attention_cache(kwargs)
             self._meter.plan_step()
             self._timeline.enter("evaluation")
         elif self._timeline.phase != "forward":
             self._timeline.enter("forward")
         self._note_inputs(known, tensors)
+        is_early = self._steps.count < self._trial_began_at + _STEPS_WITH_CALLS
+        if not evaluating and (is_early or self._timeline.step.has_largest_input):
+            self.calls.follow(self._steps.count)
         if self._checkpoints.followed:
             self._checkpoints.review(self._steps.count, after_step=False)
         self._evaluations_in_a_row = self._evaluations_in_a_row + 1 if evaluating else 0
@@ -144,6 +153,7 @@ class Tracker:
     def _record_model(self, module: torch.nn.Module, known: models.KnownModule) -> None:
         known.is_recorded = True
         self._note_rank()
+        self._models.autocast_dtype = private_api.autocast_dtype() or self._models.autocast_dtype
         if self._throttles["model"].allows():
             model = models.describe(module, self._steps.count, user_location())
             self._write(model)
@@ -193,6 +203,20 @@ class Tracker:
         is_first_of_trial = self._steps.count == self._trial_began_at and not self._steps.backward_passes
         if is_first_of_trial and self._finder.can_search():
             self._finder.measure_activations(self._steps.count, inputs.output_tensors(losses))
+        is_first_pass = self.calls.is_on and not self._steps.backward_passes
+        if is_first_pass and is_near_limit(self._timeline.peaks, self._meter.capacities):
+            self._record_anatomy("peak")
+
+    def _record_anatomy(self, trigger: str) -> None:
+        levels = self._timeline.read(rescan=True)
+        self._anatomies.record(records.Anatomy(self._steps.count, trigger, self._timeline.phase, levels))
+
+    def anatomy_wanted(self) -> None:
+        self._record_anatomy("host")
+
+    def settings_seen(self, settings: records.FrameworkSettings) -> None:
+        if self._throttles["settings"].allows():
+            self._write(settings)
 
     def backward_ended(self) -> None:
         if self._steps.backward_ended(self._models.any_optimizer):
@@ -231,7 +255,7 @@ class Tracker:
         step = self._timeline.step
         self._step_inputs.learn(step)
         is_read = self._timeline.close_step()
-        self._first_model, self._evaluations_in_a_row = None, 0
+        self._first_model, self._evaluations_in_a_row, self.calls.is_on = None, 0, False
         if self._checkpoints.followed:
             self._checkpoints.review(self._steps.count, after_step=True)
         if is_read:
@@ -312,7 +336,11 @@ class Tracker:
             known = self._datasets[id(loader.dataset)] = weakref.ref(loader), len(self._datasets) + 1
             is_searched = not is_shared and self._finder.can_search()
             workers.holders = (is_searched and self._finder.dataset_holders(loader.dataset)) or []
-        workers.loader = known[1]
+        workers.loader, workers.prefetch_factor, workers.batch_size = (
+            known[1],
+            loader.prefetch_factor,
+            loader.batch_size,
+        )
         self._write(workers)
 
     def device_exhausted(self, device: str, requested: int | None, allowed: int, free: int | None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ class DeviceMode(simulation_api.DispatchMode):
         self.device = device
         self.thread = _ThreadState()
         self.job_uses_cuda = False
+        # What a job on the CPU has itself put on its `device`.
+        self.moved_data: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.predictor = ShapePredictor()
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -12,6 +12,7 @@ import torch
 from oomwise._base.code_origin import is_own_file
 from oomwise._base.patching import Function, Patches
 from oomwise.probe import hooks
+from oomwise.probe.tensors import storages
 from oomwise.probe.user_frames import frames_outward
 from oomwise.simulate.dispatch import DeviceMode
 from oomwise.simulate.ops import tensors_in
@@ -101,7 +102,8 @@ class ImplicitPlacement:
 
     def _make_dataset(self, original: Function, dataset: object, *tensors: torch.Tensor) -> None:
         for tensor in tensors if self._is_active else ():
-            self._device.release(tensor)
+            if self._mode.moved_data.isdisjoint(storages(tensor)):
+                self._device.release(tensor)
         original(dataset, *tensors)
 
 

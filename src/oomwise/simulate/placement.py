@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from oomwise._base.code_origin import is_torch_or_own_file
+from oomwise._base.code_origin import is_torch_or_own_file, is_user_file
 from oomwise._base.patching import Function, Patches
 from oomwise._torch import simulation_api
+from oomwise.probe.tensors import storages
 from oomwise.probe.user_frames import calling_frame
 from oomwise.simulate.dispatch import DeviceMode
 
 _CPU = torch.device("cpu")
 _NAMES_CPU = re.compile(r"""\.(?:cpu\(|to\((?:device=)?(?:torch\.device\()?["']cpu)""")
+_SPELLS_CPU = re.compile(r"""(?i)(?<!else )["']cpu["']|cpu_?dev|\bcpu\b(?!["'])""")
 _FACTORIES: tuple[str, ...] = ("arange", "eye", "linspace", "randperm")
 _FACTORIES += tuple(
     f"{name}{like}" for name in ("empty", "zeros", "ones", "full", "rand", "randn", "randint") for like in ("", "_like")
@@ -69,7 +71,7 @@ class Placement:
         patches.wrap(torch.UntypedStorage, "clone", self._clone_storage)
         patches.wrap(torch.UntypedStorage, "resize_", self._resize_storage)
         for name in _FACTORIES:
-            simulation_api.wrap_factory(patches, name, _with_named_device)
+            simulation_api.wrap_factory(patches, name, self._make)
         for kind in _LEGACY_KINDS:
             patches.set(torch.cuda, f"{kind}Tensor", self._legacy_type(f"{kind}Tensor"))
         patches.wrap(torch, "set_default_tensor_type", _set_default_type)
@@ -88,6 +90,8 @@ class Placement:
 
     def _to(self, original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.Tensor):
+            if not self.device.holds(args[0]) and not self.device.holds(tensor):
+                return original(tensor, *args, **kwargs)
             args = (args[0].device, args[0].dtype, *args[1:])
         if args and (target := as_device(args[0])) is not None:
             args = args[1:]
@@ -108,6 +112,12 @@ class Placement:
             moved = _real_to(tensor, _CPU, *args, **kwargs | ({} if is_held else {"copy": True}))
             self.device.place(moved)
             return moved
+        if not is_held and not is_explicit and self._stands_for_gpu():
+            # A copy would not be a leaf, and a job that ran on the CPU may count on that.
+            moved = _real_to(tensor, _CPU, *args, **kwargs | ({} if tensor.requires_grad else {"copy": True}))
+            self.device.place(moved)
+            self.mode.moved_data.update(storages(moved))
+            return moved
         if not is_held or not (is_explicit or self.reports_cuda or _caller_names_cpu()):
             return _real_to(tensor, _CPU, *args, **kwargs)
         thread.is_copying_to_host = True
@@ -115,6 +125,31 @@ class Placement:
             return _real_to(tensor, _CPU, *args, **kwargs | {"copy": True})
         finally:
             thread.is_copying_to_host = False
+
+    def _stands_for_gpu(self) -> bool:
+        """Whether the CPU is the job's fallback here: its own line names a device, and does not spell out `cpu`."""
+        if self.reports_cuda or torch.utils.data.get_worker_info() is not None:
+            return False
+        caller = calling_frame(is_torch_or_own_file)
+        if caller is None or not is_user_file(caller.f_code.co_filename):
+            return False
+        line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
+        return bool(line) and not _SPELLS_CPU.search(line)
+
+    def _make(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Wraps the factories, which take `device=` as a number too."""
+        target = as_device(kwargs.get("device"))
+        if type(kwargs.get("device")) is int:
+            kwargs["device"] = target
+        made = original(*args, **kwargs)
+        return self._charge(made) if target == _CPU else made
+
+    def _charge(self, made: torch.Tensor) -> torch.Tensor:
+        caller = calling_frame()
+        if caller and is_user_file(caller.f_code.co_filename) and self._stands_for_gpu():
+            self.device.place(made)
+            self.mode.moved_data.update(storages(made))
+        return made
 
     def _type_as(self, original: Function, tensor: torch.Tensor, other: torch.Tensor) -> Any:
         return self.move(tensor, self.cuda_device, other.dtype) if self.is_cuda(other) else original(tensor, other)
@@ -132,7 +167,9 @@ class Placement:
         """Wraps `torch.tensor` and its like, which bypass the dispatcher and would need a driver for `cuda`."""
         target = as_device(kwargs.get("device")) or simulation_api.default_device()
         if target is None or target.type != "cuda":
-            return original(*args, **kwargs)
+            made = original(*args, **kwargs)
+            is_new = not args or made is not args[0]
+            return self._charge(made) if is_new and as_device(kwargs.get("device")) == _CPU else made
         made = original(*args, **kwargs | {"device": _CPU})
         self.mode.job_uses_cuda = True
         if args and made is args[0]:
@@ -160,12 +197,6 @@ def _type_name(kind: Any) -> str:
 def _set_default_type(original: Function, kind: Any) -> None:
     original(_type_name(kind).replace(".cuda", ""))
     torch.set_default_device("cuda" if ".cuda" in _type_name(kind) else None)
-
-
-def _with_named_device(original: Function, *args: Any, **kwargs: Any) -> Any:
-    if type(kwargs.get("device")) is int:
-        kwargs["device"] = as_device(kwargs["device"])
-    return original(*args, **kwargs)
 
 
 def _caller_names_cpu() -> bool:

@@ -13,6 +13,7 @@ from oomwise.evidence.records import HolderSearch, Sample
 from oomwise.supervise.dead_runs import SILENCE_S, find_dead_run
 from oomwise.supervise.limit_warning import LimitWarning, show_during_job
 from oomwise.supervise.liveness import HEARTBEAT_S
+from oomwise.supervise.requests import WorkerRequests
 
 
 class Adviser:
@@ -22,6 +23,7 @@ class Adviser:
         self._own_file = own_file
         self._program = program
         self._limit_warning = LimitWarning(own_file.parent)
+        self._worker_requests = WorkerRequests()
         self._report = Report()
         self._searches_diagnosed = 0
         self._has_forecast = False
@@ -43,6 +45,7 @@ class Adviser:
         with contextlib.suppress(OSError):
             if (launch := self._reader.refresh().launches.get(self._launch_id)) is None:
                 return
+            self._worker_requests.update(launch)
             searches = sum(len(process.all(HolderSearch)) for process in launch.processes)
             is_verdict_due = near_limit is not None and (
                 self._limit_warning.warn(near_limit, launch) or self._limit_warning.has_news(self._report)

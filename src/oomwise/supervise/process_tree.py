@@ -12,6 +12,7 @@ import psutil
 from oomwise._base.sizes import KIB
 from oomwise.evidence.records import ProcessMemory
 from oomwise.supervise.cgroups import read_counters
+from oomwise.supervise.shared_files import descriptor_bytes
 
 
 def memory_from_rollup(pid: int, rollup_kib: dict[str, int]) -> ProcessMemory | None:
@@ -26,13 +27,13 @@ def memory_from_rollup(pid: int, rollup_kib: dict[str, int]) -> ProcessMemory | 
     return ProcessMemory(pid, anonymous * KIB, (proportional + shmem) * KIB, min(private, proportional) * KIB)
 
 
-def _read_rollup(pid: int) -> ProcessMemory | None:
-    return memory_from_rollup(pid, read_counters(Path(f"/proc/{pid}/smaps_rollup")))
+def _read_rollup(pid: int) -> dict[str, int]:
+    return read_counters(Path(f"/proc/{pid}/smaps_rollup"))
 
 
 def shows_shared_pages() -> bool:
     """False outside Linux, under gVisor, and before Linux 4.14."""
-    return _read_rollup(os.getpid()) is not None
+    return memory_from_rollup(0, _read_rollup(os.getpid())) is not None
 
 
 def _system_anonymous_bytes() -> int | None:
@@ -54,6 +55,8 @@ class ProcessTree:
     def __init__(self, root_pid: int) -> None:
         self._root = psutil.Process(root_pid)
         self._members = {root_pid: _Member(self._root)}
+        # Shared memory that the job holds by descriptor, and how much more that is than it has mapped.
+        self.shared_files_bytes = self._unmapped_bytes = 0
         system_bytes = None if shows_shared_pages() else _system_anonymous_bytes()
         # What everything but the job holds, where only the system's total can tell how much the job's processes share.
         self._others_bytes = system_bytes and system_bytes - (_resident_bytes(self._root) or 0)
@@ -101,14 +104,15 @@ class ProcessTree:
     def _add_up(self, sizes: list[int]) -> int:
         """Where shared pages count in each process, the total is cut to what the system has gained since the start."""
         if self._others_bytes is None or not sizes or (system_bytes := _system_anonymous_bytes()) is None:
-            return sum(sizes)
+            return sum(sizes) + self._unmapped_bytes * bool(sizes)
         return min(sum(sizes), max(system_bytes - self._others_bytes, *sizes))
 
     def measure_exactly(self) -> list[ProcessMemory]:
         """Returns each process's memory with shared pages counted once. It costs about 10 ms per resident GiB."""
-        readings = []
+        readings, mapped_bytes = [], 0
         for pid, member in list(self._members.items()):
-            exact = _read_rollup(pid)
+            exact = memory_from_rollup(pid, rollup_kib := _read_rollup(pid))
+            mapped_bytes += rollup_kib.get("Pss_Shmem", 0) * KIB
             resident = _resident_bytes(member.process)
             if resident is None or not member.process.is_running():
                 del self._members[pid]
@@ -117,6 +121,8 @@ class ProcessTree:
             member.resident_bytes, member.measured = resident, True
             member.correction_bytes = _counted_bytes(reading) - reading.resident
             readings.append(reading)
+        self.shared_files_bytes = descriptor_bytes(self._members)
+        self._unmapped_bytes = max(0, self.shared_files_bytes - mapped_bytes)
         return readings
 
     def kill(self) -> None:

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 
-from oomwise.diagnose.recording.kills import is_about_to_fill, is_near_kill
+from oomwise.diagnose.recording.kills import is_about_to_fill, is_near_kill, used_share
 from oomwise.evidence.records import GpuUse, ProcessMemory, Sample
 from oomwise.supervise.gpus import GpuWatcher
 from oomwise.supervise.limits import Limits, shared_memory
 from oomwise.supervise.process_tree import ProcessTree
+from oomwise.supervise.requests import LimitRequests
 
 _POLL_S = 0.1
 _POLL_WITH_LIMIT_S = 0.02
@@ -53,6 +54,7 @@ class Sampler:
         self._host_limit_bytes = host_limit_bytes
         self._write = write
         self._gpus = GpuWatcher()
+        self._requests = LimitRequests()
         self._gpu_uses: list[GpuUse] = []
         self._polling, self._discovery, self._gpu_reading = _CpuBudget(0.01), _CpuBudget(0.002, 0.3), _CpuBudget(0.005)
         self._measuring = _CpuBudget(0.02, credit_s=1.5)
@@ -139,7 +141,10 @@ class Sampler:
         sample = self._unwritten = Sample(
             round(time.time(), 3), total, limit, headroom, shm_used, shm_capacity, processes, self._gpu_uses, is_notable
         )
+        sample.shared_files = self._tree.shared_files_bytes or None
         self._read = _with_latest(self._read, sample)
+        if largest := self._tree.largest():
+            self._requests.update(largest.pid, used_share(self._read), headroom)
         self.near_limit = sample if is_near_kill(self._read) else None
         # The gap widens with the run's age and its number of processes, so the file grows only logarithmically.
         now = time.monotonic()

@@ -102,7 +102,7 @@ def _filled_by_tensors(failed: FailedAllocation) -> Reason:
         return Reason(text, remedies.SMALLER_STEP, evidence=search.evidence if search.best is not None else ())
     text = f"tensors fill {live} of the device's {capacity}"
     if view and view.death:
-        return Reason(text, remedies.shrink_roles(view.roles(view.death.device), view.setup))
+        return Reason(text, remedies.shrink_roles(view.contents(view.death.device), view.setup))
     why = "less than the request" if failed.unused_bytes < (figures.requested or 0) else "which is normal"
     slack = f"{format_size(failed.unused_bytes)} is reserved but unusable, {why}"
     evidence = [f"{slack}, so tuning the allocator would win little."] if failed.unused_bytes else []

@@ -126,6 +126,7 @@ CAUSE = Cause(
     name="fragmentation",
     precedence=220,
     at_death=AtDeath.OUTSIDE,
+    may_follow=True,
     shown_at="segments",
     from_failure=_from_failure,
     from_snapshot=_from_snapshot,

@@ -30,9 +30,10 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
     if failed.was_pinning:
         return Reason("CUDA could not pin host memory, while the GPU had room", _PIN_LESS)
     requested, capacity = failed.figures.requested or 0, failed.figures.capacity
+    smaller = remedies.smaller_step(failed.view.setup) if failed.view else remedies.SMALLER_STEP
     return Reason(
         "the system refused it" + (f" under a limit of {format_size(capacity)}" if capacity else ""),
-        _fix_for_log(failed.log, requested) if failed.log else remedies.SMALLER_STEP,
+        _fix_for_log(failed.log, requested) if failed.log else smaller,
         "request" if requested >= policy.IMPOSSIBLE_REQUEST_BYTES else "job",
     )
 

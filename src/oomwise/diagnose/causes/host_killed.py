@@ -47,7 +47,7 @@ def _from_silent_end(end: SilentEnd) -> Finding | None:
     else:
         evidence += [*view.describe_contents(device), "Nothing was seen to grow, and no batch stood out."]
     moment = f" {describe_moment(death.phase, death.steps_done)}" if death else ""
-    fix: Fix = [*remedies.SMALLER_STEP] if view else [_LOAD_LESS]
+    fix: Fix = remedies.smaller_step(view.setup) if view and view.models else [_LOAD_LESS]
     if limit and limit.source == "slurm":
         fix.append(_MORE_MEMORY["slurm"])
     return CAUSE.finding(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from oomwise._base.devices import HOST, SHARED_MEMORY, SIMULATED
 from oomwise._base.sizes import format_size
-from oomwise._base.wording import describe_roles
+from oomwise._base.wording import STEP_PHASES, describe_roles
+from oomwise.diagnose.peak import PeakView
 from oomwise.diagnose.policy import NEAR_LIMIT_SHARE, SMALLEST_FINDING_BYTES, SMALLEST_SHARE
 from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.levels import Trend, footprint, highest
@@ -16,10 +17,12 @@ from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.recording import LaunchLog, ProcessLog
 from oomwise.evidence.records import (
     LAST_TRACEBACK,
+    Anatomy,
     Batch,
     Device,
     FailedCell,
     Failure,
+    FrameworkSettings,
     GradPass,
     Holder,
     HolderSearch,
@@ -41,6 +44,9 @@ from oomwise.evidence.records import (
 
 if TYPE_CHECKING:
     from oomwise.diagnose.snapshots.device_trace import DeviceTrace
+
+# An anatomy of less of the peak than this may lack the very thing that made it.
+_SMALLEST_SHARE_SEEN = 0.6
 
 
 class Death(NamedTuple):
@@ -250,7 +256,31 @@ class ProcessView:
         """Returns the bytes of each role at the last search during training. Between trials there is no model."""
         return next((one.roles.get(device, {}) for one in reversed(self.searches) if one.trigger != "trial"), {})
 
+    def peak_view(self, device: str) -> PeakView | None:
+        """Returns the device's anatomy at its failure, or else the fullest that was taken near its limit."""
+        death, anatomies = self.died_on(device), self.process.all(Anatomy)
+        if death and death.failure:
+            chosen = next(
+                (one for one in anatomies[-1:] if (one.trigger, one.step) == ("failure", death.steps_done)), None
+            )
+        else:
+            own = [one for one in anatomies if one.trigger == ("host" if device == HOST else "peak")]
+            # Of equals the last, which has what earlier steps left behind.
+            chosen = max(reversed(own), key=lambda one: footprint(device, one.memory.get(device)), default=None)
+            if chosen and footprint(device, chosen.memory.get(device)) < _SMALLEST_SHARE_SEEN * self.peak(device):
+                return None
+        if chosen is None or device not in chosen.memory:
+            return None
+        requested_bytes = (death.failure.requested or 0) if death and death.failure else 0
+        return PeakView(chosen, device, self.where(device), self.setup, death is not None, requested_bytes)
+
+    def contents(self, device: str) -> dict[str, int]:
+        """Returns the bytes of each role at the peak, as well as they are known."""
+        return peak.roles() if (peak := self.peak_view(device)) else self.roles(device)
+
     def describe_contents(self, device: str) -> list[str]:
+        if peak := self.peak_view(device):
+            return peak.describe()
         if roles := describe_roles(self.roles(device)):
             return [f"What it held: {roles}."]
         weights_bytes = max((model.parameter_bytes.get(device, 0) for model in self.models), default=0)
@@ -263,12 +293,24 @@ class ProcessView:
 
     @property
     def setup(self) -> TrainingSetup:
-        shapes = self.batches[-1].inputs.values() if self.batches else ()
+        latest = {batch.evaluation: batch for batch in self.batches}
+        rows = {kind: next((one[0] for one in batch.inputs.values() if one), None) for kind, batch in latest.items()}
+        settings = self.process.last(FrameworkSettings)
+        is_set = bool(settings and any(settings.values.get(name) for name in ("bf16", "fp16")))
         return TrainingSetup(
-            batch_size=next((shape[0] for shape in shapes if shape), None),
+            batch_size=rows.get(False, rows.get(True)),
             is_checkpointed=any(model.is_checkpointed for model in self.models),
-            is_low_precision=any(model.is_low_precision for model in self.models),
+            is_low_precision=is_set or any(model.is_low_precision for model in self.models),
             optimizer=self.optimizer_phase.optimizer if self.optimizer_phase else None,
+            can_checkpoint=any(model.can_checkpoint for model in self.models),
+            has_bfloat16=all(device.has_bfloat16 for device in self.process.all(Device)),
+            has_run_a_model=bool(
+                self.models or self.batches or self.steps_done or (self.death and self.death.phase in STEP_PHASES)
+            ),
+            phase=self.death.phase if self.death else None,
+            evaluation_size=rows.get(True),
+            evaluation_location=latest[True].location if True in latest else None,
+            settings=settings,
         )
 
     @functools.cached_property

@@ -9,13 +9,16 @@ from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.findings import Finding, Result
 from oomwise.diagnose.policy import STEPS_AFTER_RESUME
 from oomwise.diagnose.recording.growth import find_growths
+from oomwise.diagnose.recording.holder_paths import is_part_of
 from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd
-from oomwise.diagnose.registry import CAUSES, cause_of, classify
+from oomwise.diagnose.registry import CAUSES, cause_of, classify, find_steady_waste
 from oomwise.evidence.records import Failure, HolderSearch, LaunchEnd, Rescue
 
 # A holder of this share of a request may be what is being copied.
 _COPIED_SHARE = 0.25
+# With less steady waste than this, the job may simply be too large, and the verdict says what else to try.
+_ENOUGH_SHARE = 0.5
 
 
 def detect(view: ProcessView) -> list[Result]:
@@ -34,8 +37,39 @@ def conclude(view: ProcessView, results: list[Result], explains_kill: bool) -> I
         findings = [*rescued.values(), *(finding for finding in findings if finding.cause not in rescued)]
     elif death is None and not findings:
         for device in filter(view.is_near_limit, view.devices):
-            yield from _at_limit(view, device)
+            for result in _steady_waste(view, device) or _at_limit(view, device):
+                findings += [result] if isinstance(result, Finding) else []
+                yield from [result] if isinstance(result, str) else []
+    for finding in findings:
+        device = next((one for one in view.devices if view.where(one) == finding.where), None)
+        finding.phase = finding.phase or (death.phase if death else device and view.peak_phase(device))
     yield from findings
+    peak = view.peak_view(death.device) if death and findings else None
+    if peak and peak.describe()[-1] not in findings[0].evidence:
+        yield f"The largest parts {peak.moment}: {peak.describe_largest()}."
+
+
+def _steady_waste(view: ProcessView, device: str) -> list[Finding]:
+    peak = view.peak_view(device)
+    return find_steady_waste(peak) if peak else []
+
+
+def _is_same_holder(one: Finding, other: Finding) -> bool:
+    paths = one.holder or "", other.holder or ""
+    return all(paths) and (paths[0] == paths[1] or is_part_of(*paths) or is_part_of(*reversed(paths)))
+
+
+def _add_steady_waste(causes: list[Finding], waste: list[Finding]) -> list[Finding]:
+    """What has grown or spiked comes first, unless the anatomy says more of the same holder, or finds twice as much."""
+    merged = list(causes)
+    for finding in waste:
+        same = next((one for one in merged if one in causes and _is_same_holder(one, finding)), None)
+        if same is None:
+            smaller = (one for one in merged if not _is_immediate(one) and 2 * (one.bytes or 0) < (finding.bytes or 0))
+            merged.insert(next(map(merged.index, smaller), len(merged)), finding)
+        elif same.cause in cause_of(finding).supersedes:
+            merged[merged.index(same)] = finding
+    return merged
 
 
 def causes_of_death(view: ProcessView, death: Death, results: Iterable[Result]) -> list[Finding]:
@@ -73,15 +107,24 @@ def _at_limit(view: ProcessView, device: str) -> list[Result]:
 def _explain_death(view: ProcessView, death: Death, findings: list[Finding]) -> list[Finding]:
     """Puts first what explains the death. If nothing does, it says what the failure itself shows."""
     causes, symptom = causes_of_death(view, death, findings), _describe_death(view, death)
-    role = cause_of(symptom).at_death
+    role, earlier = cause_of(symptom).at_death, causes
+    causes = _add_steady_waste(causes, _steady_waste(view, death.device))
+    findings = [one for one in findings if one in causes or one not in earlier]
     if role is AtDeath.REQUEST:  # freeing what others hold would not have made room for it
         least_bytes = _COPIED_SHARE * (symptom.bytes or 0)
         causes = [one for one in causes if _is_immediate(one) or (one.bytes or 0) >= least_bytes]
     is_explained = bool(causes)
     causes = causes or _by_size(_at_limit(view, death.device))
+    waste_bytes = sum(one.bytes or 0 for one in causes)
     is_superseded = any(symptom.cause in cause_of(one).supersedes for one in causes)
+    is_superseded |= cause_of(symptom).may_follow and is_explained and waste_bytes >= (symptom.bytes or 0)
+    is_only_steady = is_explained and all(cause_of(one).from_peak for one in causes)
     if not causes or (role is not AtDeath.SYMPTOM and not is_superseded):
-        causes.insert(0 if role is AtDeath.OUTSIDE and not is_explained else len(causes), symptom)
+        is_first = not is_explained or (is_only_steady and waste_bytes < (symptom.bytes or 0))
+        causes.insert(0 if role is AtDeath.OUTSIDE and is_first else len(causes), symptom)
+    elif is_only_steady and waste_bytes < _ENOUGH_SHARE * death.needed_bytes:
+        causes += _by_size(_at_limit(view, death.device)) or [symptom] * (not is_superseded)
+        causes[0].evidence.append("The step was cut short, so freeing this may not be enough.")
     if death.steps_done <= STEPS_AFTER_RESUME:
         causes[0].evidence += [one for one in view.describe_fresh_run(death.device) if one not in causes[0].evidence]
     return causes + [finding for finding in findings if finding not in causes]

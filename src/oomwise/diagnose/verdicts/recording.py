@@ -152,6 +152,7 @@ def _add_devices(devices: dict[str, RecordedDevice], view: ProcessView, several_
         key = device.rpartition(":")[2]
         key = f"{view.node}:{key}" if several_nodes else key
         final = ended.memory.get(device, Level(None, None)) if ended else Level(None, None)
+        items = anatomy.items() if (anatomy := view.peak_view(device)) else []
         if key not in devices or (peak.reserved or 0) > (devices[key]["peak_reserved"] or 0):
             devices[key] = {
                 "peak_allocated": peak.allocated,
@@ -159,5 +160,6 @@ def _add_devices(devices: dict[str, RecordedDevice], view: ProcessView, several_
                 "final_allocated": final.allocated,
                 "final_reserved": final.reserved,
                 "roles": view.roles(device) or None,
+                "items": [{"label": label, "bytes": size} for label, size in items if size] or None,
                 "simulated": view.where(device) == SIMULATED,
             }

@@ -6,14 +6,31 @@ from typing import Any
 
 from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.patching import patch
+from oomwise.frameworks.common.settings import note_settings
 from oomwise.probe.events import notify
 from oomwise.probe.hooks import around
 from oomwise.probe.tracker import Tracker
 
+_SETTINGS = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "gradient_checkpointing",
+    "generation_num_beams",
+    "dataloader_num_workers",
+    "bf16",
+    "fp16",
+)
+
 
 def watch(trainer_callback: ModuleType) -> None:
-    """Records how many steps are left, which tells whether a slow leak will matter."""
+    """Records the settings, and how many steps are left, which tells whether a slow leak will matter."""
+    patch(trainer_callback.TrainingArguments, "__post_init__", around(after=_arguments_made))
     patch(trainer_callback.CallbackHandler, "on_train_begin", around(before=_training_begins))
+
+
+def _arguments_made(_: object, arguments: object, *__: object) -> None:
+    note_settings("transformers", arguments, _SETTINGS)
 
 
 def _training_begins(_: object, __: object = None, state: object = None, *___: object) -> None:

@@ -121,7 +121,7 @@ class HolderFinder:
         # The job may survive a failure, and what a step holds halfway through is no baseline for the next search.
         changes = copy.copy(self._changes) if record.trigger == "failure" else self._changes
         record.holders = changes.holders(search, first_seen)
-        record.roles = self._roles(search)
+        record.roles, record.is_cut_short = self._roles(search), search.is_cut_short
         if is_mid_step:
             _count_the_rest_as_activations(record, search)
         record.location = record.location or user_location()

@@ -22,7 +22,7 @@ _LONGEST_SEARCH = 5_000
 _OWN_REFERENCES = 2
 
 
-def _all_but_tuples() -> Iterator[Any]:
+def objects_but_tuples() -> Iterator[Any]:
     """Yields the collector's objects except tuples: a thread that is filling one fails if it gains an owner.
 
     This is made of C iterators alone, so that no thread runs between the listing of such a tuple and its release.
@@ -36,7 +36,7 @@ def _all_but_tuples() -> Iterator[Any]:
 
 def _newest_objects() -> list[Any]:
     """Returns the youngest objects, and the tuples that they own, which are safe because they are finished."""
-    window = collections.deque(_all_but_tuples(), _NEWEST_OBJECTS)
+    window = collections.deque(objects_but_tuples(), _NEWEST_OBJECTS)
     newest = list(window)
     window.clear()  # it is among the objects, and would be one more owner of each
     tuple_ids: set[int] = set()

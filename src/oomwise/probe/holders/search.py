@@ -7,6 +7,7 @@ from typing import Any
 from oomwise._base.code_origin import is_user_file
 from oomwise._base.sizes import KIB
 from oomwise.evidence.records import Holder, SourceSite
+from oomwise.probe.attributes import can_read_variables
 from oomwise.probe.holders import roots
 from oomwise.probe.holders.garbage import garbage_roots
 from oomwise.probe.holders.nodes import ITEMS, Node
@@ -37,6 +38,7 @@ class Search:
         self._walk = Walk(checkpoint)
         self.roots: dict[str, Node] = {}
         self.roles: dict[str, dict[str, int]] = {}
+        self.is_cut_short = False
 
     def claim(self, role: str, tensor: Any, saved_for_backward: bool = False) -> None:
         """Counts a tensor under its role, such as `parameters`, so that no variable is blamed for it."""
@@ -46,6 +48,8 @@ class Search:
 
     def search_variables(self) -> None:
         self._search(roots.variable_roots(self._frames), _MOST_OBJECTS)
+        user_frames = (frame for frame in self._frames if is_user_file(frame.f_code.co_filename))
+        self.is_cut_short = self._walk.is_cut_short or not all(map(can_read_variables, user_frames))
 
     def search_dataset(self, dataset: object) -> None:
         self._search([roots.dataset_roots(dataset, self._frames)], _MOST_OBJECTS)
@@ -70,7 +74,8 @@ class Search:
             spent += budget - self._walk.objects_left
         with_graphs = [node for root in fresh.values() for node in root.subtree() if node.graphs]
         # Accumulators go first: `loss` leads to the same graph as the `total` that keeps it from step to step.
-        for node in sorted(with_graphs, key=lambda node: not self._accumulates(node)):
+        # A scalar that is only reassigned goes last: it is computed from whatever carries the graph over.
+        for node in sorted(with_graphs, key=lambda node: (not self._accumulates(node), node.graph_roots == "scalars")):
             self._walk.measure_graphs(node)
         for root in fresh.values():
             root.add_up()

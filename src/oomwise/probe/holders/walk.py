@@ -68,6 +68,7 @@ class Walk:
         # Objects that the walk made must outlive it, or a later one could take an id that is marked as seen.
         self._temporaries: list[object] = []
         self.objects_left = 0
+        self.is_cut_short = False
 
     def claim(self, tensor: object, saved_for_backward: bool) -> Iterator[tuple[str, int]]:
         """Excludes a tensor, or what its graph saved, from the walk. Yields each new storage's device and size."""
@@ -90,9 +91,13 @@ class Walk:
             value, node, weight, fanout = self._queue.popleft()
             try:
                 for edge in self._inspect(value, node, weight, fanout):
-                    self._follow(edge, node, weight, fanout)
+                    if len(self._queue) < self.objects_left:
+                        self._follow(edge, node, weight, fanout)
+                    else:  # it would never get to them
+                        self.is_cut_short = True
             except (RuntimeError, IndexError) as error:  # another thread changed the object
                 reraise_if_from_job(error)
+        self.is_cut_short |= bool(self._queue)
         self._queue.clear()
 
     def _follow(self, edge: Edge, parent: Node, weight: float, fanout: int) -> None:
@@ -124,7 +129,7 @@ class Walk:
             node.kind = next((name for base, name in _KINDS_WITH_A_FIX if issubclass(cls, base)), None)
         sample = max(_NARROWEST_SAMPLE, min(_WIDEST_SAMPLE, _NESTED_SAMPLE // fanout))
         if kind is ObjectKind.ATOM:
-            node.add_bytes(HOST, sys.getsizeof(value) * weight)
+            node.add_bytes(HOST, sys.getsizeof(value) * weight, "text")
         elif kind is ObjectKind.TENSOR:
             yield from self._inspect_tensor(value, node, weight)
         elif kind is ObjectKind.STORAGE:

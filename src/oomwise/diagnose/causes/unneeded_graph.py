@@ -1,0 +1,58 @@
+"""Activations are kept for gradients that no optimizer takes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from oomwise._base.sizes import format_size
+from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.findings import Finding
+from oomwise.diagnose.fixes import Advice, Edit, Fix
+from oomwise.diagnose.peak import PeakView, largest_by, module_name, size_of
+from oomwise.evidence.part_kinds import DEAD, FOR_INPUTS
+
+if TYPE_CHECKING:
+    pass
+
+
+def _from_peak(peak: PeakView) -> Finding | None:
+    parts = [part for part in peak.parts if part.purpose and part.need != DEAD]
+    if not peak.matters(size_bytes := size_of(parts)):
+        return None
+    branches = largest_by(parts, lambda part: part.branch)
+    lead = next((part for part in parts if branches and part.branch == branches[0][0]), parts[0])
+    name = f"`{module_name(path)}`" if (path := lead.branch or lead.module) else "A part of the model"
+    location = lead.branch_location or lead.location
+    if lead.purpose == FOR_INPUTS:
+        why = "Its weights are frozen, but a tensor that goes into it, or is made inside it, requires gradients."
+    else:
+        why = (
+            "Its weights require gradients, but no optimizer has them. `.eval()` and a later `.detach()` save nothing."
+        )
+    others = [f"`{module_name(path)}` {format_size(size)}" for path, size in branches[1:3]]
+    fix: Fix = [
+        Advice("Freeze the weights that are not trained", "module.requires_grad_(False)", changes_results=False)
+    ]
+    if lead.branch and location:
+        fix = [
+            Edit(f"Around the call of {name} at {location}", location, "with torch.no_grad():", changes_results=False)
+        ]
+    elif lead.purpose == FOR_INPUTS:
+        fix = [Advice("Remove the requires_grad_() call or the hook that turns them on", changes_results=False)]
+    return CAUSE.finding(
+        peak.where,
+        f"{name} keeps {format_size(size_bytes)} of activations for gradients that no optimizer takes.",
+        fix,
+        bytes=size_bytes,
+        holder=lead.branch or lead.module,
+        location=location,
+        confidence="likely",
+        evidence=[
+            why,
+            *([f"The same goes for {', '.join(others)}."] if others else []),
+            "This is wrong only if your code reads those gradients itself.",
+        ],
+    )
+
+
+CAUSE = Cause(name="unneeded-graph", precedence=82, from_peak=_from_peak)

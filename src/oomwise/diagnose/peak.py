@@ -1,0 +1,117 @@
+"""One device at a failure or a peak, part by part, with the questions that causes ask of it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from oomwise._base.devices import HOST
+from oomwise._base.sizes import format_size
+from oomwise._base.wording import describe_moment, describe_roles
+from oomwise.diagnose import policy
+from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise.diagnose.recording.levels import footprint
+from oomwise.evidence.part_kinds import BEING_BUILT, HANDLED_ERROR
+
+if TYPE_CHECKING:
+    from oomwise.diagnose.remedies import TrainingSetup
+    from oomwise.evidence.records import Anatomy, Part
+
+_MOST_LISTED = 4
+_SMALLEST_LISTED_SHARE = 0.03
+_UNNAMED = {BEING_BUILT: "a list or dict being built", HANDLED_ERROR: "the caught error"}
+
+
+def size_of(parts: Iterable[Part]) -> int:
+    return sum(part.bytes for part in parts)
+
+
+def quote(path: str) -> str:
+    return _UNNAMED.get(path) or f"`{path}`"
+
+
+def module_name(path: str) -> str:
+    return expression_of(path).removesuffix("[*]")
+
+
+def largest_by(parts: Iterable[Part], key: Callable[[Part], str | None]) -> list[tuple[str, int]]:
+    sizes = Counter[str]()
+    for part in parts:
+        if name := key(part):
+            sizes[name] += part.bytes
+    return sizes.most_common()
+
+
+@dataclass
+class PeakView:
+    """`requested_bytes` is the request that failed here, if one did."""
+
+    anatomy: Anatomy
+    device: str
+    where: str
+    setup: TrainingSetup
+    ran_out: bool
+    requested_bytes: int = 0
+
+    @property
+    def parts(self) -> list[Part]:
+        """Largest first."""
+        return [part for part in self.anatomy.parts if part.device == self.device]
+
+    @property
+    def total_bytes(self) -> int:
+        return max(footprint(self.device, self.anatomy.memory.get(self.device)), size_of(self.parts))
+
+    @property
+    def unheld_bytes(self) -> int:
+        """What no variable or graph leads to: the running operator's temporaries, and libraries' own memory."""
+        return self.total_bytes - size_of(self.parts)
+
+    @property
+    def moment(self) -> str:
+        return describe_moment(self.anatomy.phase, self.anatomy.step)
+
+    def matters(self, waste_bytes: float) -> bool:
+        if self.ran_out:
+            return waste_bytes >= policy.SMALLEST_SHARE_OF_STEADY_WASTE * self.total_bytes > 0
+        least_bytes = policy.SMALLEST_SHARE_OF_ORDINARY_WASTE * self.total_bytes
+        return waste_bytes >= max(policy.SMALLEST_FINDING_BYTES, least_bytes)
+
+    def roles(self) -> dict[str, int]:
+        roles = dict(largest_by(self.parts, lambda part: "variables" if part.role == "tensors" else part.role))
+        return roles | {self._unheld_role: self.unheld_bytes}
+
+    @property
+    def _unheld_role(self) -> str:
+        if self.anatomy.is_cut_short:
+            return "not searched"
+        return "Python, libraries and temporaries" if self.device == HOST else "temporaries"
+
+    def items(self) -> list[tuple[str, int]]:
+        """Returns the memory by holder and by module, in the user's names."""
+        maker = f" in `{module_name(self.anatomy.module)}`" if self.anatomy.module else ""
+        place = f" of {self.anatomy.location}{maker}" if self._unheld_role == "temporaries" else ""
+        unheld = self._unheld_role + place * bool(self.anatomy.location), self.unheld_bytes
+        return sorted([*largest_by(self.parts, _label), unheld], key=lambda item: -item[1])
+
+    def describe(self) -> list[str]:
+        least_bytes = _SMALLEST_LISTED_SHARE * self.total_bytes
+        roles = {role: size for role, size in self.roles().items() if size >= least_bytes / 10}
+        return [f"What it held: {describe_roles(roles)}.", f"The largest parts: {self.describe_largest()}."]
+
+    def describe_largest(self) -> str:
+        items = (item for item in self.items()[:_MOST_LISTED] if item[1] >= _SMALLEST_LISTED_SHARE * self.total_bytes)
+        return "; ".join(f"{label}, {format_size(size_bytes)}" for label, size_bytes in items)
+
+
+def _label(part: Part) -> str:
+    if part.role in ("activations", "autocast copies") and part.need is None:
+        return f"{part.role} of `{module_name(part.module)}`" if part.module else part.role
+    if part.holder is None:
+        return part.role
+    if part.role in ("tensors", "Python objects"):
+        is_in_library = not part.is_users and part.module
+        return f"tensors in `{module_name(part.module or '')}`" if is_in_library else quote(part.holder)
+    return f"{part.role} of {quote(part.holder)}"

@@ -1,0 +1,9 @@
+"""The words in which a recording says what a part of memory is. A pasted error loads these, and not the records."""
+
+ATTENTION_CACHE = "attention cache"  # a role
+# Holders that have no name in the source.
+HANDLED_ERROR, BEING_BUILT = "<the error being handled>", "<a collection being built>"
+# A part's `need`: no path through the source reads it again; or no code of the training step does.
+DEAD, UNREAD = "dead", "unread"
+# An activation's `purpose`: gradients only of inputs, or only of weights that no optimizer has.
+FOR_INPUTS, FOR_UNTRAINED = "inputs", "untrained"

@@ -1,0 +1,195 @@
+"""Tells from a scope's syntax tree whether a variable can still be read. In doubt, it can."""
+
+import ast
+import enum
+from collections.abc import Iterator, Sequence
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_READS_ANY_NAME = ("locals", "globals", "vars", "eval", "exec", "breakpoint")
+
+# A statement, the block that it is in, and the statement or scope that has the block.
+Place = tuple[ast.stmt, list[ast.stmt], ast.AST]
+
+
+class _Next(enum.Enum):
+    READ = enum.auto()
+    REPLACED = enum.auto()
+    NEITHER = enum.auto()
+
+
+def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
+    for owner in (node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield from (block for name in ("body", "orelse", "finalbody") if (block := getattr(owner, name, None)))
+
+
+def places_at(tree: ast.AST, line: int) -> list[Place]:
+    """Returns the statements around a line, from the top of the file inward."""
+    for block in _blocks(tree):
+        for statement in block:
+            if statement.lineno <= line <= (statement.end_lineno or 0):
+                return [(statement, block, tree), *places_at(statement, line)]
+    return []
+
+
+def in_own_scope(places: list[Place]) -> list[Place]:
+    """Leaves out what is outside the innermost function."""
+    starts = (index for index, place in enumerate(places) if isinstance(place[2], _FUNCTIONS))
+    return places[max(starts, default=0) :]
+
+
+def _reads(node: ast.AST, name: str) -> bool:
+    for part in _same_scope(node):
+        if isinstance(part, ast.AugAssign) and getattr(part.target, "id", None) == name:
+            return True
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load) and part.id in (name, *_READS_ANY_NAME):
+            return True
+    return False
+
+
+def _same_scope(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields the nodes that run when this one does. A function's body does not, but its defaults do."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(node, _FUNCTIONS) and (child is node.body or isinstance(child, ast.stmt))):
+            yield from _same_scope(child)
+
+
+def _binds(target: ast.AST, name: str) -> bool:
+    if isinstance(target, (ast.Tuple, ast.List)):
+        return any(_binds(part, name) for part in target.elts)
+    return isinstance(target, ast.Name) and target.id == name
+
+
+def _assigns(statement: ast.AST, name: str) -> bool:
+    match statement:
+        case ast.Assign(targets) | ast.Delete(targets):
+            return any(_binds(target, name) for target in targets)
+        case ast.AnnAssign(target, value=value):
+            return value is not None and _binds(target, name)
+    return False
+
+
+def _header(statement: ast.AST) -> list[ast.AST]:
+    """Returns what a statement evaluates itself, without its blocks."""
+    inner = (ast.stmt, ast.ExceptHandler, ast.match_case)
+    return [child for child in ast.iter_child_nodes(statement) if not isinstance(child, inner)]
+
+
+def _next_in_loop(loop: ast.For | ast.AsyncFor | ast.While, name: str) -> _Next:
+    is_read_first = isinstance(loop, ast.While) and _reads(loop.test, name)
+    is_target = not isinstance(loop, ast.While) and _binds(loop.target, name)
+    in_body = not is_target and _next_in(loop.body, name) is _Next.READ
+    return _Next.READ if is_read_first or in_body or any(_reads(one, name) for one in loop.orelse) else _Next.NEITHER
+
+
+def _next_in(block: Sequence[ast.stmt], name: str) -> _Next:
+    may_have_jumped = False
+    for statement in block:
+        if isinstance(statement, (*_LOOPS, ast.If, ast.With)):
+            if any(_reads(part, name) for part in _header(statement)):
+                return _Next.READ
+            if isinstance(statement, _LOOPS):
+                ways = [_next_in_loop(statement, name)]
+            else:
+                ways = [_next_in(way, name) for way in (statement.body, getattr(statement, "orelse", statement.body))]
+        elif _reads(statement, name):
+            return _Next.READ
+        else:
+            ways = [_Next.REPLACED if _assigns(statement, name) else _Next.NEITHER]
+        if _Next.READ in ways:
+            return _Next.READ
+        if set(ways) == {_Next.REPLACED}:
+            return _Next.NEITHER if may_have_jumped else _Next.REPLACED
+        may_have_jumped |= any(isinstance(part, (ast.Break, ast.Continue)) for part in _same_scope(statement))
+    return _Next.NEITHER
+
+
+def _is_captured(scope: ast.AST, name: str) -> bool:
+    """Whether code that runs later, such as an inner function or a generator, refers to the scope's variable."""
+    for inner in ast.walk(scope):
+        if isinstance(inner, (ast.Global, ast.Nonlocal)) and name in inner.names:
+            return True
+        if inner is not scope and isinstance(inner, (*_FUNCTIONS, ast.GeneratorExp, ast.ClassDef)):
+            own = list(_same_scope(inner) if not isinstance(inner, _FUNCTIONS) else _own_nodes(inner))
+            uses = [part for part in own if isinstance(part, ast.Name) and part.id == name]
+            is_argument = any(isinstance(part, ast.arg) and part.arg == name for part in own)
+            is_own = isinstance(inner, _FUNCTIONS) and (is_argument or any(type(one.ctx) is ast.Store for one in uses))
+            if uses and not is_own and not _is_consumed_at_once(scope, inner):
+                return True
+    return False
+
+
+def _own_nodes(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Iterator[ast.AST]:
+    """Yields a function's arguments and body. A comprehension's variables are not the function's."""
+    yield from ast.walk(function.args)
+    nodes = [
+        part
+        for one in ([function.body] if isinstance(function, ast.Lambda) else function.body)
+        for part in _same_scope(one)
+    ]
+    targets = {part for one in nodes if isinstance(one, ast.comprehension) for part in ast.walk(one.target)}
+    yield from (node for node in nodes if node not in targets)
+
+
+def _is_consumed_at_once(scope: ast.AST, inner: ast.AST) -> bool:
+    calls = (call for call in ast.walk(scope) if isinstance(call, ast.Call) and inner in call.args)
+    consumers = ("sum", "min", "max", "any", "all", "list", "tuple", "dict", "set", "sorted")
+    return isinstance(inner, ast.GeneratorExp) and any(getattr(call.func, "id", "") in consumers for call in calls)
+
+
+def is_dead(places: list[Place], name: str, after: bool = False) -> bool:
+    """Whether no path from the start of the innermost statement, or from `after` it, reads the variable's value."""
+    if not places or _is_captured(places[0][2], name):
+        return False
+    current = places[-1][0]
+    is_compound = bool(list(_blocks(current)))
+    # A loop's line runs again before each round, and holds on to what it iterates over.
+    if any(
+        isinstance(one, (*_LOOPS, ast.With)) and any(_reads(part, name) for part in _header(one))
+        for one, _, _ in places[: -1 if after else None]
+    ):
+        return False
+    if any(_reads(other, name) for one, own, owner in places for other in _on_error(owner, own)):
+        return False
+    may_have_jumped = False
+    for index, (statement, block, owner) in enumerate(reversed(places)):
+        rest = block[block.index(statement) + (after or index > 0) :]
+        if isinstance(statement, _LOOPS) and index and _next_in_loop(statement, name) is _Next.READ:
+            return False
+        outcome = _next_in(rest, name)
+        if outcome is _Next.READ or (not index and not after and is_compound and _reads(current, name)):
+            return False
+        if outcome is _Next.REPLACED and not may_have_jumped:
+            return True
+        may_have_jumped |= any(isinstance(part, (ast.Break, ast.Continue)) for one in rest for part in _same_scope(one))
+        may_have_jumped &= not isinstance(owner, _LOOPS)
+    return True
+
+
+def _on_error(owner: ast.AST, block: list[ast.stmt]) -> Iterator[ast.AST]:
+    """Yields the other parts of a `try`, to which any statement in it may lead."""
+    if hasattr(owner, "handlers"):
+        yield from (statement for other in _blocks(owner) if other is not block for statement in other)
+
+
+def last_use(places: list[Place], name: str) -> ast.stmt | None:
+    """Returns a statement after which `del` always works and changes nothing: the last to use it since it was set."""
+    for depth in reversed(range(len(places))):
+        _, block, owner = places[depth]
+        bound = [index for index, one in enumerate(block) if _always_sets(one, name)]
+        is_target = isinstance(owner, (ast.For, ast.AsyncFor)) and block is owner.body and _binds(owner.target, name)
+        if not bound and not is_target:
+            continue
+        uses = [one for one in block if _reads(one, name) or _always_sets(one, name)]
+        is_deleted = any(isinstance(one, ast.Delete) and _assigns(one, name) for one in _same_scope(places[0][2]))
+        if uses and not is_deleted and is_dead([*places[:depth], (uses[-1], block, owner)], name, after=True):
+            return uses[-1]
+        return None
+    return None
+
+
+def _always_sets(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, ast.With):
+        return any(_always_sets(one, name) for one in statement.body)
+    return _assigns(statement, name) and not isinstance(statement, ast.Delete)

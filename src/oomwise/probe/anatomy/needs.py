@@ -1,0 +1,96 @@
+"""Says of each variable on the stack whether anything still needs it."""
+
+import ast
+import functools
+import inspect
+import sys
+from types import FrameType
+
+from oomwise._base.code_origin import CodeOrigin, origin_of
+from oomwise.evidence.part_kinds import DEAD, UNREAD
+from oomwise.probe import ipython_shell
+from oomwise.probe.anatomy.liveness import Place, in_own_scope, is_dead, last_use, places_at
+from oomwise.probe.anatomy.step_code import StepCode
+from oomwise.probe.holders.nodes import Node, Scope
+from oomwise.probe.statements import parse_file
+from oomwise.probe.user_frames import format_location, module_file
+
+_MOST_FILES = 200
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
+
+
+def _is_users(filename: str | None) -> bool:
+    return filename is not None and origin_of(filename, True) is CodeOrigin.USER
+
+
+class Needs:
+    """`lines` has each frame with the line that it is at, outermost first."""
+
+    def __init__(self, lines: list[tuple[FrameType, int]]) -> None:
+        self._parse = functools.cache(parse_file)
+        self._places: dict[tuple[str, str | None], list[list[Place]]] = {}
+        stack: list[list[Place]] = []
+        self._inside_loop: set[tuple[str, str]] = set()
+        has_loop = False
+        for frame, line in lines:
+            code = frame.f_code
+            tree = self._parse(code.co_filename) if _is_users(code.co_filename) else None
+            if has_loop:
+                self._inside_loop.add((code.co_filename, code.co_name))
+            if tree is None or code.co_name in _COMPREHENSIONS:
+                continue
+            stack.append(places := in_own_scope(places_at(tree, line)))
+            has_loop |= any(isinstance(statement, (ast.For, ast.While)) for statement, _, _ in places)
+            # Other modules and later cells can read a global, so only a script's own can be proved dead.
+            is_script = frame.f_globals.get("__name__") == "__main__" and not ipython_shell.cell_name(code.co_filename)
+            function = code.co_name if code.co_flags & inspect.CO_OPTIMIZED else None
+            is_as_parsed = bool(places) and getattr(places[0][2], "name", None) == function
+            if is_as_parsed and (function or (is_script and code.co_name == "<module>")):
+                self._places.setdefault((code.co_filename, function), []).append(places)
+        loaded = (name for module in list(sys.modules) if _is_users(name := module_file(module)))
+        files = list(dict.fromkeys([*(frame.f_code.co_filename for frame, _ in lines), *loaded]))
+        self._trees: list[ast.AST] = [tree for name in filter(_is_users, files) if (tree := self._parse(name))][
+            :_MOST_FILES
+        ]
+        self._step = StepCode(self._trees, stack)
+
+    def is_inside_loop(self, scope: Scope) -> bool:
+        """Whether it is a variable of a function that one of the user's loops has called."""
+        return (scope.filename, scope.function) in self._inside_loop
+
+    def _own_places(self, scope: Scope | None) -> list[list[Place]]:
+        if scope is None or scope.attribute or scope.filename is None:
+            return []
+        return self._places.get((scope.filename, scope.function), [])
+
+    def of_variable(self, root: Node) -> str | None:
+        if not (places := self._own_places(root.scope)) or root.scope is None:
+            return None
+        if all(is_dead(one, root.scope.name) for one in places):
+            return DEAD
+        return None if self._step.reads(root.scope.name) else UNREAD
+
+    def is_unread_attribute(self, node: Node) -> bool:
+        scope = node.scope
+        is_own_field = scope is not None and scope.attribute and node.path.endswith(f".{scope.name}")
+        return bool(is_own_field and scope and _is_users(scope.filename) and not self._step.reads(f".{scope.name}"))
+
+    def free_after(self, root: Node) -> str | None:
+        """Returns the last line of the statement after which the variable can be deleted."""
+        places, scope = self._own_places(root.scope), root.scope
+        if scope and scope.filename and len(places) == 1 and (statement := last_use(places[0], scope.name)):
+            return format_location(scope.filename, statement.end_lineno or statement.lineno)
+        return None
+
+    def mentions(self, *names: str) -> bool:
+        """Whether the user's source reads any of these, given as `name` or `.name`."""
+        return not self._step.all_names.isdisjoint(names)
+
+    def mixed_precision(self) -> str | None:
+        """Returns the 16-bit dtype that the source asks autocast for, if it names one."""
+        for node in (node for tree in self._trees for node in ast.walk(tree)):
+            if isinstance(node, ast.Call) and "autocast" in ast.unparse(node.func):
+                text = ast.unparse(node)
+                if "enabled=False" not in text:
+                    return "bfloat16" if "bfloat16" in text else "float16"
+        return None
