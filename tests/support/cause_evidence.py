@@ -19,6 +19,8 @@ from oomwise.evidence.sources import as_source
 
 # A fix quotes a notebook's cell from the recording alone, so it needs no file.
 CELL = "In [1]:9"
+# The two sides of 15% of the 9,800 MiB that `Run.dies_with` has live.
+SIDES = [(1470, True), (1469, False)]
 
 
 def mib(size):
@@ -144,6 +146,18 @@ class Run:
         sizes["reserved"] = None if live is None or unused is None else live + unused
         figures = {name: mib(size) for name, size in sizes.items()}
         return self.add(r.Failure(self.step, device or self.device, phase, "train.py:7", **figures)).ends(1)
+
+    def part(self, size, role="tensors", **fields):
+        """The fields that end in `_bytes` are MiB too."""
+        fields = {name: mib(value) if name.endswith("_bytes") else value for name, value in fields.items()}
+        return r.Part(role, self.device, mib(size), **fields)
+
+    def dies_with(self, *parts, phase="forward", request=200, **fields):
+        """Fails with 9,800 live, of which these are part and the rest is activations that are needed."""
+        rest = self.part(9800 - sum(part.bytes for part in parts) / MIB, "activations", module="model.blocks[*]")
+        parts = sorted([*parts, rest], key=lambda part: -part.bytes)
+        anatomy = r.Anatomy(self.step, "failure", phase, self.level(9800), "train.py:7", parts=parts, **fields)
+        return self.add(anatomy).fails(request, phase=phase)
 
     def ends(self, exit_code=None, signal=None, killer=None):
         self.launch.add(r.LaunchEnd(START + self.step + self.passes + 1, exit_code, signal, killer))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 4
 _SMALLEST_LISTED_SHARE = 0.03
+_MODEL_PHASES = ("forward", "backward", "evaluation")
 _UNNAMED = {BEING_BUILT: "a list or dict being built", HANDLED_ERROR: "the caught error"}
 
 
@@ -94,7 +95,7 @@ class PeakView:
         maker = f" in `{module_name(self.anatomy.module)}`" if self.anatomy.module else ""
         place = f" of {self.anatomy.location}{maker}" if self._unheld_role == "temporaries" else ""
         unheld = self._unheld_role + place * bool(self.anatomy.location), self.unheld_bytes
-        return sorted([*largest_by(self.parts, _label), unheld], key=lambda item: -item[1])
+        return sorted([*largest_by(self.parts, self._label), unheld], key=lambda item: -item[1])
 
     def describe(self) -> list[str]:
         least_bytes = _SMALLEST_LISTED_SHARE * self.total_bytes
@@ -105,13 +106,16 @@ class PeakView:
         items = (item for item in self.items()[:_MOST_LISTED] if item[1] >= _SMALLEST_LISTED_SHARE * self.total_bytes)
         return "; ".join(f"{label}, {format_size(size_bytes)}" for label, size_bytes in items)
 
-
-def _label(part: Part) -> str:
-    if part.role in ("activations", "autocast copies") and part.need is None:
-        return f"{part.role} of `{module_name(part.module)}`" if part.module else part.role
-    if part.holder is None:
-        return part.role
-    if part.role in ("tensors", "Python objects"):
-        is_in_library = not part.is_users and part.module
-        return f"tensors in `{module_name(part.module or '')}`" if is_in_library else quote(part.holder)
-    return f"{part.role} of {quote(part.holder)}"
+    def _label(self, part: Part) -> str:
+        if part.role in ("activations", "autocast copies") and part.need is None:
+            return f"{part.role} of `{module_name(part.module)}`" if part.module else part.role
+        if part.holder is None:
+            return part.role
+        if part.role not in ("tensors", "Python objects"):
+            return f"{part.role} of {quote(part.holder)}"
+        if part.is_users or part.holder in _UNNAMED or self.anatomy.phase not in _MODEL_PHASES:
+            return quote(part.holder)
+        # A library's variables in the middle of a pass mean nothing to the user.
+        return (
+            f"tensors in `{module_name(part.module)}`" if part.module else f"tensors in use at {self.anatomy.location}"
+        )

@@ -74,6 +74,8 @@ class Rehearsal:
     guesses: list[Guess] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     optimizer: str | None = None
+    can_checkpoint: bool = False
+    anatomy: str | None = None  # as a recording's line has it
 
     def save(self, path: Path) -> None:
         requests = [[getattr(request, name) for name in Request.__slots__] for request in self.requests]

@@ -66,7 +66,7 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
     model = Model(step, type_name(type(module)), {}, 0, _vocabulary(module), location)
     model.is_low_precision, model.is_checkpointed = is_low_precision(module), is_checkpointed(module)
     model.has_convolutions = any(issubclass(type(one), _CONVOLUTIONS) for one in modules_under(module))
-    model.can_checkpoint = any(_supports_checkpointing(one) for one in modules_under(module))
+    model.can_checkpoint = can_checkpoint(module)
     for parameter in _parameters(module):
         for storage in storages(parameter):
             size = min(storage.nbytes(), parameter.numel() * parameter.element_size())  # flat buffers are shared
@@ -76,8 +76,9 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
     return model
 
 
-def _supports_checkpointing(module: torch.nn.Module) -> bool:
-    return class_attribute(type(module), "supports_gradient_checkpointing") is True
+def can_checkpoint(root: torch.nn.Module) -> bool:
+    """Returns whether Hugging Face's `gradient_checkpointing_enable` works for some part of the model."""
+    return any(class_attribute(type(one), "supports_gradient_checkpointing") is True for one in modules_under(root))
 
 
 def is_low_precision(root: torch.nn.Module) -> bool:

@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from oomwise._base.syntax import REDACTED, parse_quietly
 
 _LONGEST_STATEMENT = 160
+_NEARBY_LINES = 10
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/]{0,20}|[\w./-]{0,60}\.(?:pt|pth|ckpt|bin|tar|safetensors)")
 _MOVING_METHODS = ("to", "cuda", "float", "half")
 
@@ -56,7 +57,15 @@ def calls_that_restore(filename: str, line: int, variable: str) -> list[ast.Call
             state = node.args[0].value if isinstance(node.args[0], ast.Subscript) else node.args[0]
             if node.lineno >= line and ast.unparse(state) == variable:
                 calls.append(node)
-    return sorted((call for call in calls if call.lineno < end), key=lambda call: call.lineno)
+    calls = sorted((call for call in calls if call.lineno < end), key=lambda call: call.lineno)
+    # One that takes the weights by another name would be left out of a rewrite, and the model would not be restored.
+    last = max((call.lineno for call in calls), default=line)
+    others = (one for one in ast.walk(tree) if isinstance(one, ast.Call) and one not in calls) if tree else ()
+    is_split = any(
+        getattr(one.func, "attr", "") == "load_state_dict" and line <= one.lineno <= min(end, last + _NEARBY_LINES)
+        for one in others
+    )
+    return [] if is_split else calls
 
 
 def call_arguments(frame: FrameType, names: tuple[str, ...]) -> dict[str, str]:

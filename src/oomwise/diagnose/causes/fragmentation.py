@@ -36,7 +36,10 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
     comment, value = ("", _EXPANDABLE) if can_expand else (_CANNOT_EXPAND, _NO_SPLITTING)
     setting = SetEnv(comment, variable, value, is_windows, changes_results=False)
     fix: Fix = _fix_for_log(failed.log) if failed.log else [setting]
-    reason, would_fit = Reason(text, fix, "allocator", unused_bytes), unused_bytes >= (figures.requested or 0)
+    # Until the second step is over, the job has not shown that its tensors fit at all.
+    is_unproven = view is not None and view.death is not None and view.death.steps_done < 2
+    reason = Reason(text, fix, "allocator", unused_bytes, confidence="likely" if is_unproven else "measured")
+    would_fit = unused_bytes >= (figures.requested or 0)
     # The unused part may fall short of the request and still be the cause, if the same work fitted before.
     fitted_before = view is not None and view.death is not None and view.death.steps_done > 1
     trace = (view.trace_at_death() if view else failed.trace) if would_fit or fitted_before else None

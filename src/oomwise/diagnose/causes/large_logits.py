@@ -11,6 +11,7 @@ from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import Cause, Hint, Reason
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.fixes import Advice, Edit
+from oomwise.evidence.part_kinds import ATTENTION_CACHE
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
@@ -48,7 +49,11 @@ class _Factors(NamedTuple):
 
 def _at_limit(view: ProcessView, device: str) -> Finding | None:
     vocabulary = max((model.vocabulary or 0 for model in view.models), default=0)
-    batch, death = max(view.batches, key=lambda one: one.tokens or 0, default=None), view.died_on(device)
+    is_evaluation, death = view.peak_phase(device) == "evaluation", view.died_on(device)
+    batches = [one for one in view.batches if one.evaluation == is_evaluation]
+    batch = max(batches, key=lambda one: one.tokens or 0, default=None)
+    if ATTENTION_CACHE in view.contents(device):  # generation makes logits for one token at a time
+        return None
     if vocabulary < _SMALLEST_VOCABULARY or batch is None or not batch.tokens:
         return None
     logits_bytes = batch.tokens * vocabulary * _FLOAT_BYTES

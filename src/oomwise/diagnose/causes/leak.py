@@ -14,8 +14,9 @@ from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import Cause, Hint, Reason
 from oomwise.diagnose.edits import edit_holder, edit_stored_value, place_of
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.fixes import Advice, Command, Edit, Setting
+from oomwise.diagnose.fixes import Advice, Command, Edit, Fix, Setting
 from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise.evidence.part_kinds import ATTENTION_CACHE
 
 if TYPE_CHECKING:
     from oomwise.allocator.history import Allocation
@@ -40,6 +41,7 @@ _KEEP_THE_LATEST = {
 # Workers are seen only from outside, where prefetched batches and decoders' caches move by tens of MiB.
 _SMALLEST_WORKER_LEAK_BYTES = 128 * MIB
 _FEWEST_WORKER_SAMPLES = 6
+_SMALLEST_RISE_IN_WORKER_BYTES = 8 * MIB
 _MOST_VARIABLES_LISTED = 6
 # A snapshot's trace is short, so there a leak also counts by its rate.
 _SMALLEST_TRACED_BYTES_PER_STEP = MIB
@@ -77,7 +79,7 @@ def _in_variable(view: ProcessView, growth: Growth) -> Iterator[Result]:
     forecast, unit = growth.forecast(growth.bytes_per_unit), growth.unit
     items = f", when it held {count(holder.length, 'item')}" if holder.length else ""
     evidence = [
-        f"It grew steadily from {unit} {max(1, growth.began):,} to {unit} {growth.last_seen:,}{items}.",
+        f"It grew steadily from {unit} {growth.steady_since:,} to {unit} {growth.last_seen:,}{items}.",
         f"It {bound}, but memory ran out first." if bound else _describe_outlook(holder),
     ]
     yield CAUSE.finding(
@@ -158,15 +160,31 @@ def _in_workers(view: ProcessView, pool: WorkerPool) -> Iterator[Finding]:
     size_bytes = max((sum(rises.get(worker.pid, 0) for worker in sample) for sample in pool.samples), default=0)
     if size_bytes >= _SMALLEST_WORKER_LEAK_BYTES and view.matters(HOST, size_bytes):
         comment = "Run once without workers, and oomwise will name the variable"
+        fix: Fix = [Advice(comment, "DataLoader(dataset, num_workers=0)", changes_results=False)]
+        evidence = "This is new memory, not copies of the parent's: each worker may fill a cache of its own."
+        if holder := _grown_in_worker(view, set(histories)):
+            evidence = f"Each worker fills its own `{holder.path}`. In one, it had {format_size(holder.bytes[HOST])}."
+            fix = [_keep_less(holder)]
         yield CAUSE.finding(
             "host",
             f"DataLoader workers grew steadily by over {format_size(size_bytes)} of their own memory.",
-            [Advice(comment, "DataLoader(dataset, num_workers=0)", changes_results=False)],
+            fix,
             bytes=size_bytes,
-            location=pool.starts[0].location,
-            confidence="likely",
-            evidence=["This is new memory, not copies of the parent's: each worker may fill a cache of its own."],
+            holder=holder.path if holder else None,
+            location=holder.site.location if holder and holder.site else pool.starts[0].location,
+            confidence="measured" if holder else "likely",
+            evidence=[evidence],
         )
+
+
+def _grown_in_worker(view: ProcessView, pids: set[int]) -> Holder | None:
+    def growth_bytes(holder: Holder) -> int:
+        return 0 if holder.before is None else holder.bytes.get(HOST, 0) - holder.before.get(HOST, 0)
+
+    holders = [holder for search in view.worker_searches if search.pid in pids for holder in search.holders]
+    return max(
+        (one for one in holders if growth_bytes(one) >= _SMALLEST_RISE_IN_WORKER_BYTES), key=growth_bytes, default=None
+    )
 
 
 def _in_notebook(view: ProcessView) -> Iterator[Result]:
@@ -207,6 +225,7 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
         trend = view.trend(device, reserved=True)
     rise_bytes = trend.lasting_rise(policy.WARM_UP_STEPS)
     size_bytes = rise_bytes - sum(growth.total_bytes for growth in growths if growth.device == device)
+    size_bytes -= max((one.roles.get(device, {}).get(ATTENTION_CACHE, 0) for one in view.searches), default=0)
     is_large = size_bytes >= max(policy.SMALLEST_FINDING_BYTES, rise_bytes / 2)
     if not is_large or not trend.keeps_rising or trend.levelled_at() is not None:
         return
@@ -215,6 +234,9 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
     summary = f"Memory in use rose by {format_size(size_bytes)} that no Python variable accounts for."
     evidence = "Native libraries keep caches for each input shape, which level off; a longer run would tell."
     advice = "Pad inputs to a few fixed shapes. If it still grows, a native profiler such as memray can tell why"
+    if not suspect and (gap := _gap_in_searches(view, trend.end)):
+        summary = f"Memory in use rose by {format_size(size_bytes)}, and oomwise cannot tell what holds it."
+        evidence, advice = gap, "Run it once on a small part of the data, so that every variable can be searched"
     if suspect:
         evidence = f"`{suspect.holder.path}` gains objects whose size Python cannot see, such as images."
         advice = "Stop keeping those objects, or close them"
@@ -231,6 +253,16 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
         confidence="possible",
         evidence=[evidence],
     )
+
+
+def _gap_in_searches(view: ProcessView, end: int) -> str | None:
+    """Returns why the searches may have missed a variable, if they may."""
+    searches = [one for one in view.searches if one.trigger != "failure"]
+    if searches and searches[-1].is_cut_short:
+        return "The search met too many objects to visit, or a function that keeps its `locals()`."
+    if not searches or (searches[-1].step if view.steps else searches[-1].passes) < end / 4:
+        return "Searching for holders took too long, and was stopped early in the run."
+    return None
 
 
 def _from_log(context: FailureContext, reason: Reason) -> Hint | None:

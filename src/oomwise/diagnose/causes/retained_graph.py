@@ -10,7 +10,7 @@ from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
 from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import Cause
-from oomwise.diagnose.findings import Result
+from oomwise.diagnose.findings import Finding, Result
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.growth import Growth
@@ -21,9 +21,18 @@ _TRAPPED_RATIO = 1.5
 
 
 def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
-    for growth in growths:
-        if growth.keeps_graphs:
-            yield _explain(growth, [other for other in growths if other is not growth and other.is_accumulating])
+    keepers = [growth for growth in growths if growth.keeps_graphs]
+    results = [
+        _explain(one, [other for other in growths if other is not one and other.is_accumulating]) for one in keepers
+    ]
+    lead = next((result for result in results if isinstance(result, Finding)), None)
+    for growth, result in zip(keepers, results, strict=True):
+        # A graph's bytes go to the first holder that is searched, and it lives until the last one lets go.
+        if lead is not None and isinstance(result, str):
+            lead.evidence.insert(0, f"`{growth.holder.path}` also keeps graphs, perhaps the same ones.")
+            lead._remedies = (lead._remedies[0], remedies.detach(growth.holder), *lead._remedies[1:])
+        else:
+            yield result
 
 
 def _explain(growth: Growth, others: list[Growth]) -> Result:

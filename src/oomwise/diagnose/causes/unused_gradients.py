@@ -19,9 +19,10 @@ def _from_peak(peak: PeakView) -> Finding | None:
     if not peak.matters(size_bytes := size_of(parts)):
         return None
     holder = parts[0].holder
+    name = quote(holder) if holder else "The model"
     return CAUSE.finding(
         peak.where,
-        f"{quote(holder) if holder else 'The model'} has {format_size(size_bytes)} of gradients that no optimizer takes.",
+        f"{name} has {format_size(size_bytes)} of gradients that no optimizer takes.",
         [
             Advice(
                 "Freeze the weights that are not trained. Gradients still flow through them",

@@ -59,7 +59,7 @@ def _frozen_in_float32(peak: PeakView) -> Finding | None:
         example = f"from_pretrained(..., dtype=torch.{dtype})"
     return CAUSE.finding(
         peak.where,
-        f"{format_size(weights_bytes)} of frozen weights are kept in float32, but autocast computes with them in {dtype}.",
+        f"{format_size(weights_bytes)} of frozen weights are in float32, but autocast uses them in {dtype}.",
         [
             Advice(
                 f"Keep the frozen layers in {dtype} before they go to the device, and the trained ones in float32",

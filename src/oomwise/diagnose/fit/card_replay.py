@@ -70,12 +70,18 @@ class PredictedFailure(NamedTuple):
 
     @property
     def setup(self) -> TrainingSetup:
-        rehearsal, features = self.rehearsal, self.rehearsal.features
-        is_low_precision = "autocast" in features or "low precision" in features
-        return TrainingSetup(rehearsal.batch_size, "checkpointing" in features, is_low_precision, rehearsal.optimizer)
+        return setup_of(self.rehearsal)._replace(phase=self.request.phase)
 
     def fits_with(self, settings: Settings) -> bool:
         return replay_on_card(self.rehearsal, self.capacity, settings).failure is None
+
+
+def setup_of(rehearsal: Rehearsal) -> TrainingSetup:
+    is_checkpointed = "checkpointing" in rehearsal.features
+    is_low_precision = "autocast" in rehearsal.features or "low precision" in rehearsal.features
+    return TrainingSetup(
+        rehearsal.batch_size, is_checkpointed, is_low_precision, rehearsal.optimizer, rehearsal.can_checkpoint
+    )
 
 
 def live_at(rehearsal: Rehearsal, position: int) -> list[Request]:

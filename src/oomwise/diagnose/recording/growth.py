@@ -68,6 +68,13 @@ class Growth:
         return self.time_of(self.rises[0].before)
 
     @property
+    def steady_since(self) -> int:
+        """When the growth began. The search before it may have been long before."""
+        first = self.rises[0]
+        start = self.time_of(first.after) - round(first.bytes / max(1.0, self.bytes_per_unit))
+        return max(1, self.began, min(start, self.time_of(first.after)))
+
+    @property
     def last_seen(self) -> int:
         return self.time_of(self.rises[-1].after)
 

@@ -39,6 +39,7 @@ from oomwise.evidence.records import (
     Sample,
     StepBlock,
     TrialStart,
+    WorkerHolders,
     Workers,
 )
 
@@ -91,7 +92,7 @@ class ProcessView:
         self.passes = [block for block in process.all(StepBlock) if block.evaluation]
         self.searches = process.all(HolderSearch)
         self.batches, self.models, self.phases = process.all(Batch), process.all(Model), process.all(Phase)
-        self.grad_passes = process.all(GradPass)
+        self.grad_passes, self.worker_searches = process.all(GradPass), launch.all(WorkerHolders)
         self.trial_starts, self.samples = process.all(TrialStart), launch.all(Sample)
         self.planned_steps, self.inventory = process.last(PlannedSteps), process.last(NotebookInventory)
         self.accelerators = list(dict.fromkeys(device.name for device in process.all(Device)))

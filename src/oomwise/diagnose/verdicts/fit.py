@@ -1,7 +1,9 @@
 """The answer of `oomwise fit`."""
 
+import json
 from collections import Counter
 
+from oomwise._base.devices import SIMULATED
 from oomwise._base.errors import OomwiseError
 from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import format_size
@@ -14,10 +16,14 @@ from oomwise.diagnose.fit.card_replay import (
     live_at,
     replay_on_card,
     settings_of,
+    setup_of,
 )
 from oomwise.diagnose.fit.caveats import describe_caveats, unconfirmed
-from oomwise.diagnose.registry import CAUSES
+from oomwise.diagnose.peak import PeakView
+from oomwise.diagnose.registry import CAUSES, find_steady_waste
 from oomwise.evidence.cards import CARDS, Card
+from oomwise.evidence.reader import decode
+from oomwise.evidence.records import Anatomy
 from oomwise.evidence.rehearsal import Rehearsal
 
 _MODULES_KEPT = 10
@@ -49,6 +55,14 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
         if on_card.failure and on_card.failed_request and capacity:
             report.figures = on_card.failure.to_dict()
             report.findings = [_explain(PredictedFailure(rehearsal, on_card.failed_request, capacity, device))]
+    waste = _find_waste(rehearsal, report.out_of_memory)
+    if report.out_of_memory:
+        # Only waste that is enough to close the gap comes first.
+        gap_bytes = device["peak_allocated"] - (capacity or 0)
+        is_enough = sum(finding.bytes or 0 for finding in waste) >= gap_bytes > 0
+        report.findings = [*waste, *report.findings] if is_enough else [*report.findings, *waste]
+    else:
+        report.notes[:0] = [f"It could need less. {finding.summary}" for finding in waste]
     needed_bytes = device["peak_reserved"] + context_bytes
     report.outcome = f"{program} needs {format_size(needed_bytes)}"
     if card is not None:
@@ -62,6 +76,13 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
             0, "It fits only because the allocator empties its cache and retries, which slows training."
         )
     return report
+
+
+def _find_waste(rehearsal: Rehearsal, ran_out: bool) -> list[Finding]:
+    anatomy = decode(json.loads(rehearsal.anatomy)) if rehearsal.anatomy else None
+    if not isinstance(anatomy, Anatomy):
+        return []
+    return find_steady_waste(PeakView(anatomy, f"{SIMULATED}:0", SIMULATED, setup_of(rehearsal), ran_out))
 
 
 def _refuse_if_incomplete(rehearsal: Rehearsal, program: str) -> None:
@@ -121,5 +142,6 @@ def _explain(failure: PredictedFailure) -> Finding:
         f"A request for {format_size(request.bytes)} would fail {moment}.",
         fix,
         step=request.step if failure.rehearsal.steps and request.phase != "load" else None,
+        phase=request.phase,
         confidence="likely",
     )

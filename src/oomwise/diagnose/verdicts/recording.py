@@ -1,5 +1,6 @@
 """The verdict on a recording: every attempt, node and rank of it, with the root cause first."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from oomwise._base import progress
@@ -11,6 +12,7 @@ from oomwise.diagnose.findings import Finding, FirstFailure, RecordedDevice, Rep
 from oomwise.diagnose.fixes import render
 from oomwise.diagnose.profiles import describe_offloading
 from oomwise.diagnose.recording.attempts import Attempt, find_attempts
+from oomwise.diagnose.recording.growth import find_growths
 from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.outcome import classify_end, describe_caveats, describe_outcome, is_death_a_guess
 from oomwise.diagnose.recording.process_view import ProcessView, SilentEnd
@@ -26,6 +28,9 @@ from oomwise.diagnose.verdicts.merging import OwnedFinding, merge_findings, merg
 from oomwise.diagnose.verdicts.process import causes_of_death, conclude, detect, explain_silent_end
 from oomwise.evidence.recording import LaunchLog, Recording
 from oomwise.evidence.records import LaunchEnd, Level, ProcessExit, Sample
+
+# A rank that was stopped when another failed has had its last search at about half of the growth.
+_SAME_GROWTH_SHARE = 0.3
 
 
 def explain_recording(recording: Recording) -> Report:
@@ -44,6 +49,7 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
         _put_suspects_first(attempt, failures)
         results = list(_diagnose_attempt(attempt))
         found = [result for result in results if isinstance(result, OwnedFinding)]
+        found += _also_growing(found, attempt)
         notes += [result for result in results if isinstance(result, str)]
         notes += describe_offloading(attempt) if number == len(attempts) else ()
         died = any(view.death for view in attempt.views) or any(one.view is None for one in found)
@@ -78,6 +84,24 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
     report.devices = devices
     report.notes = merge_notes([*notes, *_describe_recording(recording, attempts)])
     return report
+
+
+def _also_growing(found: list[OwnedFinding], attempt: Attempt) -> list[OwnedFinding]:
+    """Returns each growth for the other ranks that have it too, where it was still too small for a finding."""
+    named = {(id(one.view), one.finding.holder) for one in found}
+    leads = {one.finding.holder: one.finding for one in reversed(found) if one.finding.forecast and one.finding.holder}
+    more = []
+    for view in attempt.views if leads else ():
+        is_missing = view.rank is not None and any((id(view), holder) not in named for holder in leads)
+        for growth in find_growths(view) if is_missing else ():
+            lead = leads.get(growth.holder.path)
+            if (
+                lead
+                and (id(view), lead.holder) not in named
+                and growth.total_bytes >= _SAME_GROWTH_SHARE * (lead.bytes or 0)
+            ):
+                more.append(OwnedFinding(dataclasses.replace(lead, bytes=growth.total_bytes), view, view.node))
+    return more
 
 
 def _put_suspects_first(attempt: Attempt, failures: list[RankFailure]) -> None:

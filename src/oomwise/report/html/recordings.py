@@ -12,7 +12,7 @@ from oomwise.diagnose.registry import cause_of
 from oomwise.evidence.records import Batch
 from oomwise.report.html.pictures import SCATTER, SPLIT, TIMELINE, Pictures, Place, Scatter
 from oomwise.report.html.processes import tabulate_processes
-from oomwise.report.html.splits import split_failure, split_peak
+from oomwise.report.html.splits import split_failure, split_peak, tabulate_peaks
 from oomwise.report.html.timelines import RecordedTimeline
 
 _MOST_DOTS = 4000
@@ -36,6 +36,7 @@ def draw_recording(attempts: list[Attempt], report: Report) -> Pictures:
             pictures.absent[SCATTER] = scatter
         else:
             pictures.scatter = scatter
+    pictures.tables += tabulate_peaks(attempts)
     pictures.tables += tabulate_processes(attempts, [(one, recorded.view_of(one)) for one in report.findings])
     return pictures
 

@@ -14,6 +14,7 @@ from oomwise._torch import private_api
 from oomwise.probe import hooks, models
 from oomwise.probe.steps import StepCounter, is_evaluation
 from oomwise.probe.tensors import find_tensors
+from oomwise.simulate.fit.anatomy import RehearsalAnatomy
 from oomwise.simulate.fit.loaders import LongestBatchLoaders
 from oomwise.simulate.fit.shapes import ShapeOnlyMode
 
@@ -35,6 +36,7 @@ class TrainingObserver:
     def __init__(self, mode: ShapeOnlyMode, steps: int | None, end: Callable[[str], object]) -> None:
         self._device, self._rehearsal, self._mode, self._end = mode.device, mode.device.rehearsal, mode, end
         self._steps, self._wanted_steps = StepCounter(), steps
+        self._anatomy = RehearsalAnatomy(mode.device, self._steps)
         self._loaders = LongestBatchLoaders(mode.device, lambda: self._backward_passes)
         self._names: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -62,6 +64,8 @@ class TrainingObserver:
             args, kwargs = self._start_model(module, args, kwargs)
         if private_api.is_any_autocast_on():
             device.note_feature("autocast")
+        if device.phase == "forward":
+            self._anatomy.moment_passed("forward")
         self._outer_modules.append(device.module)
         device.module = self._names.get(module, device.module)
         return args, kwargs
@@ -88,6 +92,7 @@ class TrainingObserver:
         self._device.phase = "evaluation" if is_evaluation(model, _inputs(args, kwargs), is_trainable) else "forward"
         if model not in self._models:
             self._describe(model)
+        self._anatomy.model_called(model)
         self._device.set_role([*model.parameters(), *model.buffers()], "parameters")
         if self._mode.job_uses_cuda and not any(map(self._device.holds, model.parameters())):
             self._device.note_feature("host model")
@@ -122,9 +127,12 @@ class TrainingObserver:
             self._device.note_feature("low precision")
         if models.is_checkpointed(model):
             self._device.note_feature("checkpointing")
+        self._rehearsal.can_checkpoint |= models.can_checkpoint(model)
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         outer, self._device.phase = self._device.phase, "backward"
+        if outer != "backward":
+            self._anatomy.moment_passed("backward")
         try:
             return original(*args, **kwargs)
         finally:
@@ -137,6 +145,7 @@ class TrainingObserver:
 
     def _make_optimizer(self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._updates.setdefault(optimizer, 0)
+        self._anatomy.optimizer_made(optimizer)
         return original(optimizer, *args, **kwargs)
 
     def _before_step(self, optimizer: Any, *_: object) -> None:

@@ -1,0 +1,25 @@
+import pytest
+from cause_evidence import SIDES, Run, code, found, names
+
+
+def teacher(run, size, purpose="untrained", **fields):
+    fields = {"branch": "main(): pair.teacher", "branch_location": "train.py:20"} | fields
+    return run.part(size, "activations", purpose=purpose, module="pair.teacher.body[*]", **fields)
+
+
+@pytest.mark.parametrize(("size", "is_found"), SIDES)
+def test_activations_that_serve_no_optimizer(size, is_found):
+    report = (run := Run().model()).dies_with(teacher(run, size)).explain()
+    assert found(report)[:-1] == [("unneeded-graph", size, "main(): pair.teacher")] * is_found
+    assert names(report)[-1] == "device-full"
+
+
+def test_a_whole_call_gets_no_grad_and_a_part_of_one_gets_words():
+    whole = (run := Run()).dies_with(teacher(run, 6000)).explain()
+    partly = (run := Run()).dies_with(teacher(run, 6000, "inputs", branch=None)).explain()
+    assert (names(whole), whole.findings[0].location, whole.findings[0].phase) == (
+        ["unneeded-graph"],
+        "train.py:20",
+        "forward",
+    )
+    assert (code(whole.findings[0]), code(partly.findings[0])) == ("with torch.no_grad():", "")

@@ -1,0 +1,128 @@
+"""A variable is called dead only if no run of the code reads it, and the `del` that is offered breaks nothing."""
+
+import ast
+import contextlib
+import itertools
+import random
+import sys
+import textwrap
+
+import pytest
+
+from oomwise.probe.anatomy.liveness import in_own_scope, is_dead, last_use, places_at
+from oomwise.probe.anatomy.step_code import StepCode
+
+
+def at_here(source):
+    source = textwrap.dedent(source)
+    line = next(number for number, text in enumerate(source.splitlines(), 1) if "here" in text)
+    return (tree := ast.parse(source)), in_own_scope(places_at(tree, line))
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("x = f()\nhere()", True),
+        ("x = f()\nhere(x)", False),
+        ("for _ in r:\n x = here()\n g(x)", True),
+        ("for _ in r:\n x = here(x)", False),
+        ("for _ in r:\n g(x)\n x = f()\n here()", False),
+        ("for _ in r:\n x = f()\n here()\ng(x)", False),
+        ("for x in r:\n g(x)\n here()", True),
+        ("for _ in x:\n here()", False),
+        ("here()\nif c:\n x = f()\ng(x)", False),
+        ("here()\nwith c:\n x = f()\ng(x)", True),
+        ("for _ in r:\n here()\n if c: break\n x = f()\ng(x)", False),
+        ("try:\n here()\nfinally:\n g(x)", False),
+        ("here()\nx += 1", False),
+        ("def g(): return x\nhere()", False),
+        ("def g(x): return x\nhere()", True),
+        ("def g():\n x = 1\n return x\nhere()", True),
+        ("def g(): return [x for x in r], x\nhere()", False),
+        ("lazy = (x for _ in r)\nhere()", False),
+        ("total = sum(x for _ in r)\nhere()", True),
+        ("here()\ng(locals())", False),
+        ("def main():\n x = f()\n here()\ng(x)", True),
+        ("def main():\n global x\n x = f()\n here()", False),
+    ],
+)
+def test_whether_x_is_dead(source, expected):
+    assert is_dead(at_here(source)[1], "x") == expected
+
+
+def random_block(rng, depth, in_loop):
+    lines = []
+    for _ in range(rng.randint(1, 3)):
+        simple = ["x = new()", "x = new()", "read(x)", "mark()", "mark()", "x = new(read(x))"]
+        simple += ["break", "continue"] * in_loop
+        opening = rng.choice(["if flip():", "for _ in rounds():", "while flip():", "with quiet:", "try:", None, None])
+        if not depth or opening is None:
+            lines.append(rng.choice(simple))
+            continue
+        inner = in_loop or opening.startswith(("for", "while"))
+        lines += [opening, *(f" {line}" for line in random_block(rng, depth - 1, inner))]
+        if opening == "try:" or (opening != "with quiet:" and rng.random() < 0.4):
+            closing = rng.choice(["except KeyError:", "finally:"]) if opening == "try:" else "else:"
+            lines += [
+                closing,
+                *(f" {line}" for line in random_block(rng, depth - 1, in_loop and closing != "finally:")),
+            ]
+    return lines
+
+
+def run(lines, seed):
+    """Returns the values that were read, and for each mark that ran its line, its value and the reads before it."""
+    rng, values, reads, marks = random.Random(seed), itertools.count(), [], []
+    names = {"new": lambda _=None: next(values), "read": reads.append, "quiet": contextlib.nullcontext()}
+    names |= {"flip": lambda: rng.random() < 0.5, "rounds": lambda: range(rng.randint(0, 2))}
+    names["mark"] = lambda: marks.append((sys._getframe(1).f_lineno, names.get("x"), len(reads)))
+    exec("\n".join(lines), names)
+    return reads, marks
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_on_random_programs_no_dead_value_is_read_and_del_changes_nothing(seed):
+    rng, dead_marks, deletions = random.Random(seed), 0, 0
+    for _ in range(150):
+        lines = ["x = new()", *random_block(rng, 3, in_loop=False)]
+        tree = ast.parse("\n".join(lines))
+        for way in range(4):
+            reads, marks = run(lines, way)
+            for line, value, reads_before in marks:
+                if not is_dead(places := places_at(tree, line), "x"):
+                    continue
+                dead_marks += 1
+                assert value not in reads[reads_before:], "\n".join(lines)
+                if statement := last_use(places, "x"):
+                    deletions += 1
+                    end, deleted = statement.end_lineno, " " * statement.col_offset + "del x"
+                    assert run([*lines[:end], deleted, *lines[end:]], way)[0] == reads, "\n".join(lines)
+    assert dead_marks > 50 and deletions > 10
+
+
+TRAINING = """
+    class Stopper:
+        def update(self):
+            self.best = copy(model)
+            if self.spare is None: torch.save(self.spare, path)
+        def finish(self): return self.best
+    class Net:
+        def forward(self, x): return x * self.mask
+    def penalty(): return anchor
+    for epoch in epochs:
+        for batch in batches:
+            here(batch, penalty())
+            optimizer.step()
+            stopper.update()
+        score(held_out)
+    stopper.finish()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("batches", True), ("anchor", True), (".mask", True), (".best", False), (".spare", False), ("held_out", False)],
+)
+def test_what_a_step_reads(name, expected):
+    tree, places = at_here(TRAINING)
+    assert StepCode([tree], [places]).reads(name) == expected
