@@ -22,6 +22,11 @@ def causes(log):
     return [finding.cause for finding in explain(log).findings]
 
 
+def words(finding):
+    """All that a finding says."""
+    return "\n".join([finding.summary, *finding.evidence, finding.fix])
+
+
 def size(gib):
     """As PyTorch prints it."""
     for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1024, "KiB")):

@@ -140,7 +140,6 @@ def test_an_out_of_memory_error_counts_in_any_wording(kind, wording):
     [
         "    except torch.OutOfMemoryError:",
         "    study.optimize(objective, catch=(torch.cuda.OutOfMemoryError,))",
-        "java.lang.OutOfMemoryError: Java heap space",
     ],
 )
 def test_another_use_of_that_name_does_not_count(line):

@@ -20,9 +20,11 @@ BY_TYPE = "error-type"  # the name of the rows that know an OutOfMemoryError onl
 class MessageKind(enum.Enum):
     ALLOCATOR = enum.auto()  # an allocator's own message, which gives sizes
     REFUSED = enum.auto()  # an allocation failed, with few details
+    SHORTAGE = enum.auto()  # a library found too little memory by its own count, before anything was refused
     KILLED = enum.auto()  # the kernel or a scheduler says that it killed the job for memory
     SUSPECT = enum.auto()  # a library's error that usually hides a failed allocation
     SIGKILL = enum.auto()  # a kill with no reason given
+    UNKNOWN = enum.auto()  # an error that speaks of lack of memory, in words that no table has
     STOPPED = enum.auto()  # explains a SIGKILL by something other than memory
     FAULT = enum.auto()  # explains a library's error by something other than memory
     UNCLEAR = enum.auto()  # sometimes caused by memory, but too seldom for a finding
@@ -50,6 +52,11 @@ class KnownMessage(NamedTuple):
     @property
     def is_kill(self) -> bool:
         return self.kind in (MessageKind.KILLED, MessageKind.SIGKILL)
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether something other than memory can give the same message."""
+        return self.kind in (MessageKind.SUSPECT, MessageKind.SIGKILL, MessageKind.UNKNOWN)
 
     @property
     def is_failed_allocation(self) -> bool:
@@ -89,7 +96,7 @@ KNOWN_MESSAGES = (
          r"invalidbuffersize:(?=[\d.]+[gt]i?b)"),
     # The allocator asks NVML about other processes only to word its OOM, and on MIG slices and Jetson that fails.
     _row("nvml", _Kind.REFUSED, "cuda", "nvml_success==",
-         "PyTorch's CUDA allocator refused a request, and hit an NVML assertion while reporting it",
+         "PyTorch's CUDA allocator refused a request, which on a MIG slice or a Jetson shows as an NVML assertion",
          r"nvml_success==.{0,160}?internalassertfailedat.{0,200}?cudacachingallocator\.cpp"),
     _row("rmm", _Kind.REFUSED, "cuda", "bad_alloc", "RAPIDS' memory manager could not allocate on the GPU",
          r"std::bad_alloc:(?:out_of_memory|rmmfailure)"),
@@ -154,8 +161,8 @@ KNOWN_MESSAGES = (
          r"exceeded(?:job|step)memorylimit(?!atsomepoint)|exceeded(?:virtual)?memorylimit(?=\(\d+>)"),
     _row("slurm", _Kind.KILLED, "host", "out_of_me", "The job exceeded its Slurm memory limit",
          r"^.{0,300}?(?<![\w.])OUT_OF_ME(?:MORY\b|\+)"),
-    _row("scheduler", _Kind.KILLED, "host", "term_memlimit", "LSF ended the job at its memory limit"),
-    _row("scheduler", _Kind.KILLED, "host", "jobkilled:", "PBS ended the job at its memory limit",
+    _row("lsf", _Kind.KILLED, "host", "term_memlimit", "LSF ended the job at its memory limit"),
+    _row("pbs", _Kind.KILLED, "host", "jobkilled:", "PBS ended the job at its memory limit",
          r"jobkilled:v?mem.{0,40}?exceededlimit"),
     _row("container", _Kind.KILLED, "host", "oomkilled", "The container ran out of memory (OOMKilled)",
          r"(?<!havebeen)oomkilled(?![:=]?false)"),
@@ -256,7 +263,8 @@ KNOWN_MESSAGES = (
     _row("disk", _Kind.LOOKALIKE, None, "", "The job ran out of disk space or quota, not memory. Check `df -h`.",
          rf"{_NO_SPACE}|diskquotaexceeded|lowonresource:ephemeral"),
     _row("triton", _Kind.LOOKALIKE, None, "outofresource:",
-         "A Triton kernel needs more on-chip shared memory than this GPU model has. Lower its block sizes."),
+         "A Triton kernel needs more on-chip shared memory than this GPU model has. Lower its block sizes or "
+         "num_stages."),
     _row("launch", _Kind.LOOKALIKE, None, "toomanyresourcesrequestedforlaunch",
          "A kernel asked for too many threads or registers, not too much memory."),
     _row("overflow", _Kind.LOOKALIKE, None, "",

@@ -2,22 +2,27 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import parse_size
-from oomwise.api.diagnosis import diagnose_path
+from oomwise.api.diagnosis import diagnose_path, diagnose_paths
 from oomwise.diagnose.findings import Report
 
 if TYPE_CHECKING:
     from oomwise.api.watching import Watch
 
 
-def explain(source: str | os.PathLike[str] | None = None) -> Report:
-    """Diagnoses a recording's folder, a log, a CUDA snapshot or `-`. The default is the latest under `.oomwise/`."""
-    return diagnose_path(None if source is None else os.fspath(source)).report
+def explain(source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None) -> Report:
+    """Diagnoses a recording's folder, a CUDA snapshot, `-`, or a log, a list of logs or a folder of them.
+
+    The default is the latest recording under `.oomwise/`.
+    """
+    if source is None or isinstance(source, str | bytes | os.PathLike):
+        return diagnose_path(None if source is None else os.fspath(source)).report
+    return diagnose_paths([os.fspath(path) for path in source]).report
 
 
 def watch(out: str | os.PathLike[str] | None = None, *, trace: bool = False, to_loggers: bool = False) -> "Watch":

@@ -1,11 +1,12 @@
 """Diagnoses a recording, a log or a snapshot, whichever the path holds."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from oomwise._base import progress
+from oomwise._base.errors import OomwiseError
 from oomwise.diagnose.findings import Report
 
 # Each kind of evidence imports its own readers, so that a pasted error is answered quickly.
@@ -25,9 +26,18 @@ class Diagnosis(NamedTuple):
     run: Callable[[], "Run"] | None = None
 
 
+def diagnose_paths(paths: Sequence[str]) -> Diagnosis:
+    """Diagnoses one piece of evidence of any kind, or several logs."""
+    if not paths:
+        raise OomwiseError("there is nothing to explain: pass a recording, a snapshot or logs")
+    return diagnose_path(paths[0]) if len(paths) == 1 else _diagnose_logs(paths)
+
+
 def diagnose_path(path: str | None) -> Diagnosis:
-    if path is None or (path != "-" and os.path.isdir(path)):
+    if path is None or _is_recording(path):
         return diagnose_recording(_read_recording(path))
+    if _is_folder(path):
+        return _diagnose_logs([path])
     from oomwise.evidence.sources import open_source
 
     with open_source(path) as source:
@@ -37,7 +47,25 @@ def diagnose_path(path: str | None) -> Diagnosis:
             return _diagnose_snapshot(read_snapshot(source))
         from oomwise.evidence.logs import read_log
 
-        return _diagnose_log(read_log(source))
+        log = read_log(source)
+    from oomwise.diagnose.verdicts.log import explain_log
+
+    return _with_log(log, explain_log(log))
+
+
+def _is_folder(path: str) -> bool:
+    return path != "-" and os.path.isdir(path)
+
+
+def _is_recording(path: str) -> bool:
+    if not _is_folder(path):
+        return False
+    from oomwise.evidence.writer import SUFFIX
+
+    try:
+        return any(name.endswith(SUFFIX) for name in os.listdir(path))
+    except OSError as error:
+        raise OomwiseError(f"cannot read {path} ({error.strerror}): check its permissions") from error
 
 
 def _read_recording(folder: str | None) -> "Recording":
@@ -89,11 +117,31 @@ def _diagnose_snapshot(snapshot: "Snapshot") -> Diagnosis:
     return Diagnosis(report, draw, lambda: Run(report, profile_snapshot(report)))
 
 
-def _diagnose_log(log: "ParsedLog") -> Diagnosis:
-    from oomwise.diagnose.verdicts.log import explain_log
+def _log_files(path: str) -> list[str]:
+    from oomwise.evidence.logs.log_files import logs_in
 
-    report = explain_log(log)
+    if _is_recording(path):
+        raise OomwiseError(f"{path} is a recording: pass it alone")
+    if not (path == "-" or os.path.exists(path)):
+        raise OomwiseError(f"{path} does not exist: check the path")
+    return list(logs_in(path)) if _is_folder(path) else [path]
 
+
+def _diagnose_logs(paths: Sequence[str]) -> Diagnosis:
+    from oomwise.diagnose.verdicts.several_logs import explain_logs
+    from oomwise.evidence.logs import read_job
+    from oomwise.evidence.logs.log_files import group_by_job
+
+    files = [file for path in paths for file in _log_files(path)]
+    if not files:
+        raise OomwiseError(
+            f"{paths[0]} holds no recording, and no .log, .out, .err or .txt file: "
+            "pass a log by its name, or the folder that `oomwise run` printed"
+        )
+    return _with_log(*explain_logs(map(read_job, group_by_job(files))))
+
+
+def _with_log(log: "ParsedLog", report: Report) -> Diagnosis:
     def draw() -> "Pictures":
         from oomwise.report.html.logs import draw_log
 

@@ -25,7 +25,7 @@ _PIN_LESS: Fix = [
 
 
 def _from_failure(failed: FailedAllocation) -> Reason | None:
-    if failed.where != "host":
+    if failed.where != "host" or (failed.log and failed.log.event.quote):
         return None
     if failed.was_pinning:
         return Reason("CUDA could not pin host memory, while the GPU had room", _PIN_LESS)

@@ -20,6 +20,28 @@ if TYPE_CHECKING:
 _LOAD_LESS = Advice("Raise the limit, or load the data in pieces", changes_results=False)
 _MORE_MEMORY: dict[str, Advice | Flag] = {
     "slurm": Flag("Or ask Slurm for more", "sbatch", "--mem=...", changes_results=False),
+    "lsf": Flag(
+        "Or raise LSF's limit. -M is what it enforces, and rusage only reserves",
+        "bsub",
+        '-M SIZE -R "rusage[mem=SIZE]"',
+        changes_results=False,
+    ),
+    "pbs": Flag("Or ask PBS for more (in Torque, -l mem=SIZE)", "qsub", "-l select=1:mem=SIZE", changes_results=False),
+    "grid-engine": Flag(
+        "Or raise the limit that it names. h_vmem also counts the address space that CUDA reserves",
+        "qsub",
+        "-l h_vmem=SIZE",
+        changes_results=False,
+    ),
+    "htcondor": Advice("Or raise request_memory in the submit file", changes_results=False),
+    "yarn": Advice("Or raise spark.executor.memoryOverhead, which Python's memory counts in", changes_results=False),
+    "sagemaker": Advice(
+        'Or choose an instance_type with more RAM, or stream the data in pieces, as input_mode="FastFile" allows',
+        changes_results=False,
+    ),
+    "ecs": Advice("Or raise the MEMORY of the job definition, or the task's memory", changes_results=False),
+    "vertex": Advice("Or choose a machine_type with more RAM, such as a highmem one", changes_results=False),
+    "cloud-run": Flag("Or raise the limit", "gcloud run", "... --memory=SIZE", changes_results=False),
     "container": Flag(
         "Or raise the container's limit, with resources.limits.memory or",
         "docker run",
@@ -27,7 +49,10 @@ _MORE_MEMORY: dict[str, Advice | Flag] = {
         changes_results=False,
     ),
     "eviction": Advice("Or set resources.requests.memory to what the job needs", changes_results=False),
-    "ray": Advice("Or run fewer tasks on each node, by giving each more num_cpus", changes_results=False),
+    "ray": Advice(
+        "Or run fewer tasks on each node, by giving each more num_cpus. RAY_memory_usage_threshold sets when Ray kills",
+        changes_results=False,
+    ),
     "worker": Advice("Or lower num_workers and prefetch_factor", changes_results=False),
 }
 

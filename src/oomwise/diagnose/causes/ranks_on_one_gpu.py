@@ -48,11 +48,15 @@ def _from_log(context: FailureContext, reason: Reason) -> Hint | None:
     details, sizes = context.event.details, context.event.details.listed_bytes
     are_alike = len(sizes) >= _FEWEST_SIBLINGS and max(sizes) <= _SIBLING_SPREAD * min(sizes)
     is_distributed = context.rank is not None or context.setup.launcher is not None
+    # A launcher starts its ranks one after another, so their pids are close together.
+    pids = details.listed_pids
+    is_distributed |= len(pids) > _FEWEST_SIBLINGS and pids[-1] - pids[0] <= len(pids)
     if not (
         reason.filled_by == "others" and details.device_index == 0 and is_distributed and (context.rank or are_alike)
     ):
         return None
-    sign = f"{len(sizes)} processes of about one size share GPU 0" if are_alike else f"Rank {context.rank} is on GPU 0"
+    alike = "of about one size" if any(sizes) else "that started together"
+    sign = f"{len(sizes)} processes {alike} share GPU 0" if are_alike else f"Rank {context.rank} is on GPU 0"
     return Hint(
         f"{sign}, so the other processes may be this job's own ranks.",
         [Advice(_COMMENT, _SET_DEVICE, changes_results=False)],

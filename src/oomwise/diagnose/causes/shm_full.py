@@ -44,7 +44,7 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
         return None
     message = failed.log.event.sign.name if failed.log else None
     text = "/dev/shm, through which workers hand over batches, is full"
-    if message == "nccl-shm":
+    if message in ("nccl-shm", "ray-shm"):
         text = "the container's shared memory is too small for its buffers"
     return Reason(text, _FIX, "workers", confidence="likely" if message == "bus-error" else "measured")
 

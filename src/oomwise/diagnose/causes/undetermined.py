@@ -45,7 +45,11 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
         comment = "Run it again with the allocator's history"
         return Reason(text, [Flag(comment, "oomwise run", "--trace", changes_results=False)])
     if not figures.capacity or figures.free is None:
-        text = "the message gives too few figures to say why"
+        text = (
+            "oomwise does not know its wording"
+            if context.event.quote
+            else "the message gives too few figures to say why"
+        )
     return Reason(text, [context.rerun("To get the cause")], evidence=_other_explanations(failed, context))
 
 

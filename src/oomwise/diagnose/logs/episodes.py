@@ -10,7 +10,6 @@ from oomwise.evidence.logs.parsed_log import BlamedRank, LoggedError, ParsedLog,
 _FARTHEST_LINES = 2000
 _LONGEST_PAUSE_S = 1800
 _STEPS_THAT_SHOW_TRAINING = 3
-_WEAK_KINDS = (MessageKind.SUSPECT, MessageKind.SIGKILL)
 # These explain a kill wherever they stand in the log, since they never follow from one.
 _FINAL_STOPS = ("time-limit", "scheduler-stop", "liveness")
 
@@ -59,7 +58,7 @@ def _are_apart(log: ParsedLog, one: LoggedError, other: LoggedError) -> bool:
 
 def _has_other_reason(event: LoggedError, reasons: list[LoggedError]) -> bool:
     """Whether the log gives a weak sign another reason."""
-    for reason in reasons if event.sign.kind in _WEAK_KINDS else ():
+    for reason in reasons if event.sign.is_weak else ():
         if abs(reason.line - event.line) > _FARTHEST_LINES:
             continue
         if (event.sign.kind, reason.sign.kind) == (MessageKind.SUSPECT, MessageKind.FAULT):
@@ -77,7 +76,7 @@ def _episode(log: ParsedLog, events: list[LoggedError]) -> Episode:
 
     def order(event: LoggedError) -> tuple[bool, ...]:
         kind, is_unblamed = event.sign.kind, blame is not None and event.rank != blame.rank
-        return event.is_handled, kind in _WEAK_KINDS, kind is not MessageKind.ALLOCATOR, is_unblamed
+        return event.is_handled, event.sign.is_weak, kind is not MessageKind.ALLOCATOR, is_unblamed
 
     root = min(events, key=order)
     # Of one failure's several messages, take the fullest: a wrapper may quote it cut short or without its frames.
@@ -101,3 +100,14 @@ def find_episodes(log: ParsedLog) -> list[Episode]:
                 groups.append([])
             groups[-1].append(event)
     return [_episode(log, group) for group in groups]
+
+
+def find_fatal(log: ParsedLog, episodes: list[Episode]) -> Episode | None:
+    """Returns the last failure that ended the job. One in unknown words counts only if no training follows it."""
+    if fatal := next((episode for episode in reversed(episodes) if not episode.was_survived), None):
+        return fatal
+    if not log.unknown_errors:
+        return None
+    last = log.unknown_errors[-1]
+    episode = _episode(log, [error for error in log.unknown_errors if not _are_apart(log, error, last)])
+    return None if episode.goes_on else episode

@@ -9,6 +9,7 @@ from oomwise.diagnose.fixes import Advice, Command
 from oomwise.diagnose.logs.episodes import Episode, progress_between
 from oomwise.diagnose.policy import LARGE_CONTEXT_BYTES, LONG_RUN_STEPS, OTHER_PROCESSES_SHARE, STEPS_AFTER_RESUME
 from oomwise.evidence.logs.parsed_log import JobSetup, LoggedError, LoggedFrame, LoggedTrial, ParsedLog, Progress
+from oomwise.evidence.logs.tracebacks import ENGINE_FILES
 from oomwise.evidence.oom_figures import OomFigures
 
 _LONG_RUN_EPOCHS = 2
@@ -28,14 +29,28 @@ _PHASES = (
     ("load", r":_?(?:load_(?:from_|state_dict|checkpoint|optimizer)\w*|from_pretrained|resume\w*)$|serialization\.py"),
     ("load", r"nn/modules/module\.py:(?:_apply|to|cuda)$"),
     (
+        "load",
+        r"(?:vllm|sglang)/.*:(?:load_model|load_weights|create_weights)$|/(?:modeling_utils|big_modeling)\.py:_?load",
+    ),
+    (
+        "setup",
+        r"(?:vllm|sglang)/.*:_?(?:init_?\w*(?:device|cache|caches|pool|graphs)|determine_\w+|profile_run|capture\w*"
+        r"|compile_or_warm_up_model|dummy_\w*run)$|deepspeed/(?:__init__\.py:initialize|.*:_configure_\w+"
+        r"|.*:initialize_optimizer_states)$|(?:parallel/distributed|fully_sharded_data_parallel)\.py:__init__$",
+    ),
+    (
         "evaluation",
         r":_?(?:run_|do_)?(?:eval(?:uat(?:e|ion))?|val(?:idat(?:e|ion))?|test|predict(?:ion)?)(?:_step|_loop|_epoch|_model)?$",
     ),
     ("evaluation", _JOINING_OUTPUTS),
+    ("generation", r"transformers/generation[/_]utils\.py|(?:vllm|sglang)/.*:(?:execute_model|generate|run_batch)$"),
     ("backward", r":_?(?:engine_run_)?backward$|torch/autograd/__init__"),
     ("forward", r":(?:forward|_call_impl|compute_loss)$"),
     ("optimizer", r"/optim/|optim\w*\.py:step$|/adamw?\.py:"),
+    ("load", r"torch/nn/modules/\w+\.py:__init__$"),
 )
+# The phases that a traceback shows, and a recording does not.
+_LOG_PHASES = {"setup": "during set-up", "generation": "during generation"}
 
 
 @dataclasses.dataclass
@@ -52,6 +67,8 @@ class FailureContext:
     trial: LoggedTrial | None
     has_earlier_trials: bool
     was_just_resumed: bool
+    # The inference engine in which it failed. Advice on training does not apply there.
+    engine: str | None
 
     @property
     def step(self) -> int | None:
@@ -66,7 +83,7 @@ class FailureContext:
 
     @property
     def failed_late_in_training(self) -> bool:
-        return self.ran_long and self.phase not in ("evaluation", "save", "load")
+        return self.ran_long and self.phase not in ("evaluation", "save", "load", *_LOG_PHASES)
 
     @property
     def reached(self) -> str:
@@ -81,7 +98,7 @@ class FailureContext:
         """When it failed: empty, or such as " in the backward pass after step 4,000"."""
         parts = []
         if self.phase:
-            parts.append(describe_phase(self.phase))
+            parts.append(_LOG_PHASES.get(self.phase) or describe_phase(self.phase))
         if self.reached:
             parts.append(f"{'after' if self.progress and self.progress.step else 'in'} {self.reached}")
         if self.trial:
@@ -150,8 +167,17 @@ def _phase(frames: list[LoggedFrame]) -> str | None:
     if not frames:
         return None
     phase = next((phase for phase, pattern in _PHASES if _passes_through(frames, pattern)), None)
-    calls = {"backward": r"\.backward\(", "optimizer": r"opt\w*\.step\(", "load": r"torch\.load\("}
+    calls = {"backward": r"\.backward\(", "optimizer": r"opt\w*\.step\(", "load": r"torch\.load\(|from_pretrained\("}
     return phase or next((phase for phase, call in calls.items() if re.search(call, frames[-1].code)), None)
+
+
+def _engine(log: ParsedLog, event: LoggedError, phase: str | None) -> str | None:
+    if engine := next((name for name, files in ENGINE_FILES.items() if _passes_through(event.frames, files)), None):
+        return engine
+    # A traceback that was cut, or left out, leaves the rest of the log to tell. An RL job both trains and serves.
+    is_training = bool(log.progress or log.loss_lines) or phase in ("backward", "optimizer")
+    is_cut = all("torch/" in frame.file and not frame.is_users for frame in event.frames)
+    return log.setup.engine if is_cut and not is_training else None
 
 
 def _trial(log: ParsedLog, episode: Episode) -> tuple[LoggedTrial | None, bool]:
@@ -207,15 +233,17 @@ def read_context(log: ParsedLog, episode: Episode) -> FailureContext:
     starts = [one.line for one in log.trials if trial and (one.has_finished or one.number < trial.number)]
     starts += [resume.line for resume in log.resumes]
     marks = progress_between(log, max((line for line in starts if line < event.line), default=-1), event.line)
+    phase = _phase(event.frames)
     return FailureContext(
         episode=episode,
         event=event,
         setup=log.setup,
-        phase=_phase(event.frames),
+        phase=phase,
         location=(f"{frame.file}:{frame.line}" if frame.line else frame.file) if frame else None,
         rank=_rank(episode),
         progress=marks[-1] if marks else None,
         trial=trial,
         has_earlier_trials=has_earlier_trials,
-        was_just_resumed=_was_just_resumed(log, episode),
+        was_just_resumed=phase != "generation" and _was_just_resumed(log, episode),
+        engine=_engine(log, event, phase),
     )

@@ -6,22 +6,25 @@ from collections.abc import Iterator
 from oomwise._base.oom_messages import MessageKind
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import count
-from oomwise.diagnose.cause import Reason
+from oomwise.diagnose.cause import AtDeath, Cause, Reason
 from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.findings import Finding, JobEnd, Report
-from oomwise.diagnose.logs.episodes import Episode, find_episodes
+from oomwise.diagnose.logs.episodes import Episode, find_episodes, find_fatal
 from oomwise.diagnose.logs.failure_context import FailureContext, read_context
+from oomwise.diagnose.logs.library_advice import advice_for, beside_an_engine
 from oomwise.diagnose.registry import CAUSES, classify
 from oomwise.evidence.logs.parsed_log import ParsedLog
 
-_PLACES = {"host": "host memory", "shm": "shared memory"}
+_PLACES = {"host": "host memory", "shm": "shared memory", "unknown": "some kind of memory"}
 # A few small CUDA graphs stay below this share of a card.
 _PRIVATE_POOL_SHARE = 0.075
+# A job that was killed below this share of what it had booked did not meet that figure as its limit.
+_BOOKED_SHARE = 0.5
 
 
 def explain_log(log: ParsedLog) -> Report:
     episodes = find_episodes(log)
-    fatal = next((episode for episode in reversed(episodes) if not episode.was_survived), None)
+    fatal = find_fatal(log, episodes)
     if fatal is None:
         return _without_failure(log, episodes)
     context = read_context(log, fatal)
@@ -49,10 +52,13 @@ def _explain_failure(log: ParsedLog, context: FailureContext) -> tuple[Finding, 
     event, sign, where = context.event, context.event.sign, context.event.sign.where or ""
     figures = dataclasses.replace(event.figures, other_processes=context.held_by_others_bytes or None)
     cause, reason = classify(FailedAllocation(where, figures, context.location, event.details.is_capped, log=context))
-    if sign.kind is MessageKind.SUSPECT:
+    if sign.kind in (MessageKind.SUSPECT, MessageKind.UNKNOWN):
         reason = reason._replace(confidence="possible")
+    states_the_lack = sign.kind in (MessageKind.SHORTAGE, MessageKind.UNKNOWN)
+    if sign.kind is not MessageKind.SHORTAGE:
+        reason = _in_library_terms(cause, reason, context)
     what, evidence = sign.says, [*reason.evidence, *_describe_failure(log, context)]
-    if not sign.is_kill and (figures.requested or where == "host"):
+    if not (sign.is_kill or states_the_lack) and (figures.requested or where == "host"):
         what = f"A request for {format_size(figures.requested)} failed" if figures.requested else "An allocation failed"
         if sign.kind is not MessageKind.ALLOCATOR or where == "host":
             evidence.insert(0, f"{sign.says}.")
@@ -70,8 +76,33 @@ def _explain_failure(log: ParsedLog, context: FailureContext) -> tuple[Finding, 
     return finding, reason
 
 
+def _in_library_terms(cause: Cause, reason: Reason, context: FailureContext) -> Reason:
+    """Puts the remedy of the library in which it failed in place of one for any job."""
+    advice = advice_for(context)
+    is_symptom = cause.at_death is AtDeath.SYMPTOM and reason.filled_by == "job"
+    is_held_outside = context.outside_pytorch_bytes > (context.event.figures.allocated or 0)
+    if advice is None or not (context.engine or (is_symptom and not is_held_outside)):
+        return reason._replace(fix=[*reason.fix, *beside_an_engine(context, reason)])
+    fix, evidence = list(advice.fix), advice.evidence
+    is_bare = context.event.figures.allocated is None and not context.event.quote
+    if not is_symptom and reason.filled_by != "request":  # the shapes inside an engine are not the user's to check
+        fix = [*reason.fix, *fix]
+    elif is_bare and evidence:  # with no figures, what the library was doing is all that there is to say
+        text, _, evidence = evidence.partition(". ")
+        reason = reason._replace(text=text.removesuffix("."))
+    elif is_bare and not context.engine:
+        fix.append(context.rerun("To see what holds the memory"))
+    fix += beside_an_engine(context, reason)
+    return reason._replace(fix=fix, evidence=[*filter(None, [evidence]), *reason.evidence])
+
+
 def _describe_failure(log: ParsedLog, context: FailureContext) -> Iterator[str]:
     figures, details = context.event.figures, context.event.details
+    if context.event.quote:
+        yield f"It reads: {context.event.quote}"
+    if details.booked_bytes and details.used_bytes and details.used_bytes < _BOOKED_SHARE * details.booked_bytes:
+        booked = format_size(details.booked_bytes)
+        yield f"The job had reserved {booked}, so the enforced limit is lower, or the peak came between two samples."
     if any(listed := details.listed_bytes):
         yield f"The message lists {count(len(listed), 'other process')}, with {format_size(sum(listed))}."
     if context.outside_pytorch_bytes and not context.event.sign.is_kill:
@@ -80,7 +111,10 @@ def _describe_failure(log: ParsedLog, context: FailureContext) -> Iterator[str]:
     if figures.capacity and (details.private_pool_bytes or 0) >= _PRIVATE_POOL_SHARE * figures.capacity:
         yield f"{format_size(details.private_pool_bytes or 0)} is in private pools, such as those of CUDA graphs."
     if figures.capacity and (figures.allocated or 0) > figures.capacity:
-        yield "More is allocated than the device has: the driver spills to host RAM, or some of it is unmapped."
+        yield (
+            "More is allocated than the device has, so PyTorch's figures are not all physical memory: they count "
+            "what a sleeping vLLM or SGLang has unmapped, and what the driver spills to host RAM."
+        )
     if len(ranks := {event.rank for event in context.episode.repeats} - {None}) > 1:
         first = "" if context.rank is None else f"; rank {context.rank} was first"
         yield f"{'' if log.is_whole else 'At least '}{count(len(ranks), 'rank')} report this error{first}."
@@ -89,6 +123,8 @@ def _describe_failure(log: ParsedLog, context: FailureContext) -> Iterator[str]:
 
 
 def _hints(context: FailureContext, reason: Reason) -> Iterator[Finding]:
+    if context.engine or context.event.sign.kind is MessageKind.SHORTAGE:  # every hint is about a training loop
+        return
     for cause in CAUSES:
         if cause.from_log and (hint := cause.from_log(context, reason)):
             fix = [*hint.fix, context.rerun("To settle it")]
@@ -97,22 +133,22 @@ def _hints(context: FailureContext, reason: Reason) -> Iterator[Finding]:
 
 
 def _other_failures(log: ParsedLog, episode: Episode) -> Iterator[Finding]:
-    """Yields a finding for each other kind of memory that also ran out."""
+    """Yields a finding for each other kind of memory that also ran out, and for what a library made of the failure."""
     seen = {episode.root.sign.where} | ({"cuda"} if episode.root.sign.where == "hip" else set())
+    has_shortage = episode.root.sign.kind is MessageKind.SHORTAGE
     for event in episode.events:
-        if (
-            event.sign.where not in seen
-            and not event.is_handled
-            and event.sign.kind in (MessageKind.ALLOCATOR, MessageKind.KILLED)
-        ):
+        is_shortage = event.sign.kind is MessageKind.SHORTAGE
+        is_elsewhere = event.sign.where not in seen and event.sign.kind in (MessageKind.ALLOCATOR, MessageKind.KILLED)
+        if (is_elsewhere and not event.is_handled) or (is_shortage and not has_shortage):
             seen.add(event.sign.where)
+            has_shortage |= is_shortage
             yield _explain_failure(log, read_context(log, dataclasses.replace(episode, root=event)))[0]
 
 
 def _describe_log(log: ParsedLog, episodes: list[Episode], fatal: Episode) -> Iterator[str]:
     if fatal.goes_on:
         yield "Training goes on after this error in the log, so the job may have caught it or been restarted."
-    if len(episodes) > 1:
+    if any(episode is not fatal for episode in episodes):
         yield "Memory also ran out elsewhere in this log. The verdict is on the last time that it ended the job."
     if log.is_cut:
         yield "The file is truncated or damaged, and was read as far as it goes."
@@ -125,7 +161,13 @@ def _without_failure(log: ParsedLog, survived: list[Episode]) -> Report:
     if survived:
         finding, _ = _explain_failure(log, read_context(log, survived[-1]))
         notes.insert(0, f"The job caught an out-of-memory error and went on. {finding.summary}")
-    if is_unclear := any(sign.kind is MessageKind.UNCLEAR for sign in signs):
+    if log.unknown_errors:
+        notes.append(
+            f"An error speaks of lack of memory, but training goes on after it: {log.unknown_errors[-1].quote}"
+        )
+    if log.doubtful_exception:
+        notes.append(f"An error speaks of memory, and does not say that it ran out: {log.doubtful_exception}")
+    if is_unclear := bool(log.doubtful_exception) or any(sign.kind is MessageKind.UNCLEAR for sign in signs):
         notes.append("To find out whether memory is the cause, put `oomwise run` in front of the job.")
     if not notes and log.mentions_oom:
         notes.append("The log speaks of running out of memory, but in no error that oomwise knows. Pass all of it.")

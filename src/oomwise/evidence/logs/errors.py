@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from oomwise._base.oom_messages import BY_TYPE, KNOWN_MESSAGES, KnownMessage, MessageKind
 from oomwise.evidence.logs.job_context import time_at
+from oomwise.evidence.logs.library_messages import LIBRARY_MESSAGES
+from oomwise.evidence.logs.mentions import HANDLING, is_mere_mention
 from oomwise.evidence.logs.message_sizes import read_sizes
 from oomwise.evidence.logs.parsed_log import LoggedError
 from oomwise.evidence.logs.search import SearchableLog, unsqueezed_start
@@ -16,13 +18,8 @@ from oomwise.evidence.logs.tracebacks import EXCEPTION, read_frames
 _LONGEST_MESSAGE = 6000
 _MOST_HITS = 600
 _WRAPPED_LINES = 3
+_NEARBY_CHARACTERS = 300
 
-# Source code in a traceback, and advice on what to do if memory runs out, mention errors that did not happen.
-_MERE_MENTION = re.compile(
-    r"(?<![\w/\\.-])(?:[Ii]f|elif|except|raise|assert|import|grep|[Aa]void\w*|prevent\w*|[Ii]n case|may|might"
-    r"|c(?:an|ould) (?:cause|lead|result)|risk|[Ww]hen you|[Ss]hould you)\s(?:(?![.!] ).){0,100}$"
-)
-_HANDLING = re.compile(r"skip|retry|retrie|recover|halv|(?:reduc|decreas|lower)ing|fall(?:ing)? back|trying (?!to)")
 _RANK_BEFORE = r"--process(\d{1,6})terminatedwith"
 _RANK_BESIDE = r"(?i)local_rank: (\d{1,6}) \(pid|process (\d{1,6}) terminated with|\brank[ :=]{1,2}(\d{1,6})\b(?!.*, ')"
 
@@ -61,10 +58,13 @@ def _find_hits(log: SearchableLog, sign: KnownMessage) -> Iterator[_Hit]:
 
 def _without_redundant_types(by_message: list[list[_Hit]]) -> list[list[_Hit]]:
     """Drops each hit on the type `OutOfMemoryError` whose wording is known too, since the wording says more."""
-    kinds = (MessageKind.ALLOCATOR, MessageKind.REFUSED, MessageKind.KILLED)
+    kinds = (MessageKind.ALLOCATOR, MessageKind.REFUSED, MessageKind.SHORTAGE, MessageKind.KILLED)
     worded = (hit for some in by_message for hit in some if hit.sign.name != BY_TYPE and hit.sign.kind in kinds)
     covered = {hit.part - above for hit in worded for above in range(_WRAPPED_LINES)}
-    return [[hit for hit in some if hit.sign.name != BY_TYPE or hit.part not in covered] for some in by_message]
+    # A library may raise its own count of the GPU's memory as Python's MemoryError.
+    counted = {hit.part for some in by_message for hit in some if hit.sign.kind is MessageKind.SHORTAGE}
+    redundant = {BY_TYPE: covered, "python": counted}
+    return [[hit for hit in some if hit.part not in redundant.get(hit.sign.name, ())] for some in by_message]
 
 
 def _is_mere_mention(log: SearchableLog, hit: _Hit) -> bool:
@@ -72,7 +72,7 @@ def _is_mere_mention(log: SearchableLog, hit: _Hit) -> bool:
     if before is None and hit.offset is not None:
         body = log.lines[log.squeezed.line_numbers[hit.part]].body
         before = unsqueezed_start(body, log.squeezed.locate(hit.offset)[1])
-    return _MERE_MENTION.search((before or "")[-160:]) is not None
+    return is_mere_mention(before or "")
 
 
 def _rank(log: SearchableLog, hit: _Hit, error: LoggedError, spawned: list[tuple[int, int]]) -> int | None:
@@ -89,15 +89,16 @@ def _rank(log: SearchableLog, hit: _Hit, error: LoggedError, spawned: list[tuple
 
 def _is_handled(log: SearchableLog, error: LoggedError) -> bool:
     """Whether the job printed the error itself, with words such as "skipping" or "retrying"."""
-    if error.frames or error.sign.is_kill or re.match(EXCEPTION, log.lines[error.line].body):
+    is_final = error.sign.is_kill or error.sign.kind is MessageKind.SHORTAGE  # whose advice has the same words
+    if error.frames or is_final or re.match(EXCEPTION, log.lines[error.line].body):
         return False
-    return any(_HANDLING.search(line.text.lower()) for line in log.lines[max(0, error.line - 1) : error.line + 2])
+    return any(re.search(HANDLING, line.text.lower()) for line in log.lines[max(0, error.line - 1) : error.line + 2])
 
 
 def find_errors(log: SearchableLog) -> tuple[list[LoggedError], bool]:
     """Returns the errors in the log's order, and whether none was left out."""
     squeezed = log.squeezed
-    by_message = [list(_find_hits(log, sign)) for sign in KNOWN_MESSAGES]
+    by_message = [list(_find_hits(log, sign)) for sign in (*KNOWN_MESSAGES, *LIBRARY_MESSAGES)]
     by_message = _without_redundant_types(by_message)
     hits = [hit for some in by_message for hit in some]
     allocator_offsets = sorted(
@@ -115,6 +116,7 @@ def find_errors(log: SearchableLog) -> tuple[list[LoggedError], bool]:
             )
             before = squeezed.text[max(0, hit.offset - _LONGEST_MESSAGE) : hit.offset]
             error.figures, error.details = read_sizes(hit.sign, before, squeezed.text_from(hit.offset, length))
+            error.nearby = before[-_NEARBY_CHARACTERS:] + squeezed.text_from(hit.offset, _NEARBY_CHARACTERS)
         if error.figures.requested is None and _is_mere_mention(log, hit):
             continue
         if hit.sign.where:

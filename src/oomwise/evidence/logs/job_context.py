@@ -34,6 +34,11 @@ _TIME = re.compile(r"(2\d{3})[-/](\d\d)[-/](\d\d)[T _](\d\d):(\d\d):(\d\d)")
 _TIME_LINES = 40
 _VALUE = r"[\"']?[ .]*[:=]?[ .]*(\d{1,3}(?:,\d{3})+|\d{1,7})\b"
 _SMALLEST_VOCABULARY = 1000
+# What an engine prints only when it runs. Its bare name is also in every list of installed packages.
+_ENGINE_WORDS = {
+    "vllm": ("(enginecore", "(vllmworker", "llm engine (v", "vllm api server", "/vllm/v1/", "/vllm/worker/"),
+    "sglang": ("/sglang/srt/", "serverargs(model_path", "scheduler hit an exception"),
+}
 
 
 def _count(digits: str) -> int:
@@ -128,6 +133,10 @@ def read_setup(log: SearchableLog) -> JobSetup:
     def values(word: str, rest: str) -> set[int]:
         return {_count(digits) for digits in re.findall(word + rest + _VALUE, lowered)} if word in lowered else set()
 
+    def only_value(word: str) -> int | None:
+        found = values(word, "") - {0}
+        return found.pop() if len(found) == 1 else None
+
     vocabularies = values("vocab", r"(?:ulary)?(?:[ _-]?(?:size|len(?:gth)?))?(?: of| is)?")
     version = re.search(r"torch(?:[ _]?version|\.__version__)?[ :=-]{1,4}v?([0-2])\.(\d\d?)\.\d", lowered)
     script = re.search(r"^(\S{1,300}\.py) FAILED$", log.bodies.text, re.MULTILINE) if "failed" in lowered else None
@@ -140,6 +149,10 @@ def read_setup(log: SearchableLog) -> JobSetup:
         torch_version=(int(version[1]), int(version[2])) if version else None,
         script=script[1] if script else None,
         launcher=next((name for name, word in launchers.items() if word in squeezed), None),
+        engine=next((name for name, words in _ENGINE_WORDS.items() if any(word in lowered for word in words)), None),
+        train_batch_size=only_value("per_device_train_batch_size") or only_value("instantaneous batch size per device"),
+        eval_batch_size=only_value("per_device_eval_batch_size"),
+        is_checkpointed=any(f"gradient_checkpointing{sign}true" in squeezed for sign in ("=", ":", "")),
         is_windows=re.search(r'file "[a-z]:[\\/]|winerror', lowered) is not None,
         has_expandable_segments=any(
             not squeezed.endswith("setting", 0, match.start())

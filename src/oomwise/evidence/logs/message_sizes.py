@@ -48,7 +48,7 @@ def _size(text: str, *patterns: str) -> int | None:
 
 
 def _read_request(text: str, figures: OomFigures, details: MessageDetails) -> None:
-    size = _find(text, "^.{0,160}?(?:allocate|mmap|calloc|callocasync|allocating|buffersize:)#")
+    size = _find(text, "^.{0,160}?(?:allocate|mmap|[cm]alloc|callocasync|hostalloc|allocating|buffersize:)#")
     if size := size or _find(text, r"^allocofsize(\d{1,24})", "requested(?:size)?:#"):
         figures.requested, details.request_error_bytes = _parse(size)
         figures.requested = figures.requested or None  # old versions print "0GB" for anything under 1 GB
@@ -79,9 +79,10 @@ def _read_device(text: str, figures: OomFigures, details: MessageDetails) -> Non
     details.option = _find(advice, "(max_split_size_mb)", "(expandable_segments)")
     details.variable = (_find(advice, r"(pytorch_(?:cuda_|hip_)?alloc_conf)") or "").upper() or None
 
-    # NVML's figure for a process can be nonsense, such as 17179869184.00 GiB.
+    # NVML's figure for a process can be nonsense, such as 17179869184.00 GiB, or 0 bytes in a container.
     own = _size(text, "thisprocesshas#")
-    details.process_bytes = own if own is not None and own <= capacity else None
+    details.process_bytes = own if own and own <= capacity else None
+    details.listed_pids = sorted(int(pid) for pid in re.findall(r"process(\d{1,10})has", text))
     listed = sorted(_parse(size)[0] for size in re.findall(rf"process\d+has{_SIZE}", text))
     listed = [size for size in listed if size <= capacity]
     if listed and "thisprocesshas" not in text:
@@ -106,6 +107,14 @@ def _read_kill(name: str, before: str, text: str, figures: OomFigures, details: 
         figures.capacity = _size(around, r"gb/#\(", r"isused\([\d.]+/#")
     elif name == "eviction":
         details.used_bytes = _size(text, "wasusing#")
+    elif name == "lsf":
+        details.used_bytes = _size(text, "maxmemory:#")
+        details.booked_bytes = _size(text, "totalrequestedmemory:#")
+    elif name == "htcondor":
+        limit, used = _find(text, r"limitof(\d{1,9})megabytes"), _find(text, r"usage:(\d{1,9})megabytes")
+        figures.capacity, details.used_bytes = int(limit) * MIB if limit else None, int(used) * MIB if used else None
+    elif name == "cloud-run":
+        figures.capacity, details.used_bytes = _size(text, "^memorylimitof#"), _size(text, "exceededwith#")
     elif name == "container":
         figures.capacity = _size(text, "limits:(?:cpu:[0-9.]+m?|ephemeral-storage:[0-9]+[kmgt]i){0,2}memory:#")
     elif name == "slurm" and (limit := _find(text, r"memorylimit\(\d+>(\d{1,18})\)")):
@@ -116,12 +125,22 @@ def _read_kill(name: str, before: str, text: str, figures: OomFigures, details: 
         figures.capacity = None
 
 
+def _read_shortage(name: str, before: str, text: str, figures: OomFigures, details: MessageDetails) -> None:
+    if name == "vllm-length":
+        tokens = _find(text, r"^[a-z]+\((\d{1,9})\)", r"^.{0,200}?estimatedmaximummodellengthis(\d{1,9})\.")
+        details.fitting_tokens = int(tokens) if tokens else None
+    elif name == "vllm-not-free" and (sizes := re.search(rf"\(({_NUMBER})/({_NUMBER})gib\)$", before[-60:])):
+        figures.free, figures.capacity = _parse(f"{sizes[1]}g")[0], _parse(f"{sizes[2]}g")[0] or None
+
+
 def read_sizes(sign: KnownMessage, before: str, text: str) -> tuple[OomFigures, MessageDetails]:
     """Reads one message. `text` runs from its start to the next allocator message, and `before` precedes it."""
     figures, details = OomFigures(), MessageDetails()
     if sign.kind is MessageKind.KILLED:
         _read_kill(sign.name, before, text, figures, details)
-    elif sign.kind is MessageKind.ALLOCATOR or sign.name in ("nccl", "mmap", "cupy", "opencv"):
+    elif sign.kind is MessageKind.SHORTAGE:
+        _read_shortage(sign.name, before, text, figures, details)
+    elif sign.kind is MessageKind.ALLOCATOR or sign.name in ("nccl", "nccl-host", "mmap", "cupy", "opencv"):
         _read_request(text, figures, details)
         if sign.kind is MessageKind.ALLOCATOR and sign.where != "host":
             _read_device(text, figures, details)

@@ -26,8 +26,11 @@ class MessageDetails:
     request_error_bytes: int = 0
     process_bytes: int | None = None
     listed_bytes: list[int] = field(default_factory=list)
+    listed_pids: list[int] = field(default_factory=list)
     private_pool_bytes: int | None = None
     used_bytes: int | None = None
+    booked_bytes: int | None = None  # what the job had asked its scheduler for
+    fitting_tokens: int | None = None  # the longest request that an engine's KV cache could hold
     victim: str | None = None
     is_beyond_limit: bool = False
     is_capped: bool = False
@@ -38,7 +41,8 @@ class MessageDetails:
 class LoggedError:
     """One occurrence of the known message `sign`, which comes `quiet_lines` after the previous error.
 
-    It `is_handled` if the job caught it and said that it would skip or retry.
+    It `is_handled` if the job caught it and said that it would skip or retry. `nearby` is the squeezed text around
+    it. An error in unknown words has a `quote`.
     """
 
     sign: KnownMessage
@@ -50,6 +54,8 @@ class LoggedError:
     frames: list[LoggedFrame] = field(default_factory=list)
     is_handled: bool = False
     quiet_lines: int = 0
+    nearby: str = ""
+    quote: str = ""
 
 
 class Progress(NamedTuple):
@@ -92,6 +98,10 @@ class JobSetup:
     torch_version: tuple[int, int] | None = None
     script: str | None = None
     launcher: str | None = None
+    engine: str | None = None  # the inference engine that the job runs
+    train_batch_size: int | None = None  # these three are Trainer's
+    eval_batch_size: int | None = None
+    is_checkpointed: bool = False
     is_windows: bool = False
     has_expandable_segments: bool = False
     lacks_expandable_segments: bool = False
@@ -102,6 +112,7 @@ class ParsedLog:
     """All that was found, each list in the log's order. `is_whole` is false if skimming left something out."""
 
     events: list[LoggedError]
+    unknown_errors: list[LoggedError]
     progress: list[Progress]
     trials: list[LoggedTrial]
     resumes: list[Resume]
@@ -109,6 +120,7 @@ class ParsedLog:
     blames: list[BlamedRank]
     setup: JobSetup
     last_exception: str | None
+    doubtful_exception: str | None
     mentions_oom: bool
     is_whole: bool
     is_cut: bool

@@ -9,6 +9,12 @@ from oomwise.evidence.logs.cleaning import Line
 from oomwise.evidence.logs.parsed_log import LoggedFrame
 
 EXCEPTION = r"(?:[a-z_][\w.]*\.)?(_?[A-Z]\w*(?:Error|Exception|Interrupt))(?::|$)"
+# The engines' images run them from a checkout, where their files would pass for the user's.
+ENGINE_FILES = {
+    "vllm": r"(?:^|/)vllm/(?:v1|engine|worker|executor|entrypoints|model_executor|attention|compilation|distributed"
+    r"|device_allocator|lora|utils)/|-packages/vllm/",
+    "sglang": r"(?:^|/)sglang/(?:srt/|launch_server)",
+}
 
 _MOST_LINES = 1500
 _WIDEST_GAP_LINES = 40
@@ -33,6 +39,7 @@ _FORMS = (
 _FRAME_HINT = re.compile(r'File ?["/~]|", ?line|\.py(?:"|:\d+,? in\b| in\b)|In ?\[\d|<ipython')
 _ARROW = re.compile(r"^(?:-+>|❱) *(\d{1,7})(.*)", re.MULTILINE)
 _EXCEPTION = re.compile(EXCEPTION)
+_ENGINE_FILE = re.compile("|".join(ENGINE_FILES.values()))
 
 
 def _traceback_text(lines_backwards: Iterable[Line]) -> str:
@@ -57,7 +64,7 @@ def _frame(match: re.Match[str], below: str) -> LoggedFrame:
     line, code = parts.get("line"), below.replace("\n", "")
     if arrow := _ARROW.search(below):
         line, code = line or arrow[1], arrow[2]
-    is_users = origin_of(parts["file"]) is CodeOrigin.USER
+    is_users = origin_of(parts["file"]) is CodeOrigin.USER and not _ENGINE_FILE.search(parts["file"])
     function = parts["function"].rpartition(".")[2]
     return LoggedFrame(parts["file"], int(line) if line else None, function, code[:_LONGEST_CODE], is_users)
 
