@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from log_samples import BACKWARD, GIB, MAIN, SITE, causes, explain, message, prefixed, process, steps, traceback, words
 
 from oomwise.diagnose.findings import JobEnd
+from oomwise.evidence.logs.library_messages import LIBRARY_MESSAGES
 
 CUDA = "RuntimeError: CUDA error: out of memory\n"
 FORWARD = "torch/nn/modules/module.py _call_impl"
@@ -82,6 +83,13 @@ def test_the_remedy_is_the_library_s_own(log, says, never):
     assert never not in said
 
 
+def test_each_pattern_compiles_and_each_plain_wording_gets_a_remedy():
+    for known in LIBRARY_MESSAGES:
+        re.compile(known.pattern)
+        if known.where and not known.regex:
+            assert explain(f"RuntimeError: {known.anchor}").findings[0].fix
+
+
 def test_an_engine_s_checkout_is_not_the_user_s_code():
     assert explain(CHECKOUT + message()).findings[0].location is None
 
@@ -130,6 +138,7 @@ def test_a_kill_far_below_the_reservation(used, is_said):
         ("sbatch: error: Memory specification can not be satisfied", "never started"),
         ("FailedScheduling: 0/4 nodes are available: 4 Insufficient memory.", "never started"),
         ('job 7 exceeds job hard limit "h_rt" of queue "gpu.q"\nKilled', "time limit"),
+        ("KeyError: 'w'\nReceived sigquit from a child process. It usually means the child failed.\nKilled", "SGLang"),
     ],
 )
 def test_a_warning_gets_a_note_and_no_finding(log, note):
@@ -170,6 +179,11 @@ def test_it_has_the_line_and_the_phase():
 def test_it_gives_way_to_a_known_error_and_to_further_training():
     assert causes(message() + UNKNOWN[0][0]) == ["device-full"]
     assert causes(f"{UNKNOWN[0][0]}\n{steps(1, 9)}") == []
+
+
+@pytest.mark.parametrize(("lines", "expected"), [(99, ["undetermined"]), (100, [])])
+def test_a_plain_line_counts_only_near_the_end(lines, expected):
+    assert causes("backup failed under memory pressure\n" + "served one more request\n" * lines) == expected
 
 
 def test_an_exception_that_only_names_memory_is_not_ruled_out():

@@ -15,7 +15,7 @@ from oomwise.diagnose.logs.library_advice import advice_for, beside_an_engine
 from oomwise.diagnose.registry import CAUSES, classify
 from oomwise.evidence.logs.parsed_log import ParsedLog
 
-_PLACES = {"host": "host memory", "shm": "shared memory", "unknown": "some kind of memory"}
+_PLACES = {"host": "host memory", "shm": "shared memory"}
 # A few small CUDA graphs stay below this share of a card.
 _PRIVATE_POOL_SHARE = 0.075
 # A job that was killed below this share of what it had booked did not meet that figure as its limit.
@@ -38,9 +38,12 @@ def explain_log(log: ParsedLog) -> Report:
         place = "a simulated GPU"
         for finding in findings:
             finding.where = "simulated" if finding.where == "cuda" else finding.where
+    outcome = f"The log shows a failure {'on' if 'GPU' in place else 'in'} {place}."
     return Report(
         out_of_memory=True,
-        outcome=f"The log shows a failure {'on' if 'GPU' in place else 'in'} {place}.",
+        outcome="The log does not say whether it was the GPU's or the host's."
+        if failure.where == "unknown"
+        else outcome,
         findings=findings,
         notes=list(_describe_log(log, episodes, fatal)),
         figures=figures if any(size is not None for size in figures.values()) else None,

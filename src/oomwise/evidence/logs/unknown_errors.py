@@ -15,6 +15,8 @@ from oomwise.evidence.logs.tracebacks import EXCEPTION, read_frames
 _MOST_LINES = 2000
 _MESSAGE_LINES = 3
 _LAST_LINES = 3
+# A server also logs failures that it gets past. After one that ended it, it only shuts down.
+_SHUTDOWN_LINES = 100
 _LONGEST_QUOTE = 300
 
 # The patterns are compiled on first use, since most pastes need none of them. All but the levels match lower case.
@@ -101,7 +103,8 @@ def _reports_a_failure(log: SearchableLog, number: int, text: str) -> bool:
     is_last_word = number >= len(log.lines) - _LAST_LINES and bool(
         re.search(f"{_OUTRIGHT}|(?:not enough|insufficient) (?:\\w+ ){{0,2}}(?:memory|v?ram)|limit exceeded", text)
     )
-    return is_last_word or bool(re.search(_ERROR_LEVEL, line.text[:160]) or re.search(_FAILURE, text))
+    is_late_failure = number >= len(log.lines) - _SHUTDOWN_LINES and bool(re.search(_FAILURE, text))
+    return is_last_word or is_late_failure or bool(re.search(_ERROR_LEVEL, line.text[:160]))
 
 
 def _quote(text: str, at: int) -> str:
