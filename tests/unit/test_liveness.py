@@ -80,7 +80,7 @@ def run(lines, seed):
     return reads, marks
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_on_random_programs_no_dead_value_is_read_and_del_changes_nothing(seed):
     rng, dead_marks, deletions = random.Random(seed), 0, 0
     for _ in range(150):

@@ -4,6 +4,7 @@ from log_samples import MAIN, explain, message, process, steps, traceback
 from traces import Job
 
 from oomwise._base.devices import HOST
+from oomwise.evidence.records import Device, FrameworkSettings
 
 
 @pytest.mark.parametrize(("peak", "expected"), [(9200, ["device-full"]), (9199, [])])
@@ -33,8 +34,10 @@ def test_on_the_host_that_is_a_note(total, is_noted):
     [
         ({"activations": 900, "optimizer state": 100}, {}, "AdamW8bit", True),
         ({"activations": 901, "optimizer state": 99}, {}, "AdamW8bit", False),
-        ({"activations": 900}, {}, "gradient_checkpointing_enable", True),
-        ({"activations": 900}, {"is_checkpointed": True}, "gradient_checkpointing_enable", False),
+        ({"activations": 900}, {"can_checkpoint": True}, "gradient_checkpointing_enable", True),
+        ({"activations": 900}, {}, "gradient_checkpointing_enable", False),
+        ({"activations": 900}, {}, "torch.utils.checkpoint", True),
+        ({"activations": 900}, {"is_checkpointed": True}, "checkpoint", False),
         ({"activations": 900}, {}, "autocast", True),
         ({"activations": 900}, {"is_low_precision": True}, "autocast", False),
         ({"parameters": 900}, {}, "in bfloat16", True),
@@ -77,3 +80,36 @@ def test_a_snapshot_and_fit(last, expected):
     for size in (400, 400, last):
         job.at(7).new(size)
     assert names(explain_job(job)) == names(predict([400, 400, last])) == expected
+
+
+TRAINER = {"per_device_train_batch_size": 8, "per_device_eval_batch_size": 32, "gradient_accumulation_steps": 2}
+
+
+@pytest.mark.parametrize(
+    ("values", "phase", "offered", "not_offered"),
+    [
+        (TRAINER, "forward", "per_device_train_batch_size=4, gradient_accumulation_steps=4", "eval"),
+        (TRAINER, "forward", "gradient_checkpointing=True", "enable"),
+        (TRAINER | {"per_device_train_batch_size": 1, "bf16": 1}, "backward", "Recompute", "bf16"),
+        (TRAINER, "evaluation", "per_device_eval_batch_size=16", "train_batch"),
+        ({"accumulate_grad_batches": 1}, "forward", "accumulate_grad_batches=2", "per_device"),
+    ],
+)
+def test_a_framework_gets_its_own_settings_at_the_users_line(values, phase, offered, not_offered):
+    run = Run().add(FrameworkSettings("framework", "Arguments", "train.py:3", values)).model(can_checkpoint=True)
+    fix = run.train().dies_with(phase=phase).explain().findings[0].fix
+    assert offered in fix and "Arguments at train.py:3" in fix and not_offered not in fix
+
+
+def test_a_card_without_bfloat16_is_not_offered_it():
+    run = Run().model().train()
+    run.process.last(Device).has_bfloat16 = False
+    fix = run.dies_with().explain().findings[0].fix
+    assert "float16" in fix and "bfloat16" not in fix
+
+
+def test_no_smaller_batch_is_offered_before_any_batch():
+    run = Run()
+    finding = run.dies_with(run.part(9000, "parameters", holder="model"), phase="other").explain().findings[0]
+    assert "Weights take" in finding.fix and "batch" not in finding.fix
+    assert "parameters of `model`, 8.8 GiB" in finding.evidence[1]

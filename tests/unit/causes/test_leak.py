@@ -130,8 +130,23 @@ def test_a_notebooks_largest_variables_are_listed(sizes, listed):
 
 @pytest.mark.parametrize(("rise", "last_step", "is_noted"), [(64, 20, True), (63, 20, False), (64, 19, False)])
 def test_growth_that_no_variable_holds_is_a_note(rise, last_step, is_noted):
-    report = Run().train(3).train(last_step - 3, rise=rise).explain()
+    report = Run().train(3).train(last_step - 3, rise=rise).search().explain()
     assert (names(report), noted(report, "no Python variable")) == ([], is_noted)
+
+
+@pytest.mark.parametrize("is_cut_short", [True, False])
+def test_a_search_that_was_skipped_or_cut_short_says_so(is_cut_short):
+    run = Run().train(3).search().train(40, rise=100)
+    if is_cut_short:
+        run.search().process.in_order[-1].is_cut_short = True
+    (note,) = run.explain().notes
+    assert "cannot tell what holds it" in note and ("too many objects" in note) == is_cut_short
+
+
+def test_the_same_growth_on_another_rank_counts_although_it_is_still_small():
+    first = Run(rank=0).grow(100)
+    Run(rank=1, beside=first, uuid="GPU-b").grow(50)
+    assert [finding.ranks for finding in first.explain().findings] == [[0, 1]]
 
 
 @pytest.mark.parametrize(("rise", "expected"), [(100, ("leak", 100, None)), (99, ("device-full", None, None))])
@@ -187,3 +202,8 @@ def test_in_a_snapshot_it_leads_from_a_tenth_of_the_device(size, expected):
     job.at(20).new(700)
     job.at(21).new(400)
     assert names(explain_job(job)) == expected
+
+
+@pytest.mark.parametrize(("size", "expected"), [(80, ["leak"]), (40, ["device-full"])])
+def test_a_small_growth_gets_the_blame_if_the_same_steps_fitted_before_it(size, expected):
+    assert names(Run(floor=1000).grow(1, rises=22, floor_rise=size).fails().explain()) == expected

@@ -56,4 +56,4 @@ def _from_peak(peak: PeakView) -> Finding | None:
     )
 
 
-CAUSE = Cause(name="attention-cache", precedence=90, from_recording=_from_recording, from_peak=_from_peak)
+CAUSE = Cause(name="attention-cache", precedence=91, from_recording=_from_recording, from_peak=_from_peak)

@@ -50,6 +50,7 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
         holder=keeper.path if keeper else None,
         location=record.location,
         step=record.step or None,
+        phase="evaluation",
         evidence=[*evidence, "`model.eval()` does not turn gradients off."],
     )
 

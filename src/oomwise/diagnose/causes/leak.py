@@ -43,6 +43,8 @@ _SMALLEST_WORKER_LEAK_BYTES = 128 * MIB
 _FEWEST_WORKER_SAMPLES = 6
 _SMALLEST_RISE_IN_WORKER_BYTES = 8 * MIB
 _MOST_VARIABLES_LISTED = 6
+# Less growth than this is within what the peaks of equal steps differ by.
+_TIPPING_SHARE = 0.05
 # A snapshot's trace is short, so there a leak also counts by its rate.
 _SMALLEST_TRACED_BYTES_PER_STEP = MIB
 _TRACED_STEPS_TO_BE_LIKELY = 10
@@ -136,6 +138,9 @@ def _keep_less(holder: Holder) -> Advice | Edit:
         example = "handle = module.register_forward_hook(hook)\nhandle.remove()  # after the forward pass"
         comment = "Each hook is kept until it is removed. Register it once, or keep its handle"
         return Advice(comment, example, changes_results=False)
+    if holder.type == "cycle":
+        example = "(batch for _ in itertools.count() for batch in loader)"
+        return Advice("itertools.cycle keeps all that it has yielded. In its place", example, changes_results=True)
     is_read = remedies.may_be_read(holder)
     as_text, why = _EXCEPTIONS_AS_TEXT.get(holder.item_kind or ""), "An exception holds every variable of its frames"
     if as_text and (edit := edit_stored_value(holder, why, as_text, changes_results=is_read)):
@@ -239,7 +244,7 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
         evidence, advice = gap, "Run it once on a small part of the data, so that every variable can be searched"
     if suspect:
         evidence = f"`{suspect.holder.path}` gains objects whose size Python cannot see, such as images."
-        advice = "Stop keeping those objects, or close them"
+        advice = _let_go(suspect.holder)
     elif not view.died_of(device, size_bytes):
         yield f"{summary} {evidence}"
         return
@@ -252,6 +257,37 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
         location=suspect.location if suspect else None,
         confidence="possible",
         evidence=[evidence],
+    )
+
+
+def _let_go(holder: Holder) -> str:
+    if holder.path.startswith("matplotlib."):
+        return "pyplot keeps every figure until it is closed. After saving one, call plt.close(fig)"
+    return "Stop keeping those objects, or close them"
+
+
+def _at_limit(view: ProcessView, device: str) -> Finding | None:
+    """Blames a small growth if the same steps fitted before it."""
+    from oomwise.diagnose.recording.growth import find_growths  # already loaded, with the recording
+
+    trend = view.trend(device, reserved=False)
+    size_bytes = trend.lasting_rise(policy.WARM_UP_STEPS)
+    is_enough = size_bytes >= max(policy.SMALLEST_NOTE_BYTES, _TIPPING_SHARE * view.peak(device))
+    if not (view.died_on(device) and is_enough and trend.keeps_rising):
+        return None
+    growths = (one for one in find_growths(view) if one.device == device and one.is_accumulating)
+    if (growth := next((one for one in growths if len(one.rises) > 2 and one.kind == "plain"), None)) is None:
+        return None
+    holder = growth.holder
+    return CAUSE.finding(
+        view.where(device),
+        f"Memory in use rose by {format_size(size_bytes)} over steps that fitted, while `{holder.path}` gained items.",
+        [Advice(_let_go(holder), changes_results=False) if holder.opaque_objects else _keep_less(holder)],
+        bytes=size_bytes,
+        holder=holder.path,
+        location=holder.site.location if holder.site else None,
+        confidence="likely",
+        evidence=["That is little, but the job was close to its limit from the start."],
     )
 
 
@@ -328,6 +364,7 @@ CAUSE = Cause(
     precedence=60,
     shown_at="step",
     from_recording=_from_recording,
+    at_limit=_at_limit,
     from_log=_from_log,
     from_snapshot=_from_snapshot,
 )

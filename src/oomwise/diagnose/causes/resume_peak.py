@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import AtDeath, Cause, Hint, Reason
 from oomwise.diagnose.edits import stream_checkpoint
@@ -25,6 +26,7 @@ _MAP_FILES = Setting(
     'with config.patch("load.mmap", True):\n    engine.load_checkpoint(...)',
     changes_results=False,
 )
+_LOAD_ON_HOST = Advice("Read it onto the host", 'torch.load(path, map_location="cpu")', changes_results=False)
 _PROTECT = Flag("Trainer's checkpoint is streamed into place under", "oomwise run", "--protect", changes_results=False)
 
 
@@ -118,7 +120,9 @@ def _finding(
     fix: Fix = [stream_checkpoint(load, "Stream it into place")]
     if load.loader == "deepspeed":
         fix = [_MAP_FILES]
-    elif load.statement is None:
+    elif load.statement is None and not view.setup.settings and device != HOST:
+        fix = [_LOAD_ON_HOST, stream_checkpoint(load, "Or stream it into place")]
+    elif load.statement is None and view.setup.value("per_device_train_batch_size"):
         fix = [_PROTECT, stream_checkpoint(load, "In a loop of your own, stream it yourself")]
     return CAUSE.finding(
         view.where(device),
@@ -128,6 +132,7 @@ def _finding(
         holder=load.holders[0].path if load.holders else load.variable,
         location=load.location,
         step=load.step or None,
+        phase="load",
         evidence=evidence + view.describe_fresh_run(device),
     )
 

@@ -72,6 +72,7 @@ def _explain_failure(log: ParsedLog, context: FailureContext) -> tuple[Finding, 
         bytes=reason.avoidable_bytes,
         location=context.location,
         step=context.step,
+        phase=context.phase,
         rank=context.rank,
         confidence=reason.confidence,
         evidence=evidence,
@@ -132,7 +133,15 @@ def _hints(context: FailureContext, reason: Reason) -> Iterator[Finding]:
         if cause.from_log and (hint := cause.from_log(context, reason)):
             fix = [*hint.fix, context.rerun("To settle it")]
             where = context.event.sign.where or ""
-            yield cause.finding(where, hint.summary, fix, confidence="possible", step=context.step, rank=context.rank)
+            yield cause.finding(
+                where,
+                hint.summary,
+                fix,
+                confidence="possible",
+                step=context.step,
+                phase=context.phase,
+                rank=context.rank,
+            )
 
 
 def _other_failures(log: ParsedLog, episode: Episode) -> Iterator[Finding]:

@@ -41,8 +41,8 @@ def conclude(view: ProcessView, results: list[Result], explains_kill: bool) -> I
                 findings += [result] if isinstance(result, Finding) else []
                 yield from [result] if isinstance(result, str) else []
     for finding in findings:
-        device = next((one for one in view.devices if view.where(one) == finding.where), None)
-        finding.phase = finding.phase or (death.phase if death else device and view.peak_phase(device))
+        phases = (view.peak_phase(one) for one in view.devices if view.where(one) == finding.where)
+        finding.phase = finding.phase or (death.phase if death else next(phases, None))
     yield from findings
     peak = view.peak_view(death.device) if death and findings else None
     if peak and peak.describe()[-1] not in findings[0].evidence:

@@ -11,7 +11,7 @@ from oomwise.evidence.part_kinds import FOR_INPUTS, FOR_UNTRAINED
 from oomwise.probe.anatomy.calls import Call, CallLog
 from oomwise.probe.attributes import attributes, type_name
 from oomwise.probe.holders.nodes import Node
-from oomwise.probe.tensors import is_tensor
+from oomwise.probe.tensors import is_tensor, shape_of
 
 _MOST_NODES = 100_000
 # What the gradients that pass through a node end in, least wanted first. None is a weight that an optimizer has.
@@ -77,7 +77,7 @@ class Graphs:
             unneeded = [one for one in unneeded if one.module_id not in self._trained_modules]
             for value in (*private_api.saved_values(node), *attributes(node).values()):
                 if is_tensor(value):
-                    if _name(node).startswith("Softmax") and (shape := attention_shape(node, list(value.shape))):
+                    if _name(node).startswith("Softmax") and (shape := attention_shape(node, shape_of(value) or [])):
                         self.attention_shapes.add(shape)
                     purpose = _PURPOSES[self._ranks[id(node)][1]]
                     yield Saved(value, holder, call, purpose, unneeded[-1] if unneeded else None)

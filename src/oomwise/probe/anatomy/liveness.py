@@ -2,10 +2,12 @@
 
 import ast
 import enum
+import functools
 from collections.abc import Iterator, Sequence
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_CONSUMERS = ("sum", "min", "max", "any", "all", "list", "tuple", "dict", "set", "sorted")
 _READS_ANY_NAME = ("locals", "globals", "vars", "eval", "exec", "breakpoint")
 
 # A statement, the block that it is in, and the statement or scope that has the block.
@@ -105,19 +107,23 @@ def _next_in(block: Sequence[ast.stmt], name: str) -> _Next:
     return _Next.NEITHER
 
 
-def _is_captured(scope: ast.AST, name: str) -> bool:
-    """Whether code that runs later, such as an inner function or a generator, refers to the scope's variable."""
-    for inner in ast.walk(scope):
-        if isinstance(inner, (ast.Global, ast.Nonlocal)) and name in inner.names:
-            return True
-        if inner is not scope and isinstance(inner, (*_FUNCTIONS, ast.GeneratorExp, ast.ClassDef)):
-            own = list(_same_scope(inner) if not isinstance(inner, _FUNCTIONS) else _own_nodes(inner))
-            uses = [part for part in own if isinstance(part, ast.Name) and part.id == name]
-            is_argument = any(isinstance(part, ast.arg) and part.arg == name for part in own)
-            is_own = isinstance(inner, _FUNCTIONS) and (is_argument or any(type(one.ctx) is ast.Store for one in uses))
-            if uses and not is_own and not _is_consumed_at_once(scope, inner):
-                return True
-    return False
+@functools.lru_cache(maxsize=16)
+def _captured(scope: ast.AST) -> set[str]:
+    """Returns the names that code which runs later, such as an inner function or a generator, takes from the scope."""
+    nodes, names = list(ast.walk(scope)), set()
+    calls = (node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") in _CONSUMERS)
+    consumed = {argument for call in calls for argument in call.args if isinstance(argument, ast.GeneratorExp)}
+    for inner in nodes[1:]:
+        if isinstance(inner, (ast.Global, ast.Nonlocal)):
+            names.update(inner.names)
+        elif isinstance(inner, _FUNCTIONS):
+            own = list(_own_nodes(inner))
+            bound = {part.arg for part in own if isinstance(part, ast.arg)}
+            bound |= {part.id for part in own if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+            names |= {part.id for part in own if isinstance(part, ast.Name)} - bound
+        elif isinstance(inner, (ast.GeneratorExp, ast.ClassDef)) and inner not in consumed:
+            names |= {part.id for part in _same_scope(inner) if isinstance(part, ast.Name)}
+    return names
 
 
 def _own_nodes(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Iterator[ast.AST]:
@@ -132,15 +138,9 @@ def _own_nodes(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) ->
     yield from (node for node in nodes if node not in targets)
 
 
-def _is_consumed_at_once(scope: ast.AST, inner: ast.AST) -> bool:
-    calls = (call for call in ast.walk(scope) if isinstance(call, ast.Call) and inner in call.args)
-    consumers = ("sum", "min", "max", "any", "all", "list", "tuple", "dict", "set", "sorted")
-    return isinstance(inner, ast.GeneratorExp) and any(getattr(call.func, "id", "") in consumers for call in calls)
-
-
 def is_dead(places: list[Place], name: str, after: bool = False) -> bool:
     """Whether no path from the start of the innermost statement, or from `after` it, reads the variable's value."""
-    if not places or _is_captured(places[0][2], name):
+    if not places or name in _captured(places[0][2]):
         return False
     current = places[-1][0]
     is_compound = bool(list(_blocks(current)))

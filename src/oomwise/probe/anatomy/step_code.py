@@ -28,8 +28,8 @@ def _names_read(node: ast.AST) -> Iterator[str]:
         case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             pass
         case _:
-            if name := _spelling(node):
-                yield name
+            if spelling := _spelling(node):
+                yield spelling
             for child in ast.iter_child_nodes(node):
                 yield from _names_read(child)
 
@@ -59,7 +59,7 @@ class StepCode:
         self._names = self._closure(
             [*(stepping[-1:] or loops[:1]), *callbacks, *self._running(stack, stepping or loops)]
         )
-        self.all_names = {name for node in nodes if (name := _spelling(node))}
+        self.all_names = set(filter(None, map(_spelling, nodes)))
 
     def _running(self, stack: list[list[Place]], loops: list[ast.For | ast.While]) -> Iterator[ast.AST]:
         """Yields what the running lines pass on. The functions that they call count only where they are now."""

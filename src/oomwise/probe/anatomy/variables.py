@@ -72,7 +72,7 @@ class Variables:
         """Gives the part its holder, and the line that fills that."""
         root = self.path_to(holder)[0]
         part.holder, part.type, part.need = holder.path, holder.type, need
-        part.is_users = root.scope is not None and bool(root.scope.filename) and is_user_file(root.scope.filename)
+        part.is_users = bool(root.scope and root.scope.filename and is_user_file(root.scope.filename))
         part.is_in_running_call = root.scope is not None and self._needs.is_inside_loop(root.scope)
         if scope := (root if need == DEAD else holder).scope:
             if scope not in self._sites:
