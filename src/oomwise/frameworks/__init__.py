@@ -47,6 +47,7 @@ ADAPTERS = (
     Adapter(WATCH, "torch.distributed.elastic.multiprocessing.errors", "launchers", "watch_torchrun"),
     Adapter(WATCH, "torch.multiprocessing.spawn", "launchers", "watch_spawn"),
     Adapter(WATCH, "transformers.trainer_callback", "transformers.watch", "watch"),
+    Adapter(WATCH, "transformers.training_args", "transformers.watch", "watch_arguments"),
     Adapter(TO_LOGGERS, "transformers.trainer_callback", "transformers.watch", "send_metrics"),
     Adapter(PROTECT, "transformers.trainer", "transformers.protect", "install"),
     Adapter(FIT, "torch", "transformers.rehearse", "turn_hub_kernels_off"),  # they are chosen as transformers loads

@@ -84,7 +84,7 @@ class CachingAllocator:
         name, is_integrated = f"{self._kind}:{index}", bool(getattr(properties, "is_integrated", False))
         device = Device(name, backend, properties.total_memory, uuid and str(uuid), is_windows, can_expand)
         device.is_integrated = is_integrated
-        device.has_bfloat16 = backend != "cuda" or properties.major >= _FIRST_WITH_BFLOAT16
+        device.has_bfloat16 = backend != "cuda" or getattr(properties, "major", 0) >= _FIRST_WITH_BFLOAT16
         return device
 
 

@@ -20,7 +20,6 @@ _IN_USE_STEPS = 16
 _MOST_KNOWN = 1024
 _MOST_STATE_VALUES = 64
 _MOST_CACHE_VALUES, _DEEPEST_CACHE = 8192, 5
-_CACHE_ARGUMENTS = ("past_key_values", "kv_cache")
 _CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d
 _CHECKPOINTING_NAMES = {"checkpoint", "checkpoint_sequential", "checkpoint_fn"}
 
@@ -121,9 +120,9 @@ class ModelRegistry:
 
     def use_attention_cache(self, kwargs: dict[str, Any]) -> None:
         """Notes the cache of keys and values that a call was given, if it was given one."""
-        for name in _CACHE_ARGUMENTS:
-            if name in kwargs and class_attribute(type(kwargs[name]), "__weakref__") is not None:
-                self._attention_cache = weakref.ref(kwargs[name])
+        for value in kwargs.values():  # the argument's name differs between libraries and versions
+            if type_name(type(value)).endswith("Cache") and class_attribute(type(value), "__weakref__") is not None:
+                self._attention_cache = weakref.ref(value)
 
     def called(self) -> list[torch.nn.Module]:
         return [module for known in self._modules.values() if (module := known.ref()) is not None]

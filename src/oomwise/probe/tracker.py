@@ -140,7 +140,7 @@ class Tracker:
             self._timeline.enter("forward")
         self._note_inputs(known, tensors)
         is_early = self._steps.count < self._trial_began_at + _STEPS_WITH_CALLS
-        if not evaluating and (is_early or self._timeline.step.has_largest_input):
+        if torch.is_grad_enabled() and (is_early or self._timeline.step.has_largest_input):
             self.calls.follow(self._steps.count)
         if self._checkpoints.followed:
             self._checkpoints.review(self._steps.count, after_step=False)

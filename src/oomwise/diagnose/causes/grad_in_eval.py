@@ -25,7 +25,8 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
     if record is None:
         return
     passes = [block for block in view.passes if block.last >= record.index and block.step == record.step]
-    if not record.step and not passes and view.death:
+    # The pass that failed is recorded too, as the job exits.
+    if not record.step and view.death and all(block.last == record.index for block in passes):
         yield (
             f"{record.model} was in eval mode with gradients on at {record.location}. If that line evaluates, "
             "it needs `torch.no_grad()`; the run ended too soon to tell."

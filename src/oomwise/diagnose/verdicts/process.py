@@ -120,7 +120,9 @@ def _explain_death(view: ProcessView, death: Death, findings: list[Finding]) -> 
     is_superseded |= cause_of(symptom).may_follow and is_explained and waste_bytes >= (symptom.bytes or 0)
     is_only_steady = is_explained and all(cause_of(one).from_peak for one in causes)
     if not causes or (role is not AtDeath.SYMPTOM and not is_superseded):
-        is_first = not is_explained or (is_only_steady and waste_bytes < (symptom.bytes or 0))
+        # A cap is the user's own choice, so any waste under it comes first.
+        is_larger = is_only_steady and waste_bytes < (symptom.bytes or 0) and not _is_capped(view, death)
+        is_first = not is_explained or is_larger
         causes.insert(0 if role is AtDeath.OUTSIDE and is_first else len(causes), symptom)
     elif is_only_steady and waste_bytes < _ENOUGH_SHARE * death.needed_bytes:
         causes += _by_size(_at_limit(view, death.device)) or [symptom] * (not is_superseded)
@@ -128,6 +130,11 @@ def _explain_death(view: ProcessView, death: Death, findings: list[Finding]) -> 
     if death.steps_done <= STEPS_AFTER_RESUME:
         causes[0].evidence += [one for one in view.describe_fresh_run(death.device) if one not in causes[0].evidence]
     return causes + [finding for finding in findings if finding not in causes]
+
+
+def _is_capped(view: ProcessView, death: Death) -> bool:
+    figures = view.figures_at(death.failure) if death.failure else None
+    return bool(figures and figures.allowed and figures.allowed < (figures.capacity or 0))
 
 
 def _describe_death(view: ProcessView, death: Death) -> Finding:

@@ -24,9 +24,13 @@ _SETTINGS = (
 
 
 def watch(trainer_callback: ModuleType) -> None:
-    """Records the settings, and how many steps are left, which tells whether a slow leak will matter."""
-    patch(trainer_callback.TrainingArguments, "__post_init__", around(after=_arguments_made))
+    """Records how many steps are left, which tells whether a slow leak will matter."""
     patch(trainer_callback.CallbackHandler, "on_train_begin", around(before=_training_begins))
+
+
+def watch_arguments(training_args: ModuleType) -> None:
+    """Records the settings, so that advice can be given in them."""
+    patch(training_args.TrainingArguments, "__post_init__", around(after=_arguments_made))
 
 
 def _arguments_made(_: object, arguments: object, *__: object) -> None:

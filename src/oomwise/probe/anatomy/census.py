@@ -74,7 +74,7 @@ class Census:
         self._explore(variables.scopes[UNREAD])
         self._explore(variables.scopes[DEAD])
         variables.link()
-        walk.find_trained_modules()
+        walk.link_modules()
         for _, tensor in in_use:
             walk.add_tensor(tensor, None)
         for need in NEEDS:
@@ -110,7 +110,9 @@ class Census:
         trained, plain = self._walk.trained.values(), (torch.nn.Parameter, torch.Tensor)
         are_plain = all(type(one) in plain and not vars(one).keys() & _SHARD_MARKS for one in trained)
         has_own = bool(self._walk.trained_modules)
-        may_have_masters = any(not one.is_trained and not one.is_frozen for one in weights)
+        trained_bytes = sum(one.size_bytes for one in weights if one.is_trained)
+        other_bytes = sum(one.size_bytes for one in weights if not one.is_trained and not one.is_frozen)
+        may_have_masters = trained_bytes >= other_bytes > 0
         self._knows_what_is_trained = bool(trained) and are_plain and (has_own or not may_have_masters)
 
     def _module_name(self, call: Call) -> str:
@@ -125,9 +127,12 @@ class Census:
         is_of_model = entry.role in ("parameters", "gradients")
         part.is_untrained = self._knows_what_is_trained and is_of_model and not entry.is_trained
         if entry.node is not None:
-            holder = variables.owner(entry.node) if entry.role else variables.collection_around(entry.node)
             # Something that the walk cannot see may need it.
-            variables.name(part, holder, variables.need_of(entry.node) if entry.unseen_users <= 0 else None)
+            need = variables.need_of(entry.node) if entry.unseen_users <= 0 else None
+            node = entry.node if need else entry.module or entry.node
+            variables.name(part, variables.owner(node) if entry.role else variables.collection_around(node), need)
+        if part.holder == BEING_BUILT:
+            part.location = self._needs.comprehension_location
         if entry.role == "gradients" and has_stale_gradients:
             part.need = part.need or UNREAD
         if tuple(entry.shape) in self._weight_shapes and entry.graph is None:

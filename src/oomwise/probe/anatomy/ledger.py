@@ -37,6 +37,7 @@ class Entry:
     is_frozen: bool = False
     graph: Any = None
     address: int = 0
+    module: Node | None = None  # of a weight, to which the walk may have come through an optimizer
     is_array: bool = False
     bases: set[int] = field(default_factory=set)
 
@@ -69,9 +70,15 @@ class LedgerWalk(Walk):
         for storage in storages(tensor):
             self._roles.setdefault(private_api.storage_key(storage), (role, is_trained))
 
-    def find_trained_modules(self) -> None:
+    def link_modules(self) -> None:
+        """Learns which module each weight is in, and which modules are trained."""
         trained, found = self.trained.keys(), self.trained_modules
         for module in self._built_modules:
+            for weight in private_api.own_parameters(module):
+                for tensor in filter(is_tensor, (weight, read(weight, "grad") if read(weight, "is_leaf") else None)):
+                    for storage in storages(tensor):
+                        if entry := self.entries.get(private_api.storage_key(storage)):
+                            entry.module = entry.module or self.modules[id(module)]
             if not trained.isdisjoint(map(id, private_api.own_parameters(module))):
                 found.add(id(module))
         children = {id(one): set(map(id, private_api.submodules(one))) for one in self._built_modules}

@@ -32,6 +32,8 @@ class Needs:
         stack: list[list[Place]] = []
         self._inside_loop: set[tuple[str, str]] = set()
         has_loop = False
+        # The innermost running line that builds a list or a dict.
+        self.comprehension_location: str | None = None
         for frame, line in lines:
             code = frame.f_code
             tree = self._parse(code.co_filename) if _is_users(code.co_filename) else None
@@ -40,6 +42,8 @@ class Needs:
             if tree is None or code.co_name in _COMPREHENSIONS:
                 continue
             stack.append(places := in_own_scope(places_at(tree, line)))
+            if places and any(isinstance(node, (ast.ListComp, ast.DictComp)) for node in ast.walk(places[-1][0])):
+                self.comprehension_location = format_location(code.co_filename, places[-1][0].lineno)
             has_loop |= any(isinstance(statement, (ast.For, ast.While)) for statement, _, _ in places)
             # Other modules and later cells can read a global, so only a script's own can be proved dead.
             is_script = frame.f_globals.get("__name__") == "__main__" and not ipython_shell.cell_name(code.co_filename)

@@ -36,6 +36,7 @@ def running_frames() -> list[FrameType]:
 def _namespaces(of_user: bool) -> Iterator[tuple[str, dict[Any, Any]]]:
     for name, module in sorted(sys.modules.copy().items(), key=lambda entry: entry[0] != "__main__"):
         is_module = type(name) is str and issubclass(type(module), ModuleType)
+        is_module &= name != "__mp_main__" or module is not sys.modules.get("__main__")  # multiprocessing's alias
         if is_module and name.partition(".")[0] != "oomwise" and is_user_module(name) == of_user:
             yield name, dict(object.__getattribute__(module, "__dict__"))
 

@@ -1,0 +1,26 @@
+"""Waste that does not grow, on PyTorch's own CUDA allocator."""
+
+import textwrap
+
+import pytest
+from steady_waste import CASES, NEEDED, START
+
+pytestmark = pytest.mark.gpu
+NO_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
+
+
+@pytest.mark.parametrize("cause", CASES)
+def test_it_is_named_with_its_holder_and_the_job_fits_without_it(project, cause):
+    case = CASES[cause]
+
+    died = project.run(case.source(), env=NO_WORKSPACES, expect=1)
+
+    assert (died.causes[0], died.finding["holder"]) == (cause, case.holder), died.stderr
+    assert project.run(case.source(is_fixed=True), env=NO_WORKSPACES).causes == []
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_what_is_needed_is_not_called_waste(project, name):
+    died = project.run(START.replace("CAP", "200") + textwrap.dedent(NEEDED[name]), env=NO_WORKSPACES, expect=1)
+
+    assert died.causes == ["memory-cap"], died.stderr

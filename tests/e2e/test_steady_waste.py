@@ -1,0 +1,122 @@
+"""Waste that does not grow, on the simulated GPU and on the host. tests/cuda has each cause on the real allocator."""
+
+import json
+
+import pytest
+from harness import MIB, with_prelude
+from steady_waste import CASES
+
+GPU = "--simulate-gpu=8GiB"
+
+
+def test_dead_variables_are_accounted_for_and_the_printed_line_frees_them(project):
+    died = project.run(CASES["idle-tensor"].source(), GPU, expect=1)
+    items = {item["label"]: item["bytes"] for item in died.report["devices"]["0"]["items"]}
+    page = project.oomwise("explain", "--html", "page.html", died.folder)
+
+    assert (died.causes[0], died.finding["phase"], died.finding["step"]) == ("idle-tensor", "forward", 1)
+    assert items["`train(): warm_start`"] == 60_000 * 512 * 4 and items["activations of `net`"] > 50 * MIB
+    assert sum(items.values()) == died.report["figures"]["allocated"]
+    assert sum(size for label, size in items.items() if label.startswith("temporaries")) < 0.05 * sum(items.values())
+    assert page.returncode == 0 and "train(): warm_start" in (project.folder / "page.html").read_text()
+    assert died.finding["fix"].splitlines() == [
+        f"# After {project.line_of('alias = ')}:",
+        "del warm_start",
+        f"# After {project.line_of('alias[0]')}:",
+        "del alias",
+    ]
+
+
+def test_fit_reports_the_same_waste(project):
+    project.write(CASES["unneeded-graph"].source().replace("torch.cuda.set_per", "# "))
+
+    done = project.oomwise("fit", "--json", f"--gpu={(512 + 150) * MIB}", "train.py")
+
+    finding = json.loads(done.stdout)["findings"][0]
+    assert (finding["cause"], finding["holder"]) == ("unneeded-graph", "critic")
+
+
+@pytest.mark.variant
+def test_the_simulated_gpu_charges_what_a_job_on_the_cpu_moves_to_its_device(project):
+    source = """
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        moved, made = torch.ones(2**22).to(device), torch.ones(2**23, device=device)
+        stays, named = torch.ones(2**24), torch.ones(2**24).to("cpu")
+        data = torch.utils.data.TensorDataset(moved)
+        train_step()
+    """
+    result = project.run(with_prelude(source), GPU)
+
+    assert result.report["devices"]["0"]["final_allocated"] == pytest.approx(48 * MIB, abs=MIB)
+
+
+def limit_above_idle(project, more_mib):
+    return f"--host-limit={project.run(with_prelude('train_step()')).peak_bytes + more_mib * MIB}"
+
+
+@pytest.mark.variant
+def test_a_job_that_is_killed_while_it_builds_its_data(project):
+    source = """
+        import time, numpy
+        def read_clip():
+            time.sleep(0.01)
+            return numpy.ones(2**17)
+        clips = [read_clip() for _ in range(2000)]
+    """
+    result = project.run(with_prelude(source), limit_above_idle(project, 400), expect=137)
+
+    assert (result.causes[0], result.finding["location"]) == ("wide-dtype", project.line_of("clips = "))
+
+
+@pytest.mark.variant
+def test_batches_that_only_descriptors_hold_count_against_the_limit(project):
+    source = """
+        import time
+        class Frames(torch.utils.data.Dataset):
+            def __len__(self): return 200
+            def __getitem__(self, index): return torch.ones(2**22)
+        for frames in torch.utils.data.DataLoader(Frames(), num_workers=1, prefetch_factor=40):
+            train_step()
+            time.sleep(1)
+    """
+    result = project.run(with_prelude(source), limit_above_idle(project, 400), expect=137)
+
+    assert result.causes[0] == "prefetch-queue" and result.finding["fix"].endswith("prefetch_factor=2")
+
+
+@pytest.mark.variant
+def test_a_holder_inside_a_worker_is_named(project):
+    source = """
+        import time
+        class Scans(torch.utils.data.Dataset):
+            def __init__(self): self.decoded = {}
+            def __len__(self): return 150
+            def __getitem__(self, index):
+                time.sleep(0.04)
+                self.decoded[index] = torch.ones(2**19)
+                return index
+        scans = Scans()
+        for _ in torch.utils.data.DataLoader(scans, num_workers=1):
+            train_step()
+    """
+    result = project.run(with_prelude(source))
+
+    assert (result.causes[0], result.finding["holder"]) == ("leak", "scans.decoded")
+
+
+@pytest.mark.variant
+@pytest.mark.needs(transformers="4.56")
+def test_beam_search_under_trainers_settings(project):
+    source = """
+        import torch, transformers
+        settings = transformers.Seq2SeqTrainingArguments("out", per_device_eval_batch_size=16, generation_num_beams=4)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "head_dim": 256}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, num_hidden_layers=4, **sizes))
+        model.generation_config.eos_token_id = None
+        model.cuda().eval().generate(torch.ones(16, 2, dtype=torch.long).cuda(), num_beams=4, max_length=99)
+    """
+    result = project.run(source, "--simulate-gpu=100MiB", expect=1)
+
+    assert result.causes[0] == "attention-cache" and "16 inputs × 4 beams" in result.finding["evidence"][0]
+    assert f"{project.line_of('settings =')}, set" in result.finding["fix"]
+    assert "per_device_eval_batch_size=8" in result.finding["fix"]

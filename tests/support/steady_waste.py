@@ -1,0 +1,199 @@
+"""Scripts that waste the same memory in every step. Each dies under its cap, and fits once `wrong` becomes `right`."""
+
+import textwrap
+from typing import NamedTuple
+
+# Each block has 1 MiB of weights, and saves 8 MiB for a batch of 2,048 rows.
+START = """\
+import copy, torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+torch.cuda.set_per_process_memory_fraction(CAP * 2**20 / torch.cuda.get_device_properties(0).total_memory)
+def tower(blocks, width=512):
+    return nn.Sequential(*(part for _ in range(blocks) for part in (nn.Linear(width, width), nn.GELU()))).cuda()
+def batch(rows=2048, width=512):
+    return torch.randn(rows, width, device="cuda")
+def update(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+class Case(NamedTuple):
+    cap_mib: int
+    holder: str | None
+    wrong: str
+    right: str
+    body: str
+
+    def source(self, is_fixed=False):
+        body = textwrap.dedent(self.body)
+        assert body.count(self.wrong) == 1
+        return START.replace("CAP", str(self.cap_mib)) + body.replace(
+            self.wrong, self.right if is_fixed else self.wrong
+        )
+
+
+CASES = {
+    "unneeded-graph": Case(
+        150,
+        "critic",
+        "critic(rows).detach()",
+        "torch.no_grad()(critic)(rows)",
+        """
+        critic, actor = tower(20), tower(2)
+        sgd = torch.optim.SGD(actor.parameters())
+        for _ in range(2):
+            rows = batch()
+            update(sgd, (actor(rows) - critic(rows).detach()).mean())
+        """,
+    ),
+    "idle-tensor": Case(
+        200,
+        "train(): warm_start",
+        "    sgd =",
+        "    del warm_start, alias\n    sgd =",
+        """
+        def train():
+            warm_start = batch(60_000)
+            alias = warm_start
+            net, centre = tower(10), alias[0].clone()
+            sgd = torch.optim.SGD(net.parameters())
+            for _ in range(2):
+                update(sgd, net(batch() - centre).mean())
+        train()
+        """,
+    ),
+    "view-keeps-storage": Case(
+        150,
+        "last_states",
+        "[-1:])",
+        "[-1:].clone())",
+        """
+        net, last_states = tower(1), []
+        with torch.no_grad():
+            for _ in range(50):
+                last_states.append(net(batch())[-1:])
+        print(len(torch.cat(last_states)))
+        """,
+    ),
+    "unused-gradients": Case(
+        220,
+        "net",
+        "net = tower(8, 2048)",
+        "net = tower(8, 2048).requires_grad_(False)",
+        """
+        net = tower(8, 2048)
+        prompt = nn.Parameter(torch.zeros(2048, device="cuda"))
+        sgd = torch.optim.SGD([prompt])
+        for _ in range(2):
+            update(sgd, net(batch(4, 2048) + prompt).mean())
+        """,
+    ),
+    "weights-copy": Case(
+        175,
+        "tracker.best",
+        "copy.deepcopy(net.state_dict())",
+        "{name: value.cpu() for name, value in net.state_dict().items()}",
+        """
+        class Tracker:
+            def improved(self):
+                self.best = copy.deepcopy(net.state_dict())
+        net, tracker = tower(4, 2048), Tracker()
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(3):
+            update(sgd, net(batch(4, 2048)).mean())
+            tracker.improved()
+        torch.save(tracker.best, "best.pt")
+        """,
+    ),
+    "wide-dtype": Case(
+        150,
+        "signals",
+        "torch.float64",
+        "torch.float32",
+        """
+        net = tower(4)
+        signals = torch.zeros(30_000, 512, dtype=torch.float64, device="cuda")
+        sgd = torch.optim.SGD(net.parameters())
+        for start in range(2):
+            update(sgd, net(signals[start : start + 2048].float()).mean())
+        """,
+    ),
+    "idle-checkpointing": Case(
+        150,
+        "net",
+        "Net().eval()",
+        "Net()",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stages, self.use_checkpoint = nn.ModuleList(tower(4) for _ in range(5)), True
+            def forward(self, x):
+                for stage in self.stages:
+                    x = checkpoint(stage, x, use_reentrant=False) if self.use_checkpoint and self.training else stage(x)
+                return x
+        net = Net().eval()
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            update(sgd, net(batch()).mean())
+        """,
+    ),
+    "attention-maps": Case(
+        120,
+        "layers[*]",
+        "layer(x, x, x)",
+        "layer(x, x, x, need_weights=False)",
+        """
+        layers = nn.ModuleList(nn.MultiheadAttention(64, 4) for _ in range(8)).cuda()
+        sgd = torch.optim.SGD(layers.parameters())
+        for _ in range(2):
+            x = batch(1024, 64)
+            for layer in layers:
+                x = x + layer(x, x, x)[0]
+            update(sgd, x.mean())
+        """,
+    ),
+    "large-eval-batch": Case(
+        120,
+        None,
+        "net(batch(30_000))",
+        "[net(batch(2000)).sum() for _ in range(15)]",
+        """
+        net = tower(2)
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            update(sgd, net(batch(256)).mean())
+        with torch.no_grad():
+            net(batch(30_000))
+        """,
+    ),
+}
+
+# These die too, but only because they are too large: each resembles a case above, and needs all that it holds.
+NEEDED = {
+    "gradients through a frozen network": """
+        frozen, prompt = tower(60).requires_grad_(False), nn.Parameter(torch.zeros(512, device="cuda"))
+        sgd = torch.optim.SGD([prompt])
+        update(sgd, frozen(batch() + prompt).mean())
+    """,
+    "an average and anchor weights": """
+        net = tower(3, 2048)
+        average, anchor = copy.deepcopy(net).requires_grad_(False), copy.deepcopy(net.state_dict())
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            pull = sum(((weight - anchor[name]) ** 2).sum() for name, weight in net.named_parameters())
+            update(sgd, net(batch(4, 2048)).mean() + pull)
+            torch._foreach_lerp_(list(average.parameters()), list(net.parameters()), 0.01)
+    """,
+    "gradients of the inputs, and data on the device": """
+        net, head, data = tower(40).requires_grad_(False), tower(1), batch(20_000)
+        sgd = torch.optim.SGD(head.parameters())
+        for _ in range(2):
+            rows = data[:2048].clone().requires_grad_()
+            (slope,) = torch.autograd.grad(net(rows).sum(), rows)
+            update(sgd, head(slope).mean())
+    """,
+}
