@@ -47,7 +47,7 @@ bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idl
 	$(BIN)/python benchmarks/many_workers.py
 	$(BIN)/python benchmarks/many_ranks.py
 	$(BIN)/python benchmarks/logs.py
-	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/replay.py $(VENV)-cuda/bin/python
 	$(BIN)/python benchmarks/fit.py
 	$(BIN)/python benchmarks/guard.py
 	$(BIN)/python benchmarks/checkpoints.py

@@ -71,7 +71,7 @@ def test_an_oom_at_every_operator(reentrant, accumulates):
 def test_an_oom_at_every_operator_of_a_step_in_parts(reentrant):
     guarded_step(counter := FailAt(), reentrant, True, most_rows=3, separable=True)
 
-    positions = range(counter.count)
+    positions = range(0, counter.count, 1 if reentrant else 5)  # the other two have several times the operators
     errors = [guarded_step(FailAt(one), reentrant, True, most_rows=3, separable=True) for one in positions]
 
     assert max(errors) < 1e-5

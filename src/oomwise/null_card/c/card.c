@@ -96,7 +96,8 @@ int physical_of(int device) { return visible[device]; }
 int start_context(int device) {
     NEEDS(start_driver());
     if (device < 0 || device >= visible_count) return fail(INVALID_DEVICE);
-    if (has_context(device) || __atomic_exchange_n(&own->has_context[visible[device]], true, __ATOMIC_SEQ_CST)) return OK;
+    if (has_context(device) || __atomic_exchange_n(&own->has_context[visible[device]], true, __ATOMIC_SEQ_CST))
+        return OK;
     if (take_memory(device, description.context_bytes)) return OK;
     own->has_context[visible[device]] = false;
     return fail(OUT_OF_MEMORY);

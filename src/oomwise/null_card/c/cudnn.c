@@ -11,7 +11,9 @@ typedef struct {
     size_t workspace_bytes;                                            // an engine's configuration, or a plan
 } Descriptor;
 
-static int create(Descriptor **descriptor) { return (*descriptor = calloc(1, sizeof(Descriptor))) ? OK : CUDNN_NOT_SUPPORTED; }
+static int create(Descriptor **descriptor) {
+    return (*descriptor = calloc(1, sizeof(Descriptor))) ? OK : CUDNN_NOT_SUPPORTED;
+}
 #define DESCRIPTOR(kind) \
     API int cudnnCreate##kind##Descriptor(Descriptor **descriptor) { return create(descriptor); } \
     API int cudnnDestroy##kind##Descriptor(Descriptor *descriptor) { return free(descriptor), OK; }
@@ -30,7 +32,8 @@ API int cudnnSetTensorNdDescriptor(Descriptor *tensor, int type, int rank, const
 }
 API int cudnnGetTensorNdDescriptor(Descriptor *tensor, int room, int *type, int *rank, int *sizes, int *strides) {
     *type = tensor->type, *rank = tensor->rank;
-    for (int axis = 0; axis < room && axis < tensor->rank; axis++) sizes[axis] = tensor->sizes[axis], strides[axis] = tensor->strides[axis];
+    for (int axis = 0; axis < room && axis < tensor->rank; axis++)
+        sizes[axis] = tensor->sizes[axis], strides[axis] = tensor->strides[axis];
     return OK;
 }
 IGNORE(cudnnSetFilterNdDescriptor) IGNORE(cudnnSetActivationDescriptor)
@@ -63,33 +66,49 @@ API int cudnnBackendGetAttribute(Descriptor *descriptor, int attribute, int type
     if (count) *count = found;
     return OK;
 }
-IGNORE(cudnnBackendFinalize) LAUNCH(cudnnBackendExecute)
-
+IGNORE(cudnnBackendFinalize)
+LAUNCH(cudnnBackendExecute)
 // Batch norm and grid sampling. Each of these queries ends with the place for its answer.
-#define NO_BYTES(name, ...) API int name(__VA_ARGS__, size_t *bytes) { return *bytes = 0, OK; }
-NO_BYTES(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize,
-         void *handle, int mode, int operations, void *x, void *z, void *y, void *scale, void *activation)
-NO_BYTES(cudnnGetBatchNormalizationBackwardExWorkspaceSize,
-         void *handle, int mode, int operations, void *x, void *y, void *dy, void *dz, void *dx, void *scale, void *activation)
-NO_BYTES(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, void *handle, int mode, int operations, void *activation, void *x)
-LAUNCH(cudnnBatchNormalizationForwardTrainingEx) LAUNCH(cudnnBatchNormalizationForwardInference)
-LAUNCH(cudnnBatchNormalizationBackwardEx) IGNORE(cudnnSetSpatialTransformerNdDescriptor)
-LAUNCH(cudnnSpatialTfGridGeneratorForward) LAUNCH(cudnnSpatialTfGridGeneratorBackward)
-LAUNCH(cudnnSpatialTfSamplerForward) LAUNCH(cudnnSpatialTfSamplerBackward)
+#define NO_BYTES(name, ...) \
+    API int name(__VA_ARGS__, size_t *bytes) { return *bytes = 0, OK; }
+    NO_BYTES(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, void *handle, int mode, int operations, void *x,
+             void *z, void *y, void *scale, void *activation)
+        NO_BYTES(cudnnGetBatchNormalizationBackwardExWorkspaceSize, void *handle, int mode, int operations, void *x,
+                 void *y, void *dy, void *dz, void *dx, void *scale, void *activation)
+            NO_BYTES(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, void *handle, int mode, int operations,
+                     void *activation, void *x) LAUNCH(cudnnBatchNormalizationForwardTrainingEx)
+                LAUNCH(cudnnBatchNormalizationForwardInference) LAUNCH(cudnnBatchNormalizationBackwardEx)
+                    IGNORE(cudnnSetSpatialTransformerNdDescriptor) LAUNCH(cudnnSpatialTfGridGeneratorForward)
+                        LAUNCH(cudnnSpatialTfGridGeneratorBackward) LAUNCH(cudnnSpatialTfSamplerForward)
+                            LAUNCH(cudnnSpatialTfSamplerBackward)
 
-// RNNs. torch makes its weights views of one buffer, so their places must be cuDNN's: all matrices, then all biases.
-API int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { return *bytes = 512, OK; }
-IGNORE(cudnnSetDropoutDescriptor) IGNORE(cudnnRestoreDropoutDescriptor)
-LAUNCH(cudnnRNNForward) LAUNCH(cudnnRNNBackwardData_v8) LAUNCH(cudnnRNNBackwardWeights_v8)
+    // RNNs. torch makes its weights views of one buffer, so their places must be cuDNN's: all matrices, then all
+    // biases.
+    API int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) {
+    return *bytes = 512, OK;
+}
+IGNORE(cudnnSetDropoutDescriptor)
+IGNORE(cudnnRestoreDropoutDescriptor) LAUNCH(cudnnRNNForward) LAUNCH(cudnnRNNBackwardData_v8)
+    LAUNCH(cudnnRNNBackwardWeights_v8)
 
-API int cudnnSetRNNDescriptor_v8(Descriptor *rnn, int algorithm, int cell, int bias_mode, int is_bidirectional, int input_mode,
-                                 int type, int precision, int math, int inputs, int hidden, int outputs, int layers) {
+        API int cudnnSetRNNDescriptor_v8(Descriptor *rnn, int algorithm, int cell, int bias_mode, int is_bidirectional,
+                                         int input_mode, int type, int precision, int math, int inputs, int hidden,
+                                         int outputs, int layers) {
     enum { LSTM = 2, GRU = 3 };
-    *rnn = (Descriptor){.type = type, .gates = cell == LSTM ? 4 : cell == GRU ? 3 : 1, .directions = 1 + is_bidirectional,
-                        .biases = bias_mode != 0, .inputs = inputs, .hidden = hidden, .outputs = outputs ? outputs : hidden, .layers = layers};
+    *rnn = (Descriptor){.type = type,
+                        .gates = cell == LSTM  ? 4
+                                 : cell == GRU ? 3
+                                               : 1,
+                        .directions = 1 + is_bidirectional,
+                        .biases = bias_mode != 0,
+                        .inputs = inputs,
+                        .hidden = hidden,
+                        .outputs = outputs ? outputs : hidden,
+                        .layers = layers};
     return OK;
 }
-API int cudnnSetRNNDataDescriptor(Descriptor *batch, int type, int layout, int longest, int rows, int width, const int *lengths) {
+API int cudnnSetRNNDataDescriptor(Descriptor *batch, int type, int layout, int longest, int rows, int width,
+                                  const int *lengths) {
     for (*batch = (Descriptor){.type = type}; rows--;) batch->sizes[0] += lengths[rows];
     return OK;
 }
@@ -122,14 +141,17 @@ API int cudnnGetRNNWeightParams(void *handle, Descriptor *rnn, int layer, size_t
                                 Descriptor *matrix, void **matrix_address, Descriptor *bias, void **bias_address) {
     int rows, columns;
     shape_of(rnn, layer, index, &rows, &columns);
-    if (matrix) cudnnSetTensorNdDescriptor(matrix, rnn->type, 3, (int[]){1, rows, columns}, (int[]){rows * columns, columns, 1});
+    if (matrix)
+        cudnnSetTensorNdDescriptor(matrix, rnn->type, 3, (int[]){1, rows, columns},
+                                   (int[]){rows * columns, columns, 1});
     if (bias) cudnnSetTensorNdDescriptor(bias, rnn->type, 3, (int[]){1, rows, 1}, (int[]){rows, 1, 1});
     if (matrix_address) *matrix_address = weights + matrix_offset(rnn, layer, index);
     if (bias_address) *bias_address = rnn->biases ? weights + bias_offset(rnn, layer, index) : NULL;
     return OK;
 }
 // Training must keep each gate and the output of every token in every layer. cuDNN keeps at least that much.
-API int cudnnGetRNNTempSpaceSizes(void *handle, Descriptor *rnn, int is_training, Descriptor *batch, size_t *workspace_bytes, size_t *kept_bytes) {
+API int cudnnGetRNNTempSpaceSizes(void *handle, Descriptor *rnn, int is_training, Descriptor *batch,
+                                  size_t *workspace_bytes, size_t *kept_bytes) {
     size_t values = (size_t)batch->sizes[0] * rnn->layers * rnn->directions * (rnn->gates + 1) * rnn->hidden;
     if (workspace_bytes) *workspace_bytes = 0;
     if (kept_bytes) *kept_bytes = is_training ? values * value_bytes(rnn) : 0;

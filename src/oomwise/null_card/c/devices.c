@@ -61,7 +61,8 @@ static int fill_properties(char *out, int device, bool is_12) {
     memcpy(out + MEMORY_OFFSET, &card()->memory_bytes, sizeof(size_t));
     Property property;
     for (size_t index = 0; property_of(device, index, &property); index++)
-        if (property.offset_12) memcpy(out + (is_12 ? property.offset_12 : property.offset_13), &property.value, sizeof(int));
+        if (property.offset_12)
+            memcpy(out + (is_12 ? property.offset_12 : property.offset_13), &property.value, sizeof(int));
     return OK;
 }
 API int cudaGetDeviceProperties_v2(char *out, int device) { return fill_properties(out, device, true); }
@@ -99,11 +100,15 @@ API int cudaRuntimeGetVersion(int *version) { return *version = RUNTIME_VERSION,
 API int cuInit(void) { return start_driver(); }
 ALIAS(cuDriverGetVersion, cudaDriverGetVersion)
 API int cuDeviceGetCount(int *count) { return driver_is_started() ? cudaGetDeviceCount(count) : NOT_INITIALIZED; }
-API int cuDeviceGet(int *handle, int device) { return *handle = device, driver_is_started() ? check_device(device) : NOT_INITIALIZED; }
+API int cuDeviceGet(int *handle, int device) {
+    return *handle = device, driver_is_started() ? check_device(device) : NOT_INITIALIZED;
+}
 API int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
     return *flags = 0, *is_active = has_context(device), OK;
 }
-API int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) { return *context = device + 1, start_context(device); }
+API int cuDevicePrimaryCtxRetain(uintptr_t *context, int device) {
+    return *context = device + 1, start_context(device);
+}
 API int cuCtxGetCurrent(uintptr_t *context) {
     *context = has_context(current_device) ? current_device + 1 : 0;
     return driver_is_started() ? OK : NOT_INITIALIZED;
@@ -118,8 +123,14 @@ static char *unknown_names[1000];
 #define UNKNOWN(n) static int unknown_##n(void) { return refuse(unknown_names[1##n - 1000], NOT_SUPPORTED); }
 #define ADDRESS(n) unknown_##n,
 #define TEN(f, n) f(n##0) f(n##1) f(n##2) f(n##3) f(n##4) f(n##5) f(n##6) f(n##7) f(n##8) f(n##9)
-#define HUNDRED(f, n) TEN(f, n##0) TEN(f, n##1) TEN(f, n##2) TEN(f, n##3) TEN(f, n##4) TEN(f, n##5) TEN(f, n##6) TEN(f, n##7) TEN(f, n##8) TEN(f, n##9)
-#define THOUSAND(f) HUNDRED(f, 0) HUNDRED(f, 1) HUNDRED(f, 2) HUNDRED(f, 3) HUNDRED(f, 4) HUNDRED(f, 5) HUNDRED(f, 6) HUNDRED(f, 7) HUNDRED(f, 8) HUNDRED(f, 9)
+#define HUNDRED(f, n)                                                                                       \
+    TEN(f, n##0)                                                                                            \
+    TEN(f, n##1) TEN(f, n##2) TEN(f, n##3) TEN(f, n##4) TEN(f, n##5) TEN(f, n##6) TEN(f, n##7) TEN(f, n##8) \
+        TEN(f, n##9)
+#define THOUSAND(f)                                                                                                 \
+    HUNDRED(f, 0)                                                                                                   \
+    HUNDRED(f, 1) HUNDRED(f, 2) HUNDRED(f, 3) HUNDRED(f, 4) HUNDRED(f, 5) HUNDRED(f, 6) HUNDRED(f, 7) HUNDRED(f, 8) \
+        HUNDRED(f, 9)
 THOUSAND(UNKNOWN)
 static int (*const unknown_functions[])(void) = {THOUSAND(ADDRESS)};
 
@@ -136,7 +147,8 @@ API int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flag
     if (missing) *missing = 0;
     return cuGetProcAddress(name, function);
 }
-API int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, uint64_t flags, int *missing) {
+API int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, uint64_t flags,
+                                         int *missing) {
     return cudaGetDriverEntryPoint(name, function, flags, missing);
 }
 ALIAS(cuGetProcAddress_v2, cudaGetDriverEntryPointByVersion)

@@ -22,7 +22,8 @@ static size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / 
 static bool is_on_device(const void *address) { return arena && (size_t)((const char *)address - arena) < ARENA_BYTES; }
 
 static bool map_arena(void) {
-    char *mapped = mmap(ARENA_ADDRESS, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *mapped =
+        mmap(ARENA_ADDRESS, ARENA_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED) return refuse("device memory, since 16 TiB of address space was refused", false);
     madvise(mapped, ARENA_BYTES, MADV_NOHUGEPAGE);
     madvise(mapped, ARENA_BYTES, MADV_DONTDUMP);

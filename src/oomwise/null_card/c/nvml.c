@@ -16,13 +16,16 @@ API int nvmlDeviceGetHandleByPciBusId_v2(const char *id, uintptr_t *handle) {
     return sscanf(id, "%*x:%x", &bus) == 1 ? nvmlDeviceGetHandleByIndex_v2(bus, handle) : NVML_INVALID_ARGUMENT;
 }
 
-API int nvmlDeviceGetName(uintptr_t handle, char *name) { return describe(handle - 1, name, (unsigned char[16]){0}), OK; }
+API int nvmlDeviceGetName(uintptr_t handle, char *name) {
+    return describe(handle - 1, name, (unsigned char[16]){0}), OK;
+}
 API int nvmlDeviceGetUUID(uintptr_t handle, char *text) {
     unsigned char uuid[16];
     describe(handle - 1, (char[64]){0}, uuid);
     text += sprintf(text, "GPU");
     for (int index = 0; index < 16; index++)
-        text += sprintf(text, index == 0 || (index >= 4 && index <= 10 && index % 2 == 0) ? "-%02x" : "%02x", uuid[index]);
+        text +=
+            sprintf(text, index == 0 || (index >= 4 && index <= 10 && index % 2 == 0) ? "-%02x" : "%02x", uuid[index]);
     return OK;
 }
 
@@ -39,7 +42,8 @@ static int list_processes(uintptr_t handle, unsigned *count, char *entries, size
     unsigned room = *count;
     if ((*count = list_users(handle - 1, users)) > room) return NVML_INSUFFICIENT_SIZE;
     for (unsigned index = 0; index < *count; index++)
-        *(ProcessInfo *)memset(entries + index * entry_bytes, 0xff, entry_bytes) = (ProcessInfo){users[index].pid, users[index].bytes};
+        *(ProcessInfo *)memset(entries + index * entry_bytes, 0xff, entry_bytes) =
+            (ProcessInfo){users[index].pid, users[index].bytes};
     return OK;
 }
 API int nvmlDeviceGetComputeRunningProcesses(uintptr_t handle, unsigned *count, char *entries) {

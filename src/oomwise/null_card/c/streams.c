@@ -54,7 +54,9 @@ API int cudaEventSynchronize(Event *event) {
     if (launches < event->done_at) launches = event->done_at;
     return OK;
 }
-API int cudaEventQuery(Event *event) { return launches >= event->done_at || has_been_idle() ? cudaEventSynchronize(event) : NOT_READY; }
+API int cudaEventQuery(Event *event) {
+    return launches >= event->done_at || has_been_idle() ? cudaEventSynchronize(event) : NOT_READY;
+}
 API int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, OK; }
 ALIAS(cudaEventElapsedTime_v2, cudaEventElapsedTime)
 
@@ -98,14 +100,15 @@ API int __cudaPopCallConfiguration(Dim3 *grid, Dim3 *block, size_t *shared_bytes
     *grid = *block = (Dim3){1, 1, 1}, *shared_bytes = 0, *stream = NULL;
     return OK;
 }
-IGNORE(__cudaPushCallConfiguration) IGNORE(__cudaRegisterFatBinaryEnd) IGNORE(__cudaUnregisterFatBinary)
-IGNORE(__cudaRegisterFunction) IGNORE(__cudaRegisterVar) IGNORE(__cudaRegisterManagedVar) IGNORE(__cudaInitModule)
-HANDLE(__cudaGetKernel) LAUNCH(__cudaLaunchKernel) LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchKernelExC)
-LAUNCH(cudaLaunchCooperativeKernel) LAUNCH(cudaMemcpyToSymbol) IGNORE(cudaFuncSetAttribute)
-HANDLE(cudaLibraryLoadData) HANDLE(cudaLibraryGetKernel) IGNORE(cudaLibraryUnload) IGNORE(cudaKernelSetAttributeForDevice)
-IGNORE(cudaProfilerStart) IGNORE(cudaProfilerStop)
+IGNORE(__cudaPushCallConfiguration)
+IGNORE(__cudaRegisterFatBinaryEnd) IGNORE(__cudaUnregisterFatBinary) IGNORE(__cudaRegisterFunction)
+    IGNORE(__cudaRegisterVar) IGNORE(__cudaRegisterManagedVar) IGNORE(__cudaInitModule) HANDLE(__cudaGetKernel)
+        LAUNCH(__cudaLaunchKernel) LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchKernelExC)
+            LAUNCH(cudaLaunchCooperativeKernel) LAUNCH(cudaMemcpyToSymbol) IGNORE(cudaFuncSetAttribute)
+                HANDLE(cudaLibraryLoadData) HANDLE(cudaLibraryGetKernel) IGNORE(cudaLibraryUnload)
+                    IGNORE(cudaKernelSetAttributeForDevice) IGNORE(cudaProfilerStart) IGNORE(cudaProfilerStop)
 
-typedef struct {
+                        typedef struct {
     size_t shared_bytes, constant_bytes, local_bytes;
     int most_threads, registers, ptx_version, binary_version, cache_mode, most_dynamic_shared_bytes;
 } KernelAttributes;
@@ -123,6 +126,8 @@ API int cuFuncGetAttribute(int *value, int attribute) {
     enum { MOST_THREADS = 0, REGISTERS = 4 };
     return *value = attribute == MOST_THREADS ? 1024 : attribute == REGISTERS ? 32 : 0, OK;
 }
-HANDLE(cuModuleLoad) HANDLE(cuModuleLoadData) HANDLE(cuModuleLoadDataEx) HANDLE(cuModuleGetFunction) IGNORE(cuModuleUnload)
-IGNORE(cuFuncSetAttribute) IGNORE(cuFuncSetCacheConfig) IGNORE(cuTensorMapEncodeTiled) IGNORE(cuTensorMapEncodeIm2col)
-LAUNCH(cuLaunchKernel) LAUNCH(cuLaunchKernelEx) LAUNCH(cuLaunchCooperativeKernel)
+HANDLE(cuModuleLoad)
+HANDLE(cuModuleLoadData) HANDLE(cuModuleLoadDataEx) HANDLE(cuModuleGetFunction) IGNORE(cuModuleUnload)
+    IGNORE(cuFuncSetAttribute) IGNORE(cuFuncSetCacheConfig) IGNORE(cuTensorMapEncodeTiled)
+        IGNORE(cuTensorMapEncodeIm2col) LAUNCH(cuLaunchKernel) LAUNCH(cuLaunchKernelEx)
+            LAUNCH(cuLaunchCooperativeKernel)
