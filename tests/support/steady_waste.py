@@ -179,6 +179,18 @@ NEEDED = {
         sgd = torch.optim.SGD([prompt])
         update(sgd, frozen(batch() + prompt).mean())
     """,
+    "adapters behind a reentrant checkpoint": """
+        adapter, frozen = tower(1), tower(60).requires_grad_(False)
+        sgd = torch.optim.SGD(adapter.parameters())
+        update(sgd, frozen(checkpoint(adapter, batch().requires_grad_(), use_reentrant=True)).mean())
+    """,
+    "samples that a dead list shares with a live one": """
+        samples = [batch(32) for _ in range(2100)]
+        shuffled, net = samples[1:], tower(20)
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            update(sgd, net(torch.cat(shuffled[:64])).mean())
+    """,
     "an average and anchor weights": """
         net = tower(3, 2048)
         average, anchor = copy.deepcopy(net).requires_grad_(False), copy.deepcopy(net.state_dict())

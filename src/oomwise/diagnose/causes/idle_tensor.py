@@ -67,6 +67,7 @@ def _never_read(peak: PeakView, parts: list[Part]) -> Finding:
         bytes=size_of(parts),
         holder=parts[0].holder,
         location=parts[0].location,
+        confidence="likely" if peak.anatomy.is_cut_short else "measured",
         evidence=[f"It was still there {peak.moment}, although no later line uses its value.", *evidence],
     )
 

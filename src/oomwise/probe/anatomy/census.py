@@ -69,11 +69,11 @@ class Census:
             if role not in ("parameters", "gradients"):  # the walk knows those, and whether they are trained
                 walk.note_role(role, tensor)
         self._explore(variables.scopes[None])
-        if record.phase not in _MODEL_PHASES:
+        if self._needs.comprehension_location and record.phase not in _MODEL_PHASES:
             self._explore([(variables.unnamed(BEING_BUILT), one)] for one in unfinished_collections(walk.has_seen))
         self._explore(variables.scopes[UNREAD])
         self._explore(variables.scopes[DEAD])
-        variables.link()
+        variables.link(walk.shared)
         walk.link_modules()
         for _, tensor in in_use:
             walk.add_tensor(tensor, None)
@@ -184,7 +184,8 @@ class Census:
                     break
                 node = child
             part = Part("Python objects", HOST, round(size_of(root)))
-            self._variables.name(part, node, DEAD if self._variables.need_of(root) == DEAD else None)
+            is_dead = self._variables.need_of(root) == DEAD and self._walk.shared.isdisjoint(root.subtree())
+            self._variables.name(part, node, DEAD if is_dead else None)
             yield part
 
     def _dead_variables(self, parts: list[Part]) -> Iterator[DeadVariable]:

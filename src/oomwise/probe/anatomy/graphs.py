@@ -100,6 +100,8 @@ class Graphs:
             successors = [one for one, _ in node.next_functions if one is not None]
             if is_ready:
                 ranks = [self._ranks[id(one)][1] for one in successors]
+                # A custom function, such as a reentrant checkpoint, may train weights that the graph does not show.
+                ranks += [_WANTED] * issubclass(type(node), torch.autograd.function.BackwardCFunction)
                 self._ranks[id(node)] = node, max(ranks) if ranks else self._rank_of_leaf(node)
                 yield node
             else:

@@ -15,8 +15,10 @@ from oomwise.probe.accelerators import device_of
 from oomwise.probe.attributes import attributes
 from oomwise.probe.holders.edges import Edge, ObjectKind
 from oomwise.probe.holders.nodes import Node
-from oomwise.probe.holders.walk import Walk
+from oomwise.probe.holders.walk import OWN_REFERENCES, Walk
 from oomwise.probe.tensors import is_tensor, read, shape_of, storages
+
+_DATA_KINDS = (ObjectKind.TENSOR, ObjectKind.ARRAY, ObjectKind.COLLECTION, ObjectKind.INSTANCE)
 
 
 @dataclass(eq=False)
@@ -63,6 +65,8 @@ class LedgerWalk(Walk):
         self._built_modules: list[torch.nn.Module] = []
         self.graphs: list[tuple[Any, Node]] = []
         self.trained = {id(one): one for each in optimizers for one in _parameters_of(each)}
+        # Sampled collections whose items are in others too, where another sample may have missed them.
+        self.shared: set[Node] = set()
         self._arrays: dict[int, Entry] = {}
         self._roles: dict[int, tuple[str, bool]] = {}
 
@@ -87,6 +91,13 @@ class LedgerWalk(Walk):
 
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
+
+    def _follow(self, edge: Edge, parent: Node, weight: float, fanout: int) -> None:
+        if weight * edge.stride > 1:
+            counts = zip(edge.values, list(map(sys.getrefcount, edge.values)), strict=True)
+            if any(count > OWN_REFERENCES + 1 and self.kind(value) in _DATA_KINDS for value, count in counts):
+                self.shared.add(parent)
+        super()._follow(edge, parent, weight, fanout)
 
     def _inspect(self, value: Any, node: Node, weight: float, fanout: int) -> Iterator[Edge]:
         kind = self.kind(value)

@@ -44,7 +44,7 @@ class AnatomyRecorder:
             lines = {frame: frame.f_lineno for frame in running_frames()} | dict(failing_lines)
             steps, calls = self._steps, self.calls
             record.location = record.location or user_location()
-            has_stale_gradients = bool(steps.count) and not steps.backward_passes
+            has_stale_gradients = bool(steps.count and self._models.optimizers()) and not steps.backward_passes
             has_stale_gradients &= record.phase not in ("backward", "optimizer")
             call = calls.running or (calls.failed if is_failure else None)
             Census(self._models, calls, list(lines.items())).fill_in(record, call, has_stale_gradients)

@@ -1,7 +1,7 @@
 """The job's variables, in the order of how much they are needed, and the names under which memory is reported."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 
 from oomwise._base.code_origin import is_user_file
@@ -45,8 +45,9 @@ class Variables:
     def unnamed(self, label: str) -> Node:
         return self._add(Node(label, None), None)
 
-    def link(self) -> None:
-        """Learns where each node hangs. Call it after a walk has added some."""
+    def link(self, shared: Iterable[Node]) -> None:
+        """Learns where each node hangs, after the walk. Something else may need the items of the `shared` nodes."""
+        self._need_of.update({child: None for node in shared for child in node.children.values()})
         nodes = (node for root in self.roots for node in root.subtree())
         self._parents = {child: node for node in nodes for child in node.children.values()}
 

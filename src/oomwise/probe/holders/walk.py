@@ -29,7 +29,7 @@ _GC_HEADER_BYTES = 16
 _ATTRIBUTE_BYTES = 32
 _TENSOR_BYTES = 400
 # `map` and the list that it runs over each hold a reference.
-_OWN_REFERENCES = 2
+OWN_REFERENCES = 2
 _KINDS_WITH_A_FIX = ((torch.nn.Module, "model"), (torch.optim.Optimizer, "optimizer"), (BaseException, "exception"))
 
 # An object, its node, how many objects it stands for, and how many like it the walk has queued.
@@ -104,7 +104,7 @@ class Walk:
         node = None
         for value, references in zip(edge.values, list(map(sys.getrefcount, edge.values)), strict=True):
             # An object with several referrers had as many chances of being sampled, and stands for fewer others.
-            share = weight * edge.stride / max(1, references - _OWN_REFERENCES)
+            share = weight * edge.stride / max(1, references - OWN_REFERENCES)
             kind = self.kind(value)
             if kind is ObjectKind.IGNORED or id(value) in self._seen:
                 continue
