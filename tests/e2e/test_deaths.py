@@ -80,7 +80,7 @@ def test_death_while_loading_a_checkpoint(project):
 
     result = project.run(source, "--host-limit", "780MiB", expect=KILLED)
 
-    assert result.causes == ["resume-peak"]
+    assert result.causes[0] == "resume-peak"
     assert result.finding["location"] == project.line_of("torch.load")
 
 

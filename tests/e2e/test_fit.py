@@ -320,5 +320,5 @@ def test_remedies_leave_out_what_is_already_on_or_would_not_help():
     plain = render(shrink_roles(roles, TrainingSetup(32, False, False, "AdamW")))
     frugal = render(shrink_roles(roles, TrainingSetup(1, True, True, "AdamW8bit")))
 
-    assert all(word in plain for word in ("batch of 32", "checkpointing", "autocast", "8bit"))
+    assert all(word in plain for word in ("batch of 32", "checkpoint", "autocast", "8bit"))
     assert "Weights" not in plain and frugal.startswith("# The usual savings")

@@ -43,11 +43,12 @@ def test_the_simulated_gpu_charges_what_a_job_on_the_cpu_moves_to_its_device(pro
         moved, made = torch.ones(2**22).to(device), torch.ones(2**23, device=device)
         stays, named = torch.ones(2**24), torch.ones(2**24).to("cpu")
         data = torch.utils.data.TensorDataset(moved)
+        classes = nn.functional.one_hot(torch.zeros(2**10, dtype=torch.long).to(device), 2**10)
         train_step()
     """
     result = project.run(with_prelude(source), GPU)
 
-    assert result.report["devices"]["0"]["final_allocated"] == pytest.approx(48 * MIB, abs=MIB)
+    assert result.report["devices"]["0"]["final_allocated"] == pytest.approx(56 * MIB, abs=MIB)
 
 
 def limit_above_idle(project, more_mib):

@@ -149,7 +149,10 @@ class Run:
 
     def part(self, size, role="tensors", **fields):
         """The fields that end in `_bytes` are MiB too."""
-        fields = {name: mib(value) if name.endswith("_bytes") else value for name, value in fields.items()}
+        fields = {
+            name: mib(value) if name.endswith("_bytes") and value is not True else value
+            for name, value in fields.items()
+        }
         return r.Part(role, self.device, mib(size), **fields)
 
     def dies_with(self, *parts, phase="forward", request=200, **fields):

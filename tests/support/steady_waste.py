@@ -156,6 +156,22 @@ CASES = {
             update(sgd, x.mean())
         """,
     ),
+    "layer-outputs": Case(
+        120,
+        "Probe.forward(): states",
+        "states.append(layer(states[-1]))",
+        "states[:] = [layer(states[-1])]",
+        """
+        class Probe(nn.Sequential):
+            def forward(self, x):
+                states = [x]
+                for layer in self:
+                    states.append(layer(states[-1]))
+                return states
+        with torch.no_grad():
+            Probe(*tower(20))(batch())
+        """,
+    ),
     "large-eval-batch": Case(
         120,
         None,

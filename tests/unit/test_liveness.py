@@ -10,6 +10,7 @@ import textwrap
 import pytest
 
 from oomwise.probe.anatomy.liveness import in_own_scope, is_dead, last_use, places_at
+from oomwise.probe.anatomy.loss_flow import LossFlow
 from oomwise.probe.anatomy.step_code import StepCode
 
 
@@ -126,3 +127,29 @@ TRAINING = """
 def test_what_a_step_reads(name, expected):
     tree, places = at_here(TRAINING)
     assert StepCode([tree], [places]).reads(name) == expected
+
+
+SCORING = """
+    def score(batch):
+        chosen, spreads = [], []
+        for logits in model(batch):
+            chosen.append(logits.max())
+            spreads.append(logits.std())
+        return stack(chosen), stack(spreads)
+    def remember(module, inputs, output):
+        self.features["last"] = output
+    best, spread = score(batch)
+    baseline = critic(batch)
+    total = (best - baseline.detach()).mean() + penalty(self.features)
+    log(spread.mean().item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("logits", True), ("chosen", True), ("features", True), ("spreads", False), ("baseline", False)],
+)
+def test_what_can_feed_the_loss(name, expected):
+    source = textwrap.dedent(SCORING)
+    assert LossFlow([ast.parse(f"{source}scaler.scale(total).backward()")]).can_feed(name) == expected
+    assert LossFlow([ast.parse(f"{source}library_step(total)")]).can_feed(name)

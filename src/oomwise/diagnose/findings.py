@@ -41,13 +41,13 @@ class Finding(_FindingInternals):
     holder: str | None = None
     location: str | None = None
     step: int | None = None
-    phase: str | None = None
     rank: int | None = None
     ranks: list[int] | None = None
     node: str | None = None
     confidence: str = "measured"
     evidence: list[str] = field(default_factory=list)
     forecast: Forecast | None = None
+    phase: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _FINDING_KEYS.split()}

@@ -5,5 +5,6 @@ ATTENTION_CACHE = "attention cache"  # a role
 HANDLED_ERROR, BEING_BUILT = "<the error being handled>", "<a collection being built>"
 # A part's `need`: no path through the source reads it again; or no code of the training step does.
 DEAD, UNREAD = "dead", "unread"
-# An activation's `purpose`: gradients only of inputs, or only of weights that no optimizer has.
-FOR_INPUTS, FOR_UNTRAINED = "inputs", "untrained"
+# An activation's `purpose`: gradients only of inputs; only of weights that no optimizer has; or none at all, as no
+# line of the source leads from its holders to a loss.
+FOR_INPUTS, FOR_UNTRAINED, FOR_NO_LOSS = "inputs", "untrained", "no loss"

@@ -270,6 +270,7 @@ class Part:
     role: str
     device: str
     bytes: int
+    count: int = 1  # of storages
     holder: str | None = None
     type: str = ""
     is_users: bool = False  # the holder is a variable of the user's, and not a library's
@@ -286,6 +287,7 @@ class Part:
     unviewed_bytes: int = 0
     copy_bytes: int = 0
     float64_bytes: int = 0
+    holds_bytes: bool = False  # its values would fit in uint8
     is_frozen: bool = False
     is_untrained: bool = False  # it has, or is, a weight that no optimizer has
     purpose: str | None = None
@@ -295,6 +297,7 @@ class Part:
     # A module around it whose switch for checkpointing is on and has done nothing.
     idle_checkpointing: str | None = None
     in_eval_mode: bool = False
+    beside_checkpointed: bool = False  # `idle_checkpointing` is a block that it leaves out, and others have it
     is_attention: bool = False
     returns_attention: bool = False  # its maker is a MultiheadAttention with `need_weights` on
 
@@ -323,6 +326,7 @@ class Anatomy:
     parts: list[Part] = field(default_factory=list)
     dead: list[DeadVariable] = field(default_factory=list)
     mixed_precision: str | None = None
+    is_generating: bool = False
     is_cut_short: bool = False
     time: float | None = None
 

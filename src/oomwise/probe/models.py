@@ -118,6 +118,10 @@ class ModelRegistry:
     def optimizers(self) -> list[object]:
         return [optimizer for ref, _ in self._optimizers.values() if (optimizer := ref()) is not None]
 
+    @property
+    def is_generating(self) -> bool:
+        return self._attention_cache is not None and self._attention_cache() is not None
+
     def use_attention_cache(self, kwargs: dict[str, Any]) -> None:
         """Notes the cache of keys and values that a call was given, if it was given one."""
         for value in kwargs.values():  # the argument's name differs between libraries and versions

@@ -82,7 +82,9 @@ class ComputingMode(DeviceMode):
             self._fail_before_computing(op, args, kwargs)
         result = op(*args, **kwargs)
         written = written_by(info, args, kwargs) if info.written else []
-        for tensor in filter(self.device.holds, written):  # writing into a tensor does not move it, but may resize it
+        # Writing into a tensor does not move it, but may resize it. One that a device's indices scatter into was made
+        # there, by an operator such as `one_hot` whose own `zeros` cannot say so.
+        for tensor in written if info.name == "scatter_" else filter(self.device.holds, written):
             self.device.place(tensor)
         written_ids = set(map(id, written))
         for tensor in tensors_in((result,)):

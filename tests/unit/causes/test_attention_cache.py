@@ -14,7 +14,7 @@ def test_trainer_gets_its_own_settings_with_values():
     values = {"per_device_eval_batch_size": 16, "generation_num_beams": 8}
     run = Run().add(r.FrameworkSettings("transformers", "Seq2SeqTrainingArguments", "train.py:3", values))
     cache = run.part(6000, "attention cache", shape=[128, 8, 100, 64])
-    finding = run.dies_with(cache, phase="evaluation").explain().findings[0]
+    finding = run.dies_with(cache, phase="evaluation", is_generating=True).explain().findings[0]
     assert "16 inputs × 8 beams, of up to 100 tokens" in finding.evidence[0]
     assert all(words in finding.fix for words in ("train.py:3", "per_device_eval_batch_size=8", "num_beams=4"))
 
@@ -23,3 +23,7 @@ def test_trainer_gets_its_own_settings_with_values():
 def test_a_job_that_survives_gets_a_note(size, is_noted):
     report = Run().search(roles={"attention cache": size}).explain()
     assert (report.findings, noted(report, "attention cache")) == ([], is_noted)
+
+
+def test_a_cache_with_no_generation_is_turned_off():
+    assert "use_cache=False" in (run := Run()).dies_with(run.part(6000, "attention cache")).explain().findings[0].fix

@@ -11,3 +11,9 @@ def test_activations_under_a_switch_that_did_nothing(size, is_found, in_eval_mod
     ).explain()
     assert found(report)[:-1] == [("idle-checkpointing", size, "unet")] * is_found
     assert ("unet.train()" in report.findings[0].fix) == (is_found and in_eval_mode)
+
+
+def test_blocks_that_it_leaves_out():
+    run = Run()
+    part = run.part(6000, "activations", idle_checkpointing="net.single[*]", beside_checkpointed=True)
+    assert "leaves out `net.single`" in run.dies_with(part).explain().findings[0].summary

@@ -90,3 +90,12 @@ def test_the_fix_crops_the_callers_variable(shape, argument, expected):
 )
 def test_a_log_that_fails_late_in_training(log, expected):
     assert causes(log) == expected
+
+
+@pytest.mark.parametrize(
+    ("usual", "larger", "is_found"),
+    [((8, 1), (8, 500), False), ((8, 2), (8, 500), True), ((8, 100), (15, 100), False), ((8, 100), (16, 100), True)],
+)
+def test_a_prompt_before_single_tokens_and_a_somewhat_larger_batch_size_are_meant(usual, larger, is_found):
+    report = Run().train(20, shape=usual).train(1, needs=900, shape=larger).train(5, shape=usual).explain()
+    assert names(report) == ["long-batch"] * is_found

@@ -2,6 +2,8 @@ import pytest
 from cause_evidence import Run, found
 from log_samples import BACKWARD, causes, message, steps
 
+from oomwise.evidence.records import FrameworkSettings
+
 
 @pytest.mark.parametrize(
     ("floor", "size", "peak", "fields", "excess"),
@@ -48,11 +50,16 @@ def test_it_is_listed_after_a_smaller_cost_that_comes_at_every_step():
     [
         ({}, "\nimport oomwise; saved = oomwise.load_checkpoint(path, model=model)"),
         ({"loader": "deepspeed"}, 'config.patch("load.mmap", True)'),
-        ({"statement": None}, "oomwise run --protect"),
+        ({"statement": None}, 'map_location="cpu"'),
     ],
 )
 def test_the_fix_suits_the_loader(fields, expected):
     assert expected in Run().load(500, 600, **fields).train().explain().findings[0].fix
+
+
+def test_only_trainer_is_offered_the_flag():
+    settings = FrameworkSettings("transformers", "TrainingArguments", None, {"per_device_train_batch_size": 8})
+    assert "--protect" in Run().add(settings).load(500, 600, statement=None).train().explain().findings[0].fix
 
 
 @pytest.mark.parametrize(("last_step", "expected"), [(1050, "resume-peak"), (1051, "long-batch")])

@@ -23,3 +23,9 @@ def test_a_whole_call_gets_no_grad_and_a_part_of_one_gets_words():
         "forward",
     )
     assert (code(whole.findings[0]), code(partly.findings[0])) == ("with torch.no_grad():", "")
+
+
+def test_a_value_that_feeds_no_loss_is_named_by_its_variable():
+    run = Run()
+    report = run.dies_with(run.part(6000, "activations", purpose="no loss", holder="score(): entropies")).explain()
+    assert found(report) == [("unneeded-graph", 6000, "score(): entropies")]

@@ -20,3 +20,9 @@ def test_frozen_weights_under_autocast_count_with_their_copies(is_frozen, dtype)
     parts = run.part(4000, "parameters", is_frozen=is_frozen, dtype="float32"), run.part(1500, "autocast copies")
     report = run.dies_with(*parts, mixed_precision=dtype).explain()
     assert found(report)[:-1] == [("wide-dtype", 3500, None)] * bool(is_frozen and dtype)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 3000), ("int64", 3500)])
+def test_pixels_in_a_wider_dtype(dtype, size):
+    report = (run := Run()).dies_with(run.part(4000, holder="frames", dtype=dtype, holds_bytes=True)).explain()
+    assert found(report)[0] == ("wide-dtype", size, "frames") and "uint8" in report.findings[0].fix

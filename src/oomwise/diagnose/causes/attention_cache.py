@@ -34,6 +34,16 @@ def _from_peak(peak: PeakView) -> Finding | None:
     size_bytes = size_of(parts) + peak.requested_bytes * bool(parts)
     if not peak.matters(size_bytes):
         return None
+    if not peak.anatomy.is_generating:
+        return CAUSE.finding(
+            peak.where,
+            f"The model fills an attention cache of over {format_size(size_bytes)}, and is not generating.",
+            [Advice("Give the model's call or its config", "use_cache=False", changes_results=False)],
+            bytes=size_bytes,
+            location=peak.anatomy.location,
+            confidence="likely",
+            evidence=["Such a cache is read only by a later call that is given it, as in `generate()`."],
+        )
     shape, setup = parts[0].shape, peak.setup
     beams = setup.value("generation_num_beams") or 1
     evidence = []

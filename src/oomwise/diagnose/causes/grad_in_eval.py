@@ -64,4 +64,10 @@ def _peaks(view: ProcessView, device: str, record: GradPass, passes: list[StepBl
     return (view.evaluation_peak(device, passes, record.step), usual) if usual else (0, 0)
 
 
-CAUSE = Cause(name="grad-in-eval", precedence=80, shown_at="step", from_recording=_from_recording)
+CAUSE = Cause(
+    name="grad-in-eval",
+    precedence=80,
+    supersedes=("idle-tensor", "unneeded-graph"),
+    shown_at="step",
+    from_recording=_from_recording,
+)

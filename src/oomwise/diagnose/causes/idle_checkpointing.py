@@ -22,14 +22,18 @@ def _from_peak(peak: PeakView) -> Finding | None:
     name = module_name(lead.idle_checkpointing or "")
     why = "No part of its forward pass went through `torch.utils.checkpoint`."
     fix: Fix = [Advice(f"Check that the forward pass of `{name}` reads that switch", changes_results=False)]
-    if lead.in_eval_mode:
+    summary = f"Gradient checkpointing is on for `{name}` but does nothing, so it keeps"
+    if lead.beside_checkpointed:
+        summary = f"Gradient checkpointing leaves out `{name}`, which keeps"
+        why = "Other blocks of the same model are checkpointed."
+        fix = [Advice(f"Checkpoint the blocks of `{name}` too", changes_results=False)]
+    elif lead.in_eval_mode:
         why = "It is in eval mode, and models use checkpointing only in training mode."
         comment = "Put it in training mode, which also turns on any dropout and BatchNorm updates in it"
         fix = [Advice(comment, f"{name}.train()", changes_results=True)]
     return CAUSE.finding(
         peak.where,
-        f"Gradient checkpointing is on for `{name}` but does nothing, so it keeps {format_size(size_bytes)} of "
-        "activations.",
+        f"{summary} {format_size(size_bytes)} of activations.",
         fix,
         bytes=size_bytes,
         holder=lead.idle_checkpointing,

@@ -29,6 +29,10 @@ from torch.utils.checkpoint import checkpoint
 part = lambda h, y: torch.nn.functional.cross_entropy(head(h), y, reduction="sum")
 parts = zip(hidden.split(128), labels.split(128))
 loss = sum(checkpoint(part, h, y, use_reentrant=False) for h, y in parts) / (labels != -100).sum()"""
+_LAST_POSITION = Advice(
+    "If only the next token is wanted, cut out the last position before the output layer, and before any copy",
+    changes_results=False,
+)
 
 _SEGMENT_ROUNDING_BYTES = 2 * MIB
 _VALUE_BYTES = (4, 2)
@@ -65,7 +69,9 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     return CAUSE.finding(
         view.where(device),
         f"The logits and the loss over them need about {format_size(size_bytes)}.",
-        [remedies.SPLIT_BATCH, Edit(comment, None, _CHUNKED_LOSS, changes_results=False)],
+        [remedies.smaller_evaluation(view.setup), _LAST_POSITION]
+        if is_evaluation
+        else [remedies.SPLIT_BATCH, Edit(comment, None, _CHUNKED_LOSS, changes_results=False)],
         bytes=size_bytes,
         location=death.location if death and death.location else batch.location,
         step=death.steps_done + 1 if death else None,

@@ -63,6 +63,15 @@ class _Inputs:
     def is_outlier(self, inputs: Shapes) -> bool:
         return any(math.prod(inputs.get(name, [0])) >= max(1, one.outlier_elements) for name, one in self.usual.items())
 
+    def is_planned(self, inputs: Shapes) -> bool:
+        """Whether the job meant it to be larger: a prompt before single tokens, or a somewhat larger batch size."""
+        for name, (usual, _) in self.usual.items():
+            if len(shape := inputs.get(name, usual)) == len(usual) and shape != usual:
+                is_prompt = len(usual) > 1 and usual[1] == 1 < shape[1]
+                if not (is_prompt or (shape[1:] == usual[1:] and shape[0] < _OUTLIER_RATIO * usual[0])):
+                    return False
+        return True
+
     def most_unusual(self, inputs: Shapes) -> tuple[str, float] | None:
         """Returns the input that grew the most, and by what factor. Of equals it takes the first: ids, not masks."""
         ratios = [
@@ -79,7 +88,9 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
         return
     for blocks in (view.steps, view.passes):
         inputs = _Inputs(blocks)
-        outliers = [block for block in blocks if inputs.is_outlier(block.inputs)]
+        outliers = [
+            block for block in blocks if inputs.is_outlier(block.inputs) and not inputs.is_planned(block.inputs)
+        ]
         if outliers:
             yield from _spike(view, blocks, inputs, outliers)
 

@@ -151,6 +151,7 @@ CAUSE = Cause(
     name="resume-peak",
     precedence=30,
     at_death=AtDeath.IMMEDIATE,
+    supersedes=("weights-copy",),
     is_one_off=True,
     shown_at="load",
     from_recording=_from_recording,

@@ -35,4 +35,4 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     )
 
 
-CAUSE = Cause(name="stale-gradients", precedence=138, at_limit=_at_limit)
+CAUSE = Cause(name="stale-gradients", precedence=138, supersedes=("fragmentation",), at_limit=_at_limit)

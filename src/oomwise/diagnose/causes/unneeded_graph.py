@@ -8,17 +8,19 @@ from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.fixes import Advice, Edit, Fix
-from oomwise.diagnose.peak import PeakView, largest_by, module_name, size_of
-from oomwise.evidence.part_kinds import DEAD, FOR_INPUTS
+from oomwise.diagnose.peak import PeakView, largest_by, module_name, quote, size_of
+from oomwise.evidence.part_kinds import DEAD, FOR_INPUTS, FOR_NO_LOSS
 
 if TYPE_CHECKING:
-    pass
+    from oomwise.evidence.records import Part
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
     parts = [part for part in peak.parts if part.purpose and part.need != DEAD]
     if not peak.matters(size_bytes := size_of(parts)):
         return None
+    if 2 * size_of(apart := [part for part in parts if part.purpose == FOR_NO_LOSS]) > size_bytes:
+        return _apart_from_loss(peak, apart)
     branches = largest_by(parts, lambda part: part.branch)
     lead = next((part for part in parts if branches and part.branch == branches[0][0]), parts[0])
     name = f"`{module_name(path)}`" if (path := lead.branch or lead.module) else "A part of the model"
@@ -51,6 +53,23 @@ def _from_peak(peak: PeakView) -> Finding | None:
             why,
             *([f"The same goes for {', '.join(others)}."] if others else []),
             "This is wrong only if your code reads those gradients itself.",
+        ],
+    )
+
+
+def _apart_from_loss(peak: PeakView, parts: list[Part]) -> Finding:
+    holder = largest_by(parts, lambda part: part.holder)[0][0]
+    location = next(part.location for part in parts if part.holder == holder)
+    return CAUSE.finding(
+        peak.where,
+        f"{quote(holder)} keeps {format_size(size_of(parts))} of activations, and does not seem to feed any loss.",
+        [Advice(f"Compute it under torch.no_grad(), or from detached inputs. See {location}", changes_results=False)],
+        bytes=size_of(parts),
+        holder=holder,
+        location=location,
+        confidence="likely",
+        evidence=[
+            "No line of your code leads from it to `backward()`. If one did, the fix would change the gradients."
         ],
     )
 

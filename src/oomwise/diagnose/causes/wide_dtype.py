@@ -17,8 +17,24 @@ if TYPE_CHECKING:
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
-    findings = filter(None, (_in_float64(peak), _frozen_in_float32(peak)))
+    findings = filter(None, (_wider_than_bytes(peak), _in_float64(peak), _frozen_in_float32(peak)))
     return max(findings, key=lambda finding: finding.bytes or 0, default=None)
+
+
+def _wider_than_bytes(peak: PeakView) -> Finding | None:
+    lead = next((part for part in peak.parts if part.holds_bytes and part.holder and part.need != DEAD), None)
+    if lead is None or not peak.matters(size_bytes := lead.bytes - lead.bytes * 8 // int(lead.dtype[-2:])):
+        return None
+    return CAUSE.finding(
+        peak.where,
+        f"{quote(lead.holder or '')} holds {format_size(lead.bytes)} in {lead.dtype}, whose values would fit in uint8.",
+        [Advice("Store it as uint8, and convert each batch as it is used", changes_results=False)],
+        bytes=size_bytes,
+        holder=lead.holder,
+        location=lead.location,
+        confidence="likely",
+        evidence=["In a sample, every value was a whole number from 0 to 255, or one divided by 255."],
+    )
 
 
 def _in_float64(peak: PeakView) -> Finding | None:

@@ -158,7 +158,7 @@ class DeviceTrace:
         result += f" of {format_mib(capacity)} reserved, {count(best.driver_calls, 'driver call')}"
         evidence = [f"{result}, {best.retries:,} {'retry' if best.retries == 1 else 'retries'}."]
         if self.workload.refusals and len(self.step_ends) < 2:
-            evidence.append("The trace ends at the failure and has no whole step, so the rest may still not fit.")
+            evidence.insert(0, "The trace ends at the failure and has no whole step, so the rest may still not fit.")
         if best.is_repacked and any(outcome.fits and outcome.settings == recorded for outcome in ranked):
             evidence.append(
                 "That is no proof: the trace starts mid-run, and from a fresh layout the recorded settings fit it too."

@@ -62,7 +62,8 @@ def _is_same_holder(one: Finding, other: Finding) -> bool:
 def _add_steady_waste(causes: list[Finding], waste: list[Finding]) -> list[Finding]:
     """What has grown or spiked comes first, unless the anatomy says more of the same holder, or finds twice as much."""
     merged = list(causes)
-    for finding in waste:
+    superseded = {name for one in causes for name in cause_of(one).supersedes}
+    for finding in (one for one in waste if one.cause not in superseded):
         same = next((one for one in merged if one in causes and _is_same_holder(one, finding)), None)
         if same is None:
             smaller = (one for one in merged if not _is_immediate(one) and 2 * (one.bytes or 0) < (finding.bytes or 0))

@@ -1,15 +1,17 @@
 """Divides the memory in use into parts, each with one role, holder, maker and need."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import MIB
 from oomwise._torch import private_api
-from oomwise.evidence.part_kinds import BEING_BUILT, DEAD, FOR_INPUTS, UNREAD
+from oomwise.evidence.part_kinds import ATTENTION_CACHE, BEING_BUILT, DEAD, FOR_INPUTS, FOR_NO_LOSS, UNREAD
 from oomwise.evidence.records import Anatomy, DeadVariable, Part
 from oomwise.probe.anatomy.calls import Call, CallLog
 from oomwise.probe.anatomy.graphs import Graphs, Saved, attention_shape
@@ -17,6 +19,7 @@ from oomwise.probe.anatomy.ledger import Entry, LedgerWalk, new_entry
 from oomwise.probe.anatomy.needs import Needs
 from oomwise.probe.anatomy.parts import merge_parts
 from oomwise.probe.anatomy.unfinished import unfinished_collections
+from oomwise.probe.anatomy.values import holds_bytes
 from oomwise.probe.anatomy.variables import NEEDS, Variables
 from oomwise.probe.holders.nodes import ITEMS, Node
 from oomwise.probe.holders.roots import Root
@@ -29,6 +32,9 @@ _OBJECTS_FOR_AN_ALIAS = 1000
 _MAIN_PART_SHARE = 0.8
 # Smaller tensors have a weight's shape by chance.
 _SMALLEST_WEIGHT_ELEMENTS = 4096
+_CACHE_DIMENSIONS = 4
+_MOST_SAMPLED_PARTS = 3
+_WIDER_THAN_A_BYTE = ("float16", "float32", "float64", "int32", "int64")
 _MODEL_PHASES = ("forward", "backward", "evaluation")
 # DeepSpeed, FSDP and Megatron put these on the weights that they shard or keep master copies of.
 _SHARD_MARKS = {"ds_id", "_hp_mapping", "_is_flat_param", "_fsdp_flattened", "main_grad"}
@@ -44,6 +50,7 @@ class Census:
         self._walk = LedgerWalk(models.optimizers())
         self._graphs = Graphs(self._walk.trained, self._walk.trained_modules, calls)
         self._saved: dict[int, tuple[Entry, Saved]] = {}
+        self._holders_apart: set[Node] = set()  # from the loss
         self._weight_shapes: set[tuple[int, ...]] = set()
         self._knows_what_is_trained = False
         self._objects_left = _MOST_OBJECTS
@@ -53,8 +60,15 @@ class Census:
         self._learn_weights()
         entries = [*self._walk.entries.values(), *self._walk.arrays()]
         parts = [self._describe(entry, has_stale_gradients) for entry in entries]
+        values = {id(part): entry.value for part, entry in zip(parts, entries, strict=True) if entry.graph is None}
         parts += [self._describe_saved(entry, saved) for entry, saved in self._saved.values()]
         record.parts = merge_parts([*parts, *self._python_objects()])
+        # To read values waits for the device, which a job that is going on should not have to do.
+        data = (one for one in record.parts if one.role == "tensors" and one.dtype in _WIDER_THAN_A_BYTE)
+        for part in itertools.islice(data, _MOST_SAMPLED_PARTS):
+            if part.device == HOST or record.trigger == "failure":
+                part.holds_bytes = holds_bytes(values.get(id(part)))
+        record.is_generating = self._models.is_generating
         record.dead = list(self._dead_variables(record.parts))
         record.is_cut_short = self._graphs.is_cut_short or self._walk.is_cut_short
         record.mixed_precision = self._models.autocast_dtype or self._needs.mixed_precision()
@@ -77,8 +91,12 @@ class Census:
         walk.link_modules()
         for _, tensor in in_use:
             walk.add_tensor(tensor, None)
-        for need in NEEDS:
-            self._add_graphs(need)
+        graphs = [(graph, node, variables.need_of(node)) for graph, node in walk.graphs]
+        feeds = {node: self._needs.can_feed_loss(variables.path_to(node)) for _, node, _ in graphs}
+        self._holders_apart = {node for node, can_feed in feeds.items() if not can_feed}
+        for need, can_feed in itertools.product(NEEDS, (True, False)):
+            roots = [(graph, node) for graph, node, own in graphs if (own, feeds[node]) == (need, can_feed)]
+            self._add_graphs(roots, need)
         for key in self._saved:
             walk.entries.pop(key, None)
 
@@ -88,9 +106,9 @@ class Census:
             self._walk.explore(scope)
             self._objects_left -= budget - self._walk.objects_left
 
-    def _add_graphs(self, need: str | None) -> None:
+    def _add_graphs(self, roots: list[tuple[Any, Node]], need: str | None) -> None:
         need_of = self._variables.need_of
-        for saved in self._graphs.saved([root for root in self._walk.graphs if need_of(root[1]) == need]):
+        for saved in self._graphs.saved(roots):
             for storage in storages(saved.tensor):
                 key = private_api.storage_key(storage)
                 held = self._walk.entries.get(key)
@@ -122,7 +140,13 @@ class Census:
     def _describe(self, entry: Entry, has_stale_gradients: bool) -> Part:
         size_bytes, variables = entry.total_bytes, self._variables
         part = Part(entry.role or "tensors", entry.device, size_bytes, shape=entry.shape, dtype=entry.dtype)
-        part.is_array = entry.is_array
+        part.is_array, part.count = entry.is_array, round(entry.copies)
+        if (
+            entry.role is None
+            and entry.node
+            and any(one.type.endswith("Cache") for one in variables.path_to(entry.node))
+        ):
+            part.role = ATTENTION_CACHE if len(entry.shape) == _CACHE_DIMENSIONS else part.role
         part.float64_bytes, part.is_frozen = size_bytes * (entry.dtype == "float64"), entry.is_frozen
         is_of_model = entry.role in ("parameters", "gradients")
         part.is_untrained = self._knows_what_is_trained and is_of_model and not entry.is_trained
@@ -130,7 +154,8 @@ class Census:
             # Something that the walk cannot see may need it.
             need = variables.need_of(entry.node) if entry.unseen_users <= 0 else None
             node = entry.node if need else entry.module or entry.node
-            variables.name(part, variables.owner(node) if entry.role else variables.collection_around(node), need)
+            holder = variables.owner(node) if entry.role else variables.collection_around(node)
+            variables.name(part, node if entry.role == "buffers" else holder, need)
         if part.holder == BEING_BUILT:
             part.location = self._needs.comprehension_location
         if entry.role == "gradients" and has_stale_gradients:
@@ -162,12 +187,19 @@ class Census:
             part.purpose = saved.purpose
             if branch := saved.unneeded_call:
                 part.branch, part.branch_location = self._module_name(branch), branch.location
+        elif saved.holder in self._holders_apart and not need and self._walk.trained:
+            self._variables.name(part, self._variables.collection_around(saved.holder), None)
+            part.purpose = FOR_NO_LOSS
         if call := saved.call:
             self._add_maker(part, call)
             switched = [one for one in call.outward() if one.module_id in self._walk.checkpointed]
             if switched and switched[-1] not in self._graphs.checkpointed_calls:
                 part.idle_checkpointing = self._module_name(switched[-1])
                 part.in_eval_mode = not switched[-1].is_training
+            elif call.outward()[-1] in self._graphs.checkpointed_calls:
+                blocks = [one for one in call.outward() if self._module_name(one).endswith(ITEMS)]
+                if blocks and blocks[-1] not in self._graphs.checkpointed_calls:
+                    part.idle_checkpointing, part.beside_checkpointed = self._module_name(blocks[-1]), True
         return part
 
     def _python_objects(self) -> Iterator[Part]:

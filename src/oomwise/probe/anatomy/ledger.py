@@ -39,6 +39,7 @@ class Entry:
     is_frozen: bool = False
     graph: Any = None
     address: int = 0
+    value: Any = None  # the first tensor or array that led to it
     module: Node | None = None  # of a weight, to which the walk may have come through an optimizer
     is_array: bool = False
     bases: set[int] = field(default_factory=set)
@@ -130,7 +131,7 @@ class LedgerWalk(Walk):
             if (entry := self.entries.get(key)) is None:
                 entry = self.entries[key] = new_entry(tensor, storage)
                 entry.node, entry.graph, entry.unseen_users = node, graph, private_api.storage_users(storage)
-                entry.copies = max(1.0, weight / entry.unseen_users)
+                entry.copies, entry.value = max(1.0, weight / entry.unseen_users), tensor
                 entry.address = storage.data_ptr() if entry.device == HOST else 0
             if key in self._roles and (entry.role is None or is_parameter):
                 entry.role, entry.is_trained = self._roles[key]
@@ -149,7 +150,7 @@ class LedgerWalk(Walk):
         if (entry := self._arrays.get(id(owner))) is None:
             shape, dtype = list(ndarray.shape.__get__(array)), ndarray.dtype.__get__(owner).name
             entry = self._arrays[id(owner)] = Entry(
-                HOST, ndarray.nbytes.__get__(owner), shape, dtype, node, is_array=True
+                HOST, ndarray.nbytes.__get__(owner), shape, dtype, node, is_array=True, value=array
             )
             # Its references are this function's variable, the call's argument, and one for each view.
             entry.unseen_users = 0 if owner is array else sys.getrefcount(owner) - 2

@@ -10,6 +10,7 @@ from oomwise._base.code_origin import CodeOrigin, origin_of
 from oomwise.evidence.part_kinds import DEAD, UNREAD
 from oomwise.probe import ipython_shell
 from oomwise.probe.anatomy.liveness import Place, in_own_scope, is_dead, last_use, places_at
+from oomwise.probe.anatomy.loss_flow import LossFlow
 from oomwise.probe.anatomy.step_code import StepCode
 from oomwise.probe.holders.nodes import Node, Scope
 from oomwise.probe.statements import parse_file
@@ -85,6 +86,17 @@ class Needs:
         if scope and scope.filename and len(places) == 1 and (statement := last_use(places[0], scope.name)):
             return format_location(scope.filename, statement.end_lineno or statement.lineno)
         return None
+
+    @functools.cached_property
+    def _loss_flow(self) -> LossFlow:
+        return LossFlow(self._trees)
+
+    def can_feed_loss(self, path: list[Node]) -> bool:
+        """False if it is a variable of the user's, and no line leads from it or from its fields to a backward pass."""
+        scope = path[0].scope
+        if scope is None or not _is_users(scope.filename) or any(node.kind == "model" for node in path):
+            return True
+        return any(self._loss_flow.can_feed(node.scope.name) for node in path if node.scope)
 
     def mentions(self, *names: str) -> bool:
         """Whether the user's source reads any of these, given as `name` or `.name`."""

@@ -8,6 +8,7 @@ from oomwise.probe.anatomy.liveness import Place
 
 # To hand a value to these is to put it away or bring it back, and not to compute with it.
 _STORING_CALLS = ("save", "save_file", "load_state_dict", "dump")
+_LOOPS = (ast.For, ast.While)
 
 
 def _spelling(node: ast.AST) -> str | None:
@@ -43,34 +44,26 @@ class StepCode:
         for node in nodes:
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 self._functions[node.name].append(node)
-        called = {node.func for node in nodes if isinstance(node, ast.Call)}
-        called_names = {(_spelling(node) or "").lstrip(".") for node in called}
-        passed_names = {(_spelling(node) or "").lstrip(".") for node in nodes if node not in called}
-        running = {owner for places in stack for _, _, owner in places}
-        # Others call these: hooks, `forward`, and a framework's callbacks.
-        callbacks: list[ast.AST] = [node for node in nodes if isinstance(node, ast.Lambda)]
-        for name, functions in self._functions.items():
-            if name != "__init__" and (name not in called_names or name in passed_names or name == "forward"):
-                callbacks += (
-                    one for one in functions if one not in running or name in passed_names or name == "forward"
-                )
-        loops = [one for places in stack for one, _, _ in places if isinstance(one, (ast.For, ast.While))]
-        stepping = [loop for loop in loops if ".step" in self._closure([loop])]
-        self._names = self._closure(
-            [*(stepping[-1:] or loops[:1]), *callbacks, *self._running(stack, stepping or loops)]
-        )
         self.all_names = set(filter(None, map(_spelling, nodes)))
+        loops: list[ast.AST] = [one for places in stack for one, _, _ in places if isinstance(one, _LOOPS)]
+        stepping = [loop for loop in loops if ".step" in self._closure([loop])]
+        running = {owner for places in stack for _, _, owner in places}
+        self._names = self._closure([*(stepping[-1:] or loops[:1]), *self._callbacks(nodes, running)])
+        # A running line reads what it passes on, but the functions that it calls count only where they are now.
+        statements = (places[-1][0] for places in stack if places and not hasattr(places[-1][0], "body"))
+        self._names.update(filter(None, (_spelling(node) for one in statements for node in ast.walk(one))))
 
-    def _running(self, stack: list[list[Place]], loops: list[ast.For | ast.While]) -> Iterator[ast.AST]:
-        """Yields what the running lines pass on. The functions that they call count only where they are now."""
-        for places in filter(None, stack):
-            statement = places[-1][0]
-            if not any(isinstance(part, ast.stmt) for part in ast.iter_child_nodes(statement)):
-                for node in ast.walk(statement):
-                    if (name := _spelling(node)) and name.lstrip(".") not in self._functions:
-                        yield (
-                            node if isinstance(node, ast.Name) else ast.Attribute(ast.Constant(0), name[1:], ast.Load())
-                        )
+    def _callbacks(self, nodes: list[ast.AST], running: set[ast.AST]) -> Iterator[ast.AST]:
+        """Yields the functions that others may call in a step: hooks, `forward`, and a framework's callbacks."""
+        callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+        called = {(_spelling(node) or "").lstrip(".") for node in callees}
+        passed = {"forward", *((_spelling(node) or "").lstrip(".") for node in nodes if node not in callees)}
+        yield from (node for node in nodes if isinstance(node, ast.Lambda))
+        for name, functions in self._functions.items():
+            if name in passed:
+                yield from functions
+            elif name not in called and name != "__init__":
+                yield from (function for function in functions if function not in running)
 
     def _closure(self, nodes: list[ast.AST]) -> set[str]:
         names: set[str] = set()

@@ -7,19 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from oomwise.probe.holders.garbage import objects_but_tuples
-from oomwise.probe.inputs import output_tensors, tensor_bytes
+from oomwise.probe.inputs import tensor_bytes
+from oomwise.probe.tensors import is_tensor
 
 _CANDIDATES = 3
 _SHORTEST = 2
+_MOST_FIELDS = 8
 
 
 def _item_bytes(item: Any) -> int:
     ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
-    parts = [item, *(item[:4] if type(item) in (tuple, list) else dict.values(item) if type(item) is dict else ())]
-    arrays = sum(ndarray.nbytes.__get__(part) for part in parts[:8] if type(part) is ndarray)
-    return int(arrays) + sum(
-        tensor_bytes(one) for part in parts[:8] if type(part).__name__ == "Tensor" for one in output_tensors(part)
-    )
+    fields = item if type(item) in (tuple, list) else item.values() if type(item) is dict else [item]
+    parts = list(itertools.islice(fields, _MOST_FIELDS))
+    array_bytes: int = sum(ndarray.nbytes.__get__(part) for part in parts if type(part) is ndarray)
+    return array_bytes + sum(map(tensor_bytes, filter(is_tensor, parts)))
 
 
 def _estimate(collection: Any) -> int:
@@ -30,7 +31,7 @@ def _estimate(collection: Any) -> int:
 def unfinished_collections(has_seen: Callable[[object], bool]) -> list[Any]:
     """Returns the largest collections of tensors or arrays to which no object refers."""
     objects = list(objects_but_tuples())
-    is_collection = map((list, dict).__contains__, map(type, objects))
+    is_collection = map({id(list), id(dict)}.__contains__, map(id, map(type, objects)))
     sized = [
         (size, index, one)
         for index, one in enumerate(itertools.compress(objects, is_collection))

@@ -36,8 +36,8 @@ def draw_recording(attempts: list[Attempt], report: Report) -> Pictures:
             pictures.absent[SCATTER] = scatter
         else:
             pictures.scatter = scatter
-    pictures.tables += tabulate_peaks(attempts)
     pictures.tables += tabulate_processes(attempts, [(one, recorded.view_of(one)) for one in report.findings])
+    pictures.tables += tabulate_peaks(attempts)
     return pictures
 
 
