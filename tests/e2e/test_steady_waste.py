@@ -51,6 +51,20 @@ def test_the_simulated_gpu_charges_what_a_job_on_the_cpu_moves_to_its_device(pro
     assert result.report["devices"]["0"]["final_allocated"] == pytest.approx(56 * MIB, abs=MIB)
 
 
+@pytest.mark.variant
+def test_loaded_weights_that_each_step_reads_are_not_retained(project):
+    source = """
+        wide = nn.Linear(4096, 8192)
+        torch.save(wide.state_dict(), "start.pt")
+        anchor = torch.load("start.pt")
+        optimizer = torch.optim.SGD(wide.parameters())
+        for _ in range(4):
+            (wide(torch.ones(4096)).sum() + sum(anchor[name].sum() for name in anchor)).backward()
+            optimizer.step()
+    """
+    assert project.run(with_prelude(source)).causes == []
+
+
 def limit_above_idle(project, more_mib):
     return f"--host-limit={project.run(with_prelude('train_step()')).peak_bytes + more_mib * MIB}"
 

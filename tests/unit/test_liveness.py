@@ -129,6 +129,15 @@ def test_what_a_step_reads(name, expected):
     assert StepCode([tree], [places]).reads(name) == expected
 
 
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [("saved[name]", True), ("saved['model'][name]", True), ("saved['epoch']", False), ("saved.get('best')", False)],
+)
+def test_a_step_that_reads_only_a_checkpoints_small_entries_does_not_use_its_weights(use, expected):
+    tree, places = at_here(f"for batch in batches:\n here()\n log({use})\n optimizer.step()")
+    assert StepCode([tree], [places]).computes_with("saved", ["['model']"]) == expected
+
+
 SCORING = """
     def score(batch):
         chosen, spreads = [], []

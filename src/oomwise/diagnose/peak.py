@@ -107,7 +107,7 @@ class PeakView:
         return "; ".join(f"{label}, {format_size(size_bytes)}" for label, size_bytes in items)
 
     def _label(self, part: Part) -> str:
-        if part.role in ("activations", "autocast copies") and part.need is None:
+        if part.role in ("activations", "autocast copies") and part.holder is None:
             return f"{part.role} of `{module_name(part.module)}`" if part.module else part.role
         if part.holder is None:
             return part.role

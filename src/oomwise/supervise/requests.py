@@ -9,8 +9,8 @@ from oomwise.evidence.recording import LaunchLog
 from oomwise.evidence.records import Sample, Workers
 
 _FIRST_SHARE_OF_LIMIT = 0.7
-# The answer itself takes a few MiB.
-_SMALLEST_HEADROOM_BYTES = 16 * MIB
+# The answer itself takes up to about 20 MiB.
+_SMALLEST_HEADROOM_BYTES = 32 * MIB
 _FIRST_WORKER_GROWTH_BYTES = 32 * MIB
 _WORKER_GROWTH_RATIO = 1.5
 

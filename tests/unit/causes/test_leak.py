@@ -206,4 +206,4 @@ def test_in_a_snapshot_it_leads_from_a_tenth_of_the_device(size, expected):
 
 @pytest.mark.parametrize(("size", "expected"), [(80, ["leak"]), (40, ["device-full"])])
 def test_a_small_growth_gets_the_blame_if_the_same_steps_fitted_before_it(size, expected):
-    assert names(Run(floor=1000).grow(1, rises=22, floor_rise=size).fails().explain()) == expected
+    assert names(Run(floor=1000).grow(size, rises=22).fails().explain()) == expected

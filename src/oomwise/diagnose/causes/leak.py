@@ -235,7 +235,8 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
     if not is_large or not trend.keeps_rising or trend.levelled_at() is not None:
         return
     suspects = (one for one in growths if len(one.rises) > 2 and one.is_accumulating and one.holder.opaque_objects)
-    suspect = next(suspects, None)
+    # Garbage goes at Python's next full collection, so it matters only if memory ran out first.
+    suspect = next((one for one in suspects if not one.holder.cycle or view.died_on(device)), None)
     summary = f"Memory in use rose by {format_size(size_bytes)} that no Python variable accounts for."
     evidence = "Native libraries keep caches for each input shape, which level off; a longer run would tell."
     advice = "Pad inputs to a few fixed shapes. If it still grows, a native profiler such as memray can tell why"
@@ -276,7 +277,8 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     if not (view.died_on(device) and is_enough and trend.keeps_rising):
         return None
     growths = (one for one in find_growths(view) if one.device == device and one.is_accumulating)
-    if (growth := next((one for one in growths if len(one.rises) > 2 and one.kind == "plain"), None)) is None:
+    suspects = (one for one in growths if one.holder.opaque_objects or 2 * one.total_bytes >= size_bytes)
+    if (growth := next((one for one in suspects if len(one.rises) > 2 and one.kind == "plain"), None)) is None:
         return None
     holder = growth.holder
     return CAUSE.finding(

@@ -67,13 +67,10 @@ class LossFlow:
         if "backward" in name or name == "grad":
             self._feeding |= given | receiver
             self._calls_backward |= name != "grad"
-        # A method such as `append` may keep its arguments. A module's call goes to some `forward`.
+        # A method such as `append` may keep its arguments.
         for one in receiver - {"torch", "F", "self"}:
             self._sources[one] |= given
-        for function in self._functions.get(name) or [
-            *self._functions.get("forward", ()),
-            *self._functions.get("__call__", ()),
-        ]:
+        for function in self._functions.get(name, ()):
             for argument in (node for node in ast.walk(function.args) if isinstance(node, ast.arg)):
                 self._sources[argument.arg] |= given if argument.arg != "self" else set()
 

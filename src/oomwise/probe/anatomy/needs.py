@@ -1,12 +1,16 @@
 """Says of each variable on the stack whether anything still needs it."""
 
 import ast
+import contextlib
 import functools
 import inspect
+import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 
 from oomwise._base.code_origin import CodeOrigin, origin_of
+from oomwise._base.sizes import KIB
 from oomwise.evidence.part_kinds import DEAD, UNREAD
 from oomwise.probe import ipython_shell
 from oomwise.probe.anatomy.liveness import Place, in_own_scope, is_dead, last_use, places_at
@@ -16,12 +20,23 @@ from oomwise.probe.holders.nodes import Node, Scope
 from oomwise.probe.statements import parse_file
 from oomwise.probe.user_frames import format_location, module_file
 
-_MOST_FILES = 200
+# A syntax tree takes about 40 times its source, and the host's memory may be nearly full.
+_MOST_SOURCE_BYTES = 400 * KIB
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
 
 
 def _is_users(filename: str | None) -> bool:
     return filename is not None and origin_of(filename, True) is CodeOrigin.USER
+
+
+def _within_budget(files: list[str]) -> Iterator[str]:
+    bytes_left = _MOST_SOURCE_BYTES
+    for name in files:
+        with contextlib.suppress(OSError):  # a notebook's cell has no file
+            bytes_left -= os.path.getsize(name)
+        if bytes_left < 0:
+            return
+        yield name
 
 
 class Needs:
@@ -54,9 +69,9 @@ class Needs:
                 self._places.setdefault((code.co_filename, function), []).append(places)
         loaded = (name for module in list(sys.modules) if _is_users(name := module_file(module)))
         files = list(dict.fromkeys([*(frame.f_code.co_filename for frame, _ in lines), *loaded]))
-        self._trees: list[ast.AST] = [tree for name in filter(_is_users, files) if (tree := self._parse(name))][
-            :_MOST_FILES
-        ]
+        self._files = set(_within_budget(list(filter(_is_users, files))))
+        self._has_all_files = self._files.issuperset(filter(_is_users, files))
+        self._trees: list[ast.AST] = [tree for name in files if name in self._files and (tree := self._parse(name))]
         self._step = StepCode(self._trees, stack)
 
     def is_inside_loop(self, scope: Scope) -> bool:
@@ -78,7 +93,16 @@ class Needs:
     def is_unread_attribute(self, node: Node) -> bool:
         scope = node.scope
         is_own_field = scope is not None and scope.attribute and node.path.endswith(f".{scope.name}")
-        return bool(is_own_field and scope and _is_users(scope.filename) and not self._step.reads(f".{scope.name}"))
+        return bool(is_own_field and scope and scope.filename in self._files and not self._step.reads(f".{scope.name}"))
+
+    def is_used_in_step(self, path: list[Node], heavy_keys: list[str]) -> bool:
+        """Whether the training step computes with the last variable or attribute on the path."""
+        named = [node for node in path if node.scope and node.path.endswith(node.scope.name)]
+        if not named or (scope := named[-1].scope) is None or not _is_users(scope.filename):
+            return False
+        rest = path[-1].path.removeprefix(named[-1].path)
+        keys = [rest.partition("]")[0] + "]"] if rest else heavy_keys
+        return self._step.computes_with(f".{scope.name}" if scope.attribute else scope.name, keys)
 
     def free_after(self, root: Node) -> str | None:
         """Returns the last line of the statement after which the variable can be deleted."""
@@ -94,7 +118,12 @@ class Needs:
     def can_feed_loss(self, path: list[Node]) -> bool:
         """False if it is a variable of the user's, and no line leads from it or from its fields to a backward pass."""
         scope = path[0].scope
-        if scope is None or not _is_users(scope.filename) or any(node.kind == "model" for node in path):
+        if (
+            scope is None
+            or scope.filename not in self._files
+            or not self._has_all_files
+            or any(node.kind == "model" for node in path)
+        ):
             return True
         return any(self._loss_flow.can_feed(node.scope.name) for node in path if node.scope)
 

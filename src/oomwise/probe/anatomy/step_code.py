@@ -26,6 +26,11 @@ def _names_read(node: ast.AST) -> Iterator[str]:
             yield from _names_read(function)
         case ast.Call(ast.Name("getattr"), [_, ast.Constant(str(name)), *_]):
             yield f".{name}"
+        case ast.Subscript(value, ast.Constant(str(key))) | ast.Call(
+            ast.Attribute(value, "get"), [ast.Constant(str(key)), *_]
+        ) if _spelling(value):
+            yield f"{_spelling(value)}[{key!r}]"
+            yield from _names_read(value.value) if isinstance(value, ast.Attribute) else ()
         case ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             pass
         case _:
@@ -48,10 +53,11 @@ class StepCode:
         loops: list[ast.AST] = [one for places in stack for one, _, _ in places if isinstance(one, _LOOPS)]
         stepping = [loop for loop in loops if ".step" in self._closure([loop])]
         running = {owner for places in stack for _, _, owner in places}
-        self._names = self._closure([*(stepping[-1:] or loops[:1]), *self._callbacks(nodes, running)])
+        self._in_step = self._closure([*(stepping[-1:] or loops[:1]), *self._callbacks(nodes, running)])
         # A running line reads what it passes on, but the functions that it calls count only where they are now.
         statements = (places[-1][0] for places in stack if places and not hasattr(places[-1][0], "body"))
-        self._names.update(filter(None, (_spelling(node) for one in statements for node in ast.walk(one))))
+        self._names = set(filter(None, (_spelling(node) for one in statements for node in ast.walk(one))))
+        self._names |= {name.partition("[")[0] for name in self._in_step}
 
     def _callbacks(self, nodes: list[ast.AST], running: set[ast.AST]) -> Iterator[ast.AST]:
         """Yields the functions that others may call in a step: hooks, `forward`, and a framework's callbacks."""
@@ -75,3 +81,7 @@ class StepCode:
 
     def reads(self, name: str) -> bool:
         return name in self._names
+
+    def computes_with(self, name: str, keys: Iterable[str]) -> bool:
+        """Whether the step itself uses the whole of a dict, or one of these entries, each given as `['key']`."""
+        return name in self._in_step or any(name + key in self._in_step for key in keys)

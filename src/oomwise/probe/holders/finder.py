@@ -55,6 +55,19 @@ def _checkpoint_bytes(node: Node) -> dict[str, int]:
     return {name.removeprefix(prefix): round(size) for name, size in node.counts.items() if name.startswith(prefix)}
 
 
+def _is_used_in_step(search: Search, node: Node) -> bool:
+    from oomwise.probe.anatomy.needs import Needs  # most jobs never need it
+
+    path = [
+        one
+        for root in search.roots.values()
+        for one in root.subtree()
+        if node.path.startswith(one.path) and node in one.subtree()
+    ]
+    heavy_keys = [piece for piece, child in node.children.items() if _checkpoint_bytes(child)]
+    return Needs([(frame, frame.f_lineno) for frame in running_frames()]).is_used_in_step(path, heavy_keys)
+
+
 def _budgeted(
     method: Callable[Concatenate["HolderFinder", P], R],
 ) -> Callable[Concatenate["HolderFinder", P], R | None]:
@@ -191,6 +204,8 @@ class HolderFinder:
         search, holders = self._start(step, running_frames(), checkpoint), []
         search.search_variables()
         for node in search.largest(lambda node: sum(_checkpoint_bytes(node).values()), _MOST_HOLDERS):
+            if _is_used_in_step(search, node):  # such as anchor weights, towards which each step pulls the model
+                continue
             holder = search.describe(node)
             holder.bytes = _checkpoint_bytes(node)
             if not (checkpoint.variable and holder.site and holder.site.accumulates):  # as in `ema = mix(ema, ...)`
