@@ -239,6 +239,7 @@ def test_a_recurrent_state_that_is_never_detached(project):
     assert "state = state.detach()" in result.finding["fix"]
 
 
+@pytest.mark.variant
 def test_a_reference_cycle_is_named_and_collected(project):
     faulty = project.run(
         with_prelude("""

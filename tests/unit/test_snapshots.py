@@ -266,6 +266,16 @@ def test_a_trace_longer_than_the_readers_chunks_keeps_every_event(protocol):
     assert read == [(event["action"], event["addr"], event["pool_id"], event["time_us"]) for event in events]
 
 
+def test_long_stacks_that_end_in_a_new_frame_are_read():
+    snapshot = trained(20).snapshot()
+    events = snapshot["device_traces"][0]
+    shared = [{"filename": "train.py", "line": line, "name": "f"} for line in range(400)]
+    for number, event in enumerate(events):
+        event["frames"] = [*shared[250 * bool(number) :], {"filename": "train.py", "line": number, "name": "g"}]
+
+    assert len(loaded(pickle.dumps(snapshot, 4)).devices[0].events) == len(events)
+
+
 class Dangerous:
     def __reduce__(self):
         return os.mkdir, ("made-by-the-pickle",)

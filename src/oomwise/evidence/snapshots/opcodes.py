@@ -34,7 +34,8 @@ _LONGEST_PAIR_BYTES = 2 * (18 + _FRAME_BYTES) + 1
 @functools.cache
 def _plain_opcodes(memo_bits: int) -> re.Pattern[bytes]:
     """Returns a regex for a run of the opcodes that snapshots use. It stops at a frame, and at the end of a batch."""
-    stack = rb"\]\x94(?:\((?:j....j....j....j....|j....|h.){0,200}e|)"
+    # There must be only one way to match a stack, or one that does not match takes exponential time.
+    stack = rb"\]\x94(?:\((?:j....j....j....j....|(?:j....){0,3}h.){0,200}(?:j....){0,3}e|)"
     value = rb"j....|h.|K.(?:K.\x86\x94|)|J....|M..|\x8a(?:\x06......|\x07.......)|\x8c\x03...\x94|" + stack
     fields = b""
     for _ in range(_MOST_EVENT_FIELDS):

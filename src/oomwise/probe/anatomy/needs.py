@@ -68,9 +68,10 @@ class Needs:
             if is_as_parsed and (function or (is_script and code.co_name == "<module>")):
                 self._places.setdefault((code.co_filename, function), []).append(places)
         loaded = (name for module in list(sys.modules) if _is_users(name := module_file(module)))
-        files = list(dict.fromkeys([*(frame.f_code.co_filename for frame, _ in lines), *loaded]))
-        self._files = set(_within_budget(list(filter(_is_users, files))))
-        self._has_all_files = self._files.issuperset(filter(_is_users, files))
+        names = dict.fromkeys([*(frame.f_code.co_filename for frame, _ in lines), *loaded])
+        files = [name for name in names if name and _is_users(name)]
+        self._files = set(_within_budget(files))
+        self._has_all_files = len(self._files) == len(files)
         self._trees: list[ast.AST] = [tree for name in files if name in self._files and (tree := self._parse(name))]
         self._step = StepCode(self._trees, stack)
 
