@@ -104,7 +104,7 @@ def main(cuda_python=None):
         for events, path in generated.items():
             compare_with_viewer(f"Generated, {events:,} events", path)
         if cuda_python:
-            path, on_card = Path(folder, "real.pickle"), [sys.executable, "-m", "oomwise.null_card"]
+            path, on_card = Path(folder, "real.pickle"), [cuda_python, "-m", "oomwise.null_card"]
             subprocess.run([*on_card, cuda_python, "-c", TRAINING, path, str(EVENTS[-1])], check=True)
             compare_with_viewer(f"PyTorch's, {EVENTS[-1]:,} events", path)
         print("\n| Events | Events a second | With expandable segments | `replay --conf` | `replay` |")

@@ -271,7 +271,9 @@ def test_long_stacks_that_end_in_a_new_frame_are_read():
     events = snapshot["device_traces"][0]
     shared = [{"filename": "train.py", "line": line, "name": "f"} for line in range(400)]
     for number, event in enumerate(events):
-        event["frames"] = [*shared[250 * bool(number) :], {"filename": "train.py", "line": number, "name": "g"}]
+        del event["frames"]
+        frames = [*shared[250 * bool(number) :], {"filename": "train.py", "line": number, "name": "g"}]
+        events[number] = {"frames": frames} | event
 
     assert len(loaded(pickle.dumps(snapshot, 4)).devices[0].events) == len(events)
 

@@ -13,9 +13,10 @@ from oomwise._base import progress
 from oomwise._base.errors import OomwiseError
 from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import MIB
+from oomwise.evidence.launch_ids import DEFAULT_ROOT
 from oomwise.evidence.recording import LaunchLog, ProcessLog, Recording, RecordLog
 from oomwise.evidence.records import FORMAT, KINDS, Launch, Process, Rank, RankExit, WorkerHolders
-from oomwise.evidence.writer import DEFAULT_ROOT, SUFFIX
+from oomwise.evidence.writer import SUFFIX
 
 # Parsing takes most of a diagnosis, so in a very large recording most routine records are skipped unparsed.
 _MOST_BYTES_READ_WHOLE = 24 * MIB

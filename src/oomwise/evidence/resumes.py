@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from oomwise._base.errors import OomwiseError
+from oomwise.evidence.launch_ids import DEFAULT_ROOT, launch_id_at
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.recording import LaunchLog, ProcessLog, Recording
 from oomwise.evidence.records import Checkpoint, Model, Phase, StepBlock
-from oomwise.evidence.writer import DEFAULT_ROOT, SUFFIX, launch_id_at
+from oomwise.evidence.writer import SUFFIX
 
 _MOST_FOLDERS = 12
 # A file server's clock may differ from ours, and a job can be killed between a save and its next record.

@@ -12,13 +12,11 @@ import re
 import socket
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 from oomwise._base.errors import say
 from oomwise.evidence.records import KINDS
 
-DEFAULT_ROOT = Path(".oomwise")
 SUFFIX = ".oomwise.jsonl"
 
 _KIND_OF_CLASS = {cls: name for name, cls in KINDS.items()}
@@ -46,11 +44,6 @@ def encode(record: object) -> bytes:
 
 def node_name() -> str:
     return socket.gethostname()
-
-
-def launch_id_at(unix_time: float) -> str:
-    """Returns the timestamp that starts a launch id, and makes ids sort by time."""
-    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(unix_time))}.{int(unix_time % 1 * 10**6):06d}"
 
 
 def write_failure_marker(launch_id: str) -> str:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from oomwise.evidence.launch_ids import DEFAULT_ROOT
 from oomwise.evidence.reader import RecordingReader, decode
 from oomwise.evidence.recording import Recording
 from oomwise.evidence.records import Launch
 from oomwise.evidence.resumes import link_resumes
-from oomwise.evidence.writer import DEFAULT_ROOT, SUFFIX, node_name
+from oomwise.evidence.writer import SUFFIX, node_name
 from oomwise.supervise.liveness import HEARTBEAT_S, is_alive
 
 # After this long without a heartbeat, a supervisor on another node is dead, and not a peer of ours.

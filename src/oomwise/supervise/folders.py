@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from oomwise._base.errors import OomwiseError, say
-from oomwise.evidence.writer import DEFAULT_ROOT, launch_id_at
+from oomwise.evidence.launch_ids import DEFAULT_ROOT, launch_id_at
 
 
 def new_launch_id() -> str:
