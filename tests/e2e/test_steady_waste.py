@@ -4,7 +4,7 @@ import json
 
 import pytest
 from harness import MIB, with_prelude
-from steady_waste import CASES
+from steady_waste import CASES, START
 
 GPU = "--simulate-gpu=8GiB"
 
@@ -25,6 +25,21 @@ def test_dead_variables_are_accounted_for_and_the_printed_line_frees_them(projec
         f"# After {project.line_of('alias[0]')}:",
         "del alias",
     ]
+
+
+@pytest.mark.variant
+def test_a_second_try_inside_the_except_block(project):
+    source = """
+net = tower(20)
+try:
+    net(batch())
+except torch.OutOfMemoryError:
+    net(batch(1024))
+"""
+    result = project.run(START.replace("CAP", "150") + source, GPU, expect=1)
+
+    assert result.causes[0] == "idle-tensor" and result.finding["summary"].startswith("The caught error holds")
+    assert "after the `except` block" in result.finding["fix"]
 
 
 def test_fit_reports_the_same_waste(project):

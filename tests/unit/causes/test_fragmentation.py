@@ -145,3 +145,11 @@ def test_fit(last, expected):
     report = predict([600, 12, last], events=[1, -1, 2, 3])
     assert names(report) == expected
     assert all((code(one) == EXPANDABLE) == (one.cause == "fragmentation") for one in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("weights", "steps", "cause"), [(1800, 0, "fragmentation"), (1801, 0, "device-full"), (1801, 2, "fragmentation")]
+)
+def test_a_first_forward_pass_must_leave_room_for_the_gradients(weights, steps, cause):
+    (finding,) = Run().model(weights).train(steps).fails(live=8000, unused=1900).explain().findings
+    assert finding.cause == cause and ("Halve the batch" in finding.fix) == (not steps)

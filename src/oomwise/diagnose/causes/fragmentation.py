@@ -17,6 +17,7 @@ from oomwise.diagnose.fixes import Advice, Fix, SetEnv
 if TYPE_CHECKING:
     from oomwise.diagnose.fit.card_replay import PredictedFailure
     from oomwise.diagnose.logs.failure_context import FailureContext
+    from oomwise.diagnose.recording.process_view import ProcessView
     from oomwise.diagnose.snapshots.device_trace import DeviceTrace
 
 _EXPANDABLE = "expandable_segments:True"
@@ -28,6 +29,8 @@ _FIRST_WITH_OPTIONS = (1, 10)
 def _from_failure(failed: FailedAllocation) -> Reason | None:
     figures, view, unused_bytes = failed.figures, failed.view, failed.unused_bytes
     if failed.where == "mps" or unused_bytes < policy.FRAGMENTED_SHARE * (figures.capacity or 0):
+        return None
+    if view and _cannot_fit_anyway(view, failed):
         return None
     text = f"{format_size(unused_bytes)} is reserved, but in pieces too small for it"
     variable = "PYTORCH_ALLOC_CONF" if failed.where == "xpu" else remedies.ALLOCATOR_VARIABLE
@@ -56,6 +59,14 @@ def _from_failure(failed: FailedAllocation) -> Reason | None:
         return None
     location = stranded[0].origin.location if stranded and failed.trace else None
     return reason._replace(fix=_use(search.best, trace), evidence=evidence + search.evidence, location=location)
+
+
+def _cannot_fit_anyway(view: ProcessView, failed: FailedAllocation) -> bool:
+    """Whether the first forward pass leaves no room for the gradients, however well the tensors are packed."""
+    if view.death is None or (view.death.steps_done, view.death.phase) != (0, "forward"):
+        return False
+    figures, gradient_bytes = failed.figures, max((model.trainable_bytes for model in view.models), default=0)
+    return (figures.allocated or 0) + (figures.requested or 0) + gradient_bytes > (figures.capacity or 0)
 
 
 def _use(settings: str | None, trace: DeviceTrace) -> Fix:

@@ -40,7 +40,8 @@ def _describe(parts: list[Part]) -> tuple[str, list[str]]:
             f"{format_size(graph_bytes)} is in an autograd graph that no backward pass has freed, "
             "or that one has kept with retain_graph=True."
         )
-    return " and ".join(quote(path) for path, _ in named) + (" hold" if len(named) > 1 else " holds"), evidence
+    names = " and ".join(quote(path) for path, _ in named)
+    return f"{names[0].upper()}{names[1:]} hold{'s' * (len(named) == 1)}", evidence
 
 
 def _never_read(peak: PeakView, parts: list[Part]) -> Finding:
@@ -62,7 +63,7 @@ def _never_read(peak: PeakView, parts: list[Part]) -> Finding:
             fix.append(Advice(comment, changes_results=False))
     return CAUSE.finding(
         peak.where,
-        f"{holds} {format_size(size_of(parts))} that nothing will read again.".removeprefix(" "),
+        f"{holds} {format_size(size_of(parts))} that nothing will read again.",
         fix or [Advice("Delete it after its last use", changes_results=False)],
         bytes=size_of(parts),
         holder=parts[0].holder,

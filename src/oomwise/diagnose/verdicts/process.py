@@ -7,18 +7,21 @@ from oomwise._base.wording import STEP_PHASES, count, describe_moment
 from oomwise.diagnose.cause import AtDeath
 from oomwise.diagnose.failed_allocation import FailedAllocation
 from oomwise.diagnose.findings import Finding, Result
+from oomwise.diagnose.fixes import Advice
 from oomwise.diagnose.policy import STEPS_AFTER_RESUME
 from oomwise.diagnose.recording.growth import find_growths
 from oomwise.diagnose.recording.holder_paths import is_part_of
 from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd
 from oomwise.diagnose.registry import CAUSES, cause_of, classify, find_steady_waste
+from oomwise.diagnose.remedies import smaller_step
 from oomwise.evidence.records import Failure, HolderSearch, LaunchEnd, Rescue
 
 # A holder of this share of a request may be what is being copied.
 _COPIED_SHARE = 0.25
 # With less steady waste than this, the job may simply be too large, and the verdict says what else to try.
 _ENOUGH_SHARE = 0.5
+_IF_NOT_ENOUGH = Advice("No step has fitted twice yet. If it fails again, the step is too large", changes_results=False)
 
 
 def detect(view: ProcessView) -> list[Result]:
@@ -127,7 +130,9 @@ def _explain_death(view: ProcessView, death: Death, findings: list[Finding]) -> 
         causes.insert(0 if role is AtDeath.OUTSIDE and is_first else len(causes), symptom)
     elif is_only_steady and waste_bytes < _ENOUGH_SHARE * death.needed_bytes:
         causes += _by_size(_at_limit(view, death.device)) or [symptom] * (not is_superseded)
-        causes[0].evidence.append("The step was cut short, so freeing this may not be enough.")
+        causes[0].evidence.append("The job's full need is not known, so freeing this may not be enough.")
+    if causes[0] is symptom and cause_of(symptom).may_follow and symptom.confidence != "measured":
+        symptom._remedies += (_IF_NOT_ENOUGH, *smaller_step(view.setup))
     if death.steps_done <= STEPS_AFTER_RESUME:
         causes[0].evidence += [one for one in view.describe_fresh_run(death.device) if one not in causes[0].evidence]
     return causes + [finding for finding in findings if finding not in causes]

@@ -72,6 +72,7 @@ class Variables:
     def name(self, part: Part, holder: Node, need: str | None) -> None:
         """Gives the part its holder, and the line that fills that."""
         root = self.path_to(holder)[0]
+        holder = root if root.path == HANDLED_ERROR else holder  # the way through its frames says nothing
         part.holder, part.type, part.need = holder.path, holder.type, need
         part.is_users = bool(root.scope and root.scope.filename and is_user_file(root.scope.filename))
         part.is_in_running_call = root.scope is not None and self._needs.is_inside_loop(root.scope)
