@@ -57,6 +57,7 @@ def test_two_nodes_under_fsdp2_share_a_folder_and_one_rank_runs_out_first(projec
     assert all("1 other launch ran beside this one" in error or "in full: oomwise explain" in error for error in errors)
 
 
+@pytest.mark.variant
 def test_an_elastic_restart_is_compared_with_the_fresh_attempt(project):
     source = """
         import os, torch, torch.distributed as dist

@@ -66,7 +66,7 @@ def test_an_oom_at_every_operator(reentrant, accumulates):
     assert len(errors) > 80 and max(errors) < 1e-5
 
 
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 @pytest.mark.parametrize("reentrant", [True, None, False])
 def test_an_oom_at_every_operator_of_a_step_in_parts(reentrant):
     guarded_step(counter := FailAt(), reentrant, True, most_rows=3, separable=True)

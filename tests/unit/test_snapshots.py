@@ -11,6 +11,7 @@ import sys
 
 import pytest
 import torch
+from cause_evidence import explain_job
 from hypothesis import given
 from hypothesis import strategies as st
 from traces import MIB, TORCH, Job, dump, fragmented
@@ -276,6 +277,15 @@ def test_long_stacks_that_end_in_a_new_frame_are_read():
         events[number] = {"frames": frames} | event
 
     assert len(loaded(pickle.dumps(snapshot, 4)).devices[0].events) == len(events)
+
+
+def test_a_folder_of_the_users_that_is_called_lib_keeps_its_line():
+    job = Job()
+    job.at(12, file="/home/me/proj/lib/model.py").new(30)
+
+    (line,) = explain_job(job).devices["0"]["lines"]
+
+    assert line["location"] == "/home/me/proj/lib/model.py:12"
 
 
 class Dangerous:
