@@ -207,3 +207,9 @@ def test_in_a_snapshot_it_leads_from_a_tenth_of_the_device(size, expected):
 @pytest.mark.parametrize(("size", "expected"), [(80, ["leak"]), (40, ["device-full"])])
 def test_a_small_growth_gets_the_blame_if_the_same_steps_fitted_before_it(size, expected):
     assert names(Run(floor=1000).grow(size, rises=22).fails().explain()) == expected
+
+
+@pytest.mark.parametrize(("roots", "cause"), [("scalars", "device-full"), (None, "leak")])
+def test_a_loss_that_is_divided_in_place_is_no_leak(roots, cause):
+    run = Run().grow(2000, type="Tensor", length=None, site=site("loss = loss / steps"), graph_roots=roots)
+    assert names(run.fails().explain()) == [cause]

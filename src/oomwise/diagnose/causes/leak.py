@@ -68,6 +68,9 @@ def _in_variable(view: ProcessView, growth: Growth) -> Iterator[Result]:
     holder, size_bytes = growth.holder, growth.total_bytes
     if len(growth.rises) < (2 if growth.is_accumulating else _RISES_WITHOUT_ITEMS):
         return
+    # A loss leads to its step's activations until the backward pass, and its graph has not grown.
+    if holder.length is None and holder.graph_roots == "scalars":
+        return
     # Whatever the holder's size did, it is no leak unless the floor rose with it and stayed up.
     if not growth.is_accumulating and (holder.site or growth.own_trend.lasting_rise() < growth.measured_bytes / 2):
         return
