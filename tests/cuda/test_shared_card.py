@@ -17,7 +17,7 @@ def take(share):
     return torch.empty(int(share * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device="cuda")
 """
 # The supervisor reads the driver every two seconds.
-VICTIM = f"{TRAINING}train()\nheld = take(0.3)\ntime.sleep(4.5)\nmore = take(0.3)\n"
+VICTIM = f"{TRAINING}train()\nheld = take(0.3)\ntime.sleep(4.5)\nboth = held, take(0.3)\n"
 NEIGHBOUR = f"{TRAINING}held = take(0.5)\nprint(flush=True)\ninput()\n"
 
 

@@ -1,6 +1,8 @@
 import pytest
 from cause_evidence import SIDES, Run, code, found, names
 
+from oomwise.evidence import records as r
+
 
 def teacher(run, size, purpose="untrained", **fields):
     fields = {"branch": "main(): pair.teacher", "branch_location": "train.py:20"} | fields
@@ -29,3 +31,10 @@ def test_a_value_that_feeds_no_loss_is_named_by_its_variable():
     run = Run()
     report = run.dies_with(run.part(6000, "activations", purpose="no loss", holder="score(): entropies")).explain()
     assert found(report) == [("unneeded-graph", 6000, "score(): entropies")]
+
+
+@pytest.mark.parametrize(("phase", "cause"), [("forward", "unneeded-graph"), ("backward", "device-full")])
+def test_a_backward_pass_for_no_optimizer_at_all_is_meant(phase, cause):
+    run = Run()
+    run.add(r.Anatomy(0, "failure", phase, run.level(9800), parts=[teacher(run, 9000)])).fails(phase=phase)
+    assert names(run.explain()) == [cause]

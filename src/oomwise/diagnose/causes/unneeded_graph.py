@@ -19,6 +19,9 @@ def _from_peak(peak: PeakView) -> Finding | None:
     parts = [part for part in peak.parts if part.purpose and part.need != DEAD]
     if not peak.matters(size_bytes := size_of(parts)):
         return None
+    # A backward pass that serves no optimizer at all was asked for, to get those very gradients.
+    if peak.anatomy.phase == "backward" and all(part.purpose for part in peak.parts if part.role == "activations"):
+        return None
     if 2 * size_of(apart := [part for part in parts if part.purpose == FOR_NO_LOSS]) > size_bytes:
         return _apart_from_loss(peak, apart)
     branches = largest_by(parts, lambda part: part.branch)

@@ -22,6 +22,8 @@ from oomwise.probe.user_frames import format_location, module_file
 
 # A syntax tree takes about 40 times its source, and the host's memory may be nearly full.
 _MOST_SOURCE_BYTES = 400 * KIB
+# A captured graph, or native code, reads a tensor by its address, and no line of the source shows it.
+_READ_BY_ADDRESS = ("CUDAGraph", ".CUDAGraph", ".data_ptr")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<lambda>")
 
 
@@ -86,6 +88,8 @@ class Needs:
 
     def of_variable(self, root: Node) -> str | None:
         if not (places := self._own_places(root.scope)) or root.scope is None:
+            return None
+        if self.mentions(*_READ_BY_ADDRESS):
             return None
         if all(is_dead(one, root.scope.name) for one in places):
             return DEAD
