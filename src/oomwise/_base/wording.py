@@ -16,6 +16,7 @@ _LIMIT_NAMES = {
 }
 _MOST_RANK_RANGES = 6
 STEP_PHASES = ("forward", "backward", "optimizer")
+MODEL_PHASES = ("forward", "backward", "evaluation")
 _PHASE_NAMES = {
     "forward": "the forward pass",
     "backward": "the backward pass",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
-from oomwise._base.wording import describe_moment, describe_roles
+from oomwise._base.wording import MODEL_PHASES, describe_moment, describe_roles
 from oomwise.diagnose import policy
 from oomwise.diagnose.recording.holder_paths import expression_of
 from oomwise.diagnose.recording.levels import footprint
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 4
 _SMALLEST_LISTED_SHARE = 0.03
-_MODEL_PHASES = ("forward", "backward", "evaluation")
 _UNNAMED = {BEING_BUILT: "a list or dict being built", HANDLED_ERROR: "the caught error"}
 
 
@@ -113,7 +112,7 @@ class PeakView:
             return part.role
         if part.role not in ("tensors", "Python objects"):
             return f"{part.role} of {quote(part.holder)}"
-        if part.is_users or part.holder in _UNNAMED or self.anatomy.phase not in _MODEL_PHASES:
+        if part.is_users or part.holder in _UNNAMED or self.anatomy.phase not in MODEL_PHASES:
             return quote(part.holder)
         # A library's variables in the middle of a pass mean nothing to the user.
         return (

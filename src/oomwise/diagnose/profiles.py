@@ -11,7 +11,7 @@ from oomwise.diagnose.findings import SnapshotReport
 from oomwise.diagnose.policy import SMALLEST_FINDING_BYTES, SMALLEST_LISTED_BYTES
 from oomwise.diagnose.recording.attempts import Attempt
 from oomwise.diagnose.recording.growth import find_growths
-from oomwise.diagnose.recording.holder_paths import is_part_of
+from oomwise.diagnose.recording.holder_paths import overlap
 from oomwise.diagnose.recording.levels import footprint
 from oomwise.diagnose.recording.process_view import ProcessView
 from oomwise.evidence.recording import LaunchLog
@@ -178,7 +178,7 @@ def _holders(view: ProcessView, device: str) -> dict[str, int]:
             sizes.append((growth.holder.path, growth.holder.bytes.get(device, 0) + since_last_search))
     found: dict[str, int] = {}
     for path, size_bytes in sorted(sizes, key=lambda entry: -entry[1]):
-        is_counted = any(path == other or is_part_of(path, other) or is_part_of(other, path) for other in found)
+        is_counted = any(overlap(path, other) for other in found)
         if size_bytes >= SMALLEST_LISTED_BYTES and not is_counted:
             found[path] = size_bytes
     return found

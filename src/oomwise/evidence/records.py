@@ -427,7 +427,6 @@ class Workers:
     location: str | None = None
     holders: list[Holder] = field(default_factory=list)
     prefetch_factor: int | None = None
-    batch_size: int | None = None
 
 
 @dataclass

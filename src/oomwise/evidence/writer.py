@@ -56,8 +56,7 @@ class RecordWriter:
         self._folder = folder
         self._launch_id = launch_id
         node = re.sub(r"[^\w.-]", "_", node_name())
-        self.pid = os.getpid()
-        self.stem = os.path.join(folder, f"{launch_id}-{role}-{node}-{self.pid}-{os.urandom(2).hex()}")
+        self.stem = os.path.join(folder, f"{launch_id}-{role}-{node}-{os.getpid()}-{os.urandom(2).hex()}")
         self._descriptor: int | None = None
         self._identity = (0, 0)
         self.failed = False

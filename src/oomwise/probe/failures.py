@@ -14,6 +14,7 @@ from collections.abc import Callable
 from oomwise._base.devices import HOST, SHARED_MEMORY
 from oomwise._base.oom_messages import Oom, may_hide_refusal, oom_behind
 from oomwise._base.sizes import GIB
+from oomwise._base.wording import MODEL_PHASES
 from oomwise.evidence.records import Anatomy, FailedCell, Failure, HolderSearch, Levels, Rescue
 from oomwise.probe import accelerators
 from oomwise.probe.anatomy.recorder import AnatomyRecorder
@@ -23,7 +24,6 @@ from oomwise.probe.host_memory import tightest_rlimit_bytes
 from oomwise.probe.steps import StepCounter
 from oomwise.probe.timeline import Throttle, Timeline
 
-_MODEL_PHASES = ("forward", "backward", "evaluation")
 # Messages print sizes to two decimals.
 _ROUNDING = 0.01
 # With this much free on the device, it was not the device that had no room to pin host memory.
@@ -151,7 +151,7 @@ class FailureRecorder:
             self._timeline.steps.flush()
             self._write(failure)
             search = HolderSearch(failure.step, seen.passes, "failure", seen.levels, location=failure.location)
-            self._finder.record_holders(search, (), stack.unwound, is_mid_step=failure.phase in _MODEL_PHASES)
+            self._finder.record_holders(search, (), stack.unwound, is_mid_step=failure.phase in MODEL_PHASES)
             anatomy = Anatomy(failure.step, "failure", failure.phase or "other", seen.levels, failure.location)
             self._anatomies.record(anatomy, reversed(stack.lines), is_fatal)
 

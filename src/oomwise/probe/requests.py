@@ -4,6 +4,7 @@ A kill gives no notice, and a process that is building its dataset calls nothing
 """
 
 import contextlib
+import os
 import signal
 import time
 
@@ -30,7 +31,7 @@ def _record_worker(probe: Probe, dataset: object) -> None:
         search.search_variables()
         writer = RecordWriter(probe.folder, probe.launch_id, "worker")
         now, holders = round(time.time(), 3), _worker_changes.holders(search)
-        writer.write(WorkerHolders(FORMAT, probe.launch_id, now, writer.pid, holders))
+        writer.write(WorkerHolders(FORMAT, probe.launch_id, now, os.getpid(), holders))
         writer.close()
 
 

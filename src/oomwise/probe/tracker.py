@@ -336,11 +336,7 @@ class Tracker:
             known = self._datasets[id(loader.dataset)] = weakref.ref(loader), len(self._datasets) + 1
             is_searched = not is_shared and self._finder.can_search()
             workers.holders = (is_searched and self._finder.dataset_holders(loader.dataset)) or []
-        workers.loader, workers.prefetch_factor, workers.batch_size = (
-            known[1],
-            loader.prefetch_factor,
-            loader.batch_size,
-        )
+        workers.loader, workers.prefetch_factor = known[1], loader.prefetch_factor
         self._write(workers)
 
     def device_exhausted(self, device: str, requested: int | None, allowed: int, free: int | None) -> None:

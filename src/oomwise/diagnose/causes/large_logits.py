@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from oomwise._base.sizes import MIB, format_size
+from oomwise._base.wording import MODEL_PHASES
 from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import Cause, Hint, Reason
 from oomwise.diagnose.findings import Finding
@@ -62,7 +63,7 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
         return None
     logits_bytes = batch.tokens * vocabulary * _FLOAT_BYTES
     size_bytes, peak_bytes = _LOGIT_COPIES * logits_bytes, max(view.peak(device), death.needed_bytes if death else 0)
-    is_in_model = view.peak_phase(device) in ("forward", "backward", "evaluation")
+    is_in_model = view.peak_phase(device) in MODEL_PHASES
     if not is_in_model or size_bytes < _SMALLEST_SHARE_OF_PEAK * peak_bytes:
         return None
     comment = "Or take the loss a slice at a time, so that the full logits never exist (hidden is tokens × width)"

@@ -15,3 +15,8 @@ def function_of(path: str) -> str | None:
 
 def is_part_of(inner: str, outer: str) -> bool:
     return len(inner) > len(outer) and inner.startswith(outer) and inner[len(outer)] in ".[ ("
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two holders are the same, or one is inside the other."""
+    return one == other or is_part_of(one, other) or is_part_of(other, one)

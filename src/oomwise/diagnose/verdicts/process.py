@@ -10,7 +10,7 @@ from oomwise.diagnose.findings import Finding, Result
 from oomwise.diagnose.fixes import Advice
 from oomwise.diagnose.policy import STEPS_AFTER_RESUME
 from oomwise.diagnose.recording.growth import find_growths
-from oomwise.diagnose.recording.holder_paths import is_part_of
+from oomwise.diagnose.recording.holder_paths import overlap
 from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd
 from oomwise.diagnose.registry import CAUSES, cause_of, classify, find_steady_waste
@@ -41,8 +41,10 @@ def conclude(view: ProcessView, results: list[Result], explains_kill: bool) -> I
     elif death is None and not findings:
         for device in filter(view.is_near_limit, view.devices):
             for result in _steady_waste(view, device) or _at_limit(view, device):
-                findings += [result] if isinstance(result, Finding) else []
-                yield from [result] if isinstance(result, str) else []
+                if isinstance(result, Finding):
+                    findings.append(result)
+                else:
+                    yield result
     for finding in findings:
         phases = (view.peak_phase(one) for one in view.devices if view.where(one) == finding.where)
         finding.phase = finding.phase or (death.phase if death else next(phases, None))
@@ -58,8 +60,7 @@ def _steady_waste(view: ProcessView, device: str) -> list[Finding]:
 
 
 def _is_same_holder(one: Finding, other: Finding) -> bool:
-    paths = one.holder or "", other.holder or ""
-    return all(paths) and (paths[0] == paths[1] or is_part_of(*paths) or is_part_of(*reversed(paths)))
+    return bool(one.holder and other.holder and overlap(one.holder, other.holder))
 
 
 def _add_steady_waste(causes: list[Finding], waste: list[Finding]) -> list[Finding]:

@@ -10,6 +10,7 @@ import torch
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import MIB
+from oomwise._base.wording import MODEL_PHASES
 from oomwise._torch import private_api
 from oomwise.evidence.part_kinds import ATTENTION_CACHE, BEING_BUILT, DEAD, FOR_INPUTS, FOR_NO_LOSS, UNREAD
 from oomwise.evidence.records import Anatomy, DeadVariable, Part
@@ -29,13 +30,11 @@ from oomwise.probe.tensors import storages
 _MOST_OBJECTS = 150_000
 _OBJECTS_FOR_ANY_SCOPE = 10_000
 _OBJECTS_FOR_AN_ALIAS = 1000
-_MAIN_PART_SHARE = 0.8
 # Smaller tensors have a weight's shape by chance.
 _SMALLEST_WEIGHT_ELEMENTS = 4096
 _CACHE_DIMENSIONS = 4
 _MOST_SAMPLED_PARTS = 3
 _WIDER_THAN_A_BYTE = ("float16", "float32", "float64", "int32", "int64")
-_MODEL_PHASES = ("forward", "backward", "evaluation")
 # DeepSpeed, FSDP and Megatron put these on the weights that they shard or keep master copies of.
 _SHARD_MARKS = {"ds_id", "_hp_mapping", "_is_flat_param", "_fsdp_flattened", "main_grad"}
 
@@ -83,7 +82,7 @@ class Census:
             if role not in ("parameters", "gradients"):  # the walk knows those, and whether they are trained
                 walk.note_role(role, tensor)
         self._explore(variables.scopes[None])
-        if self._needs.comprehension_location and record.phase not in _MODEL_PHASES:
+        if self._needs.comprehension_location and record.phase not in MODEL_PHASES:
             self._explore([(variables.unnamed(BEING_BUILT), one)] for one in unfinished_collections(walk.has_seen))
         self._explore(variables.scopes[UNREAD])
         self._explore(variables.scopes[DEAD])
@@ -208,16 +207,11 @@ class Census:
 
         for root in self._variables.roots:
             root.add_up()
-            if size_of(node := root) < MIB:
+            if size_of(root) < MIB:
                 continue
-            while node.length is None and node.children:
-                piece, child = max(node.children.items(), key=lambda entry: size_of(entry[1]))
-                if piece == ITEMS or size_of(child) < _MAIN_PART_SHARE * size_of(node):
-                    break
-                node = child
             part = Part("Python objects", HOST, round(size_of(root)))
             is_dead = self._variables.need_of(root) == DEAD and self._walk.shared.isdisjoint(root.subtree())
-            self._variables.name(part, node, DEAD if is_dead else None)
+            self._variables.name(part, root.main_part(size_of), DEAD if is_dead else None)
             yield part
 
     def _dead_variables(self, parts: list[Part]) -> Iterator[DeadVariable]:

@@ -1,10 +1,11 @@
 """The tree of names that a search builds. The items of a collection share one node, `[*]`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 ITEMS = "[*]"
+_MAIN_PART_SHARE = 0.8
 
 
 class Scope(NamedTuple):
@@ -64,6 +65,16 @@ class Node:
                 self.add_bytes(device, size_bytes)
             for name, amount in child.counts.items():
                 self.count(name, amount)
+
+    def main_part(self, size_of: Callable[["Node"], float]) -> "Node":
+        """Returns the deepest named part that holds nearly all of it. It stops at a collection."""
+        node = self
+        while node.length is None and node.children:
+            piece, part = max(node.children.items(), key=lambda entry: size_of(entry[1]))
+            if piece == ITEMS or size_of(part) < _MAIN_PART_SHARE * size_of(node):
+                break
+            node = part
+        return node
 
     def subtree(self) -> Iterator["Node"]:
         yield self

@@ -18,7 +18,6 @@ SMALLEST_HOLDER_BYTES = 16 * KIB
 # These bound the search's own memory and time.
 _MOST_OBJECTS = 120_000
 _OBJECTS_FOR_ANY_SCOPE = 10_000
-_MAIN_PART_SHARE = 0.8
 _HEAVY_SHARE = 0.1
 
 
@@ -103,12 +102,7 @@ class Search:
         for node in sorted(self.roots.values(), key=size_of, reverse=True)[:most]:
             if size_of(node) < SMALLEST_HOLDER_BYTES:
                 break
-            while node.length is None and node.children:
-                piece, part = max(node.children.items(), key=lambda entry: size_of(entry[1]))
-                if piece == ITEMS or size_of(part) < _MAIN_PART_SHARE * size_of(node):
-                    break
-                node = part
-            found.append(node)
+            found.append(node.main_part(size_of))
         return found
 
     def describe(self, node: Node, before: dict[str, int] | None = None) -> Holder:
