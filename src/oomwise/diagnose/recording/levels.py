@@ -40,12 +40,15 @@ class Trend:
     """How the floor of allocated or reserved memory moves over a run."""
 
     def __init__(self, blocks: Sequence[StepBlock], device: str, reserved: bool, since: int = 0) -> None:
-        floors = [
-            (block.last, floor)
+        read = [
+            (block, floor)
             for block in blocks
             if block.last >= since and device in block.memory and (floor := block.memory[device][reserved]) is not None
         ]
+        floors = [(block.last, floor) for block, floor in read]
         self.end = floors[-1][0] if floors else since
+        # A block has only its lowest floor, so the floor may have risen ever since the last block's first step.
+        self._known_until = read[-1][0].first if read else since
         # The lowest of each window: batches of varied size come and go, and a leak stays.
         width = max(1, (self.end - since) // _WINDOWS)
         windows = itertools.groupby(floors, key=lambda point: (point[0] - since) // width)
@@ -97,4 +100,5 @@ class Trend:
             return None
         pauses = sorted(later - earlier for earlier, later in itertools.pairwise(highs))
         usual_pause = pauses[len(pauses) * 9 // 10]
-        return highs[-1] if self.end - highs[-1] > max(3 * usual_pause, _SHORTEST_PLATEAU_STEPS) else None
+        plateau_steps = self._known_until - highs[-1]
+        return highs[-1] if plateau_steps > max(3 * usual_pause, _SHORTEST_PLATEAU_STEPS) else None
