@@ -9,8 +9,8 @@ import textwrap
 
 import pytest
 
-from oomwise.probe.anatomy.liveness import in_own_scope, is_dead, last_use, places_at
-from oomwise.probe.anatomy.loss_flow import LossFlow
+from oomwise.source.liveness import in_own_scope, is_dead, last_use, places_at
+from oomwise.source.loss_flow import LossFlow
 from oomwise.probe.anatomy.step_code import StepCode
 
 

@@ -1,181 +1,122 @@
-"""Builds the edits that quote the user's code: the statement that fills a holder, and a checkpoint's load."""
+"""The edits that several causes share."""
 
 from __future__ import annotations
 
-import ast
-import keyword
-from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
-from oomwise._base.syntax import parse_quietly
-from oomwise.diagnose.fixes import Advice, Edit, RecordedCode, SourceCode
-from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise._base.devices import HOST
+from oomwise.diagnose.fixes import Advice, Edit, Fix, Setting
+from oomwise.diagnose.recording.holder_paths import expression_of, function_of, names_in
+from oomwise.source.project import Place, Rewrite, all_of
+from oomwise.source.rewrites import calls, checkpoints, graphs, holders
 
 if TYPE_CHECKING:
+    from oomwise.diagnose.recording.growth import Growth
     from oomwise.evidence.records import Checkpoint, Holder, Part
 
-_NEEDS_NO_BRACKETS = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Dict, ast.List)
-_COLLECTIONS = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp)
-_LOAD_OPTIONS = ("weights_only", "strict")
+_LOWER_MMAP_THRESHOLD = "ctypes.CDLL(None).mallopt(-3, 65536)  # M_MMAP_THRESHOLD"
+_DETACH_NESTED = "torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, {})"
 _LOAD_EXAMPLE = "rest = oomwise.load_checkpoint(path, model=model, optimizer=optimizer)"
 
 
-def place_of(holder: Holder) -> str:
-    return holder.site.location if holder.site else "the line that stores it"
+def site_of(holder: Holder | Part) -> Place:
+    return Place(holder.site.location, holder.site.statement) if holder.site else Place(None)
 
 
-def edit_stored_value(
-    holder: Holder, why: str, template: str, *, changes_results: bool, helper: str = ""
-) -> Edit | None:
-    """Wraps the value that goes into the holder, as in `{}.item()`. Returns None if no statement shows that value."""
-    site = holder.site
-    if site is None or not site.accumulates or _stored_value(site.statement) is None:
-        return None
-    in_words = f"{why}.\nAt {site.location}, store this in `{expression_of(holder.path)}` instead"
-    return Edit(
-        f"{why}. Replace {site.location} with",
-        site.location,
-        _WrapStoredValue(template, helper),
-        quotes=(RecordedCode(site.location, site.statement),),
-        otherwise=Advice(in_words, helper + template.format("value"), changes_results=changes_results),
-        changes_results=changes_results,
+def wrap_stored(holder: Holder | Part, template: str) -> Rewrite:
+    return partial(holders.wrap_stored_value, site_of(holder), template)
+
+
+def _detaching(holder: Holder) -> str:
+    return _DETACH_NESTED if holder.graph_roots == "nested" else "{}.detach()"
+
+
+def detach(holder: Holder, *others: Holder) -> Fix:
+    """Keeps the values of holders without their autograd graphs, which may be the same ones."""
+    name, everyone = expression_of(holder.path).removesuffix("[*]"), (holder, *others)
+    filled = [one for one in everyone if one.site and one.site.accumulates]
+    stores = [partial(graphs.detach, site_of(one), _detaching(one)) for one in filled]
+    stored = partial(all_of, stores) if stores else None
+    comment, example = f"Store the value in `{name}` without its graph", _detaching(holder).format("value")
+    fix: Fix = [Edit(comment, example, rewrite=stored, changes_results=False)]
+    if holder.length is None or holder.type == "tuple":
+        cuts = [
+            partial(graphs.detach_after_backward, site_of(one), *_spelled(one.path), _detaching(one))
+            for one in everyone
+        ]
+        carried = Edit(
+            "If the next step computes from it, cut it off after each backward pass",
+            f"{name} = {_detaching(holder).format(name)}",
+            rewrite=partial(all_of, cuts),
+            changes_results=True,
+            reason="gradients no longer reach earlier steps",
+            is_alternative=True,
+        )
+        fix.append(carried)
+    return fix
+
+
+def _spelled(path: str) -> tuple[str, str | None]:
+    return expression_of(path), function_of(path)
+
+
+def may_be_read(holder: Holder) -> bool:
+    """Whether dropping the holder's items could change what the script computes."""
+    return holder.site is None or holder.site.read
+
+
+def drop_items(holder: Holder, comment: str, template: str) -> Advice:
+    """Adds code such as `{0}.clear()` after the line that fills a holder. It is an edit only if nothing reads that."""
+    example, rewrite = (
+        template.format(expression_of(holder.path)),
+        partial(holders.add_after, site_of(holder), template),
+    )
+    if not may_be_read(holder):
+        return Edit(f"No line of yours reads it. {comment}", example, rewrite=rewrite, changes_results=False)
+    return Advice(
+        comment, example, rewrite=rewrite, changes_results=True, reason="it discards data", discards_data=True
     )
 
 
-def edit_stored_part(
-    part: Part, why: str, template: str, *, changes_results: bool, location: str | None = None
-) -> Edit | Advice:
-    """Wraps the value that goes into a part's holder, or says in words to do so."""
-    from oomwise.evidence.records import Holder  # already loaded, with the recording
-
-    holder = Holder(part.holder or "", part.type, {}, site=part.site)
-    place = f", at {place}" if (place := location or part.location) else ""
-    in_words = Advice(f"{why}{place}", template.format("value"), changes_results=changes_results)
-    return edit_stored_value(holder, why, template, changes_results=changes_results) or in_words
+def keep_on_host(holder: Holder, device: str) -> Fix:
+    """Returns the edit that moves each item to the host, if the items are tensors or models on a device."""
+    is_movable = holder.item_shape is not None or holder.item_kind == "model"
+    if device == HOST or not (is_movable and holder.site and holder.site.accumulates and holder.length):
+        return []
+    comment, reason = "Keep them on the host", "a line that uses them on the device must move them back"
+    return [Edit(comment, "value.cpu()", rewrite=wrap_stored(holder, "{}.cpu()"), changes_results=True, reason=reason)]
 
 
-def edit_holder(holder: Holder, comment: str, template: str, *, changes_results: bool) -> Edit:
-    """Adds code that uses the holder, as in `{0}.clear()`, under the name that the line which fills it uses."""
-    site, name = holder.site, expression_of(holder.path)
-    if site is None or (container := _container(site.statement)) is None:
-        return Edit(comment, site.location if site else None, template.format(name), changes_results=changes_results)
-    code = RecordedCode(site.location, ast.unparse(container))
-    return edit_expression(code, comment, template, example_name=name, changes_results=changes_results)
+def lower_mmap_threshold(comment: str, location: str | None) -> Setting:
+    lines = ["import ctypes", _LOWER_MMAP_THRESHOLD]
+    rewrite = partial(calls.add_at_top, location.rpartition(":")[0], lines) if location else None
+    return Setting(comment, "; ".join(lines), rewrite=rewrite, changes_results=False)
 
 
-def edit_expression(
-    code: RecordedCode, comment: str, template: str, *, example_name: str, changes_results: bool
-) -> Edit:
-    """Adds code in which `{0}` stands for an expression of the user's."""
-    in_words = Advice(comment, template.format(example_name), changes_results=changes_results)
-    return Edit(comment, code.location, _Fill(template), (code,), in_words, changes_results=changes_results)
+def release_freed_blocks(growth: Growth) -> Fix:
+    """Goes with a fix that still keeps small tensors: in glibc's heap, each would trap a large freed block."""
+    if growth.device != HOST or growth.rises[-1].after.heap_free is None:
+        return []
+    comment = "And at the top, let malloc give back the large blocks that are freed between the small ones"
+    return [lower_mmap_threshold(comment, growth.location)]
 
 
-def stream_checkpoint(load: Checkpoint, opening: str, is_alternative: bool = False) -> Edit | Advice:
+def stream_checkpoint(load: Checkpoint, opening: str, is_alternative: bool = False) -> Advice:
     """Replaces `torch.load` and its `load_state_dict` calls with one `load_checkpoint`."""
-    comment = f"{opening}, in place of {load.location or 'torch.load'} and its load_state_dict calls"
-    in_words = Advice(comment, _LOAD_EXAMPLE, changes_results=False)
-    if not (load.location and load.statement and load.restores):
-        return in_words
-    restores = [RecordedCode(site.location, site.statement) for site in load.restores]
-    lines = ", ".join(code.location.rpartition(":")[2] for code in restores)
-    return Edit(
-        f"{opening}. Replace {load.location}, and line{'s' * (len(restores) > 1)} {lines}, with",
-        load.location,
-        _LoadCheckpointCall(),
-        quotes=(RecordedCode(load.location, load.statement), *restores),
-        otherwise=in_words,
-        changes_results=False,
-        is_alternative=is_alternative,
+    rewrite = partial(checkpoints.stream_into_place, Place(load.location, load.statement or ""))
+    comment = f"{opening}, in place of torch.load and its load_state_dict calls"
+    return (Advice if is_alternative else Edit)(comment, _LOAD_EXAMPLE, rewrite=rewrite, changes_results=False)
+
+
+def recompute(
+    parts: list[Part], comment: str, location: str | None, path: str | None, is_printed: bool = True
+) -> Advice:
+    """Checkpoints the call of a module or function. `path` names it, and `location` is the line that calls it."""
+    return (Edit if is_printed else Advice)(
+        comment,
+        "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
+        rewrite=partial(graphs.recompute, location, names_in(path or "")),
+        changes_results=any(part.role == "buffers" for part in parts),
+        reason="BatchNorm would update its statistics twice",
     )
-
-
-def _statement(text: str) -> ast.stmt | None:
-    tree = parse_quietly(text)
-    return tree.body[0] if tree and len(tree.body) == 1 else None
-
-
-def _stored_value(text: str) -> ast.expr | None:
-    match _statement(text):
-        case (
-            ast.Expr(ast.Call(args=[*_, value])) | ast.AugAssign(value=value) | ast.Assign([ast.Subscript(), *_], value)
-        ):
-            return None if isinstance(value, ast.Starred) else value
-    return None
-
-
-def _adds_many(text: str) -> bool:
-    match _statement(text):
-        case ast.Expr(ast.Call(ast.Attribute(attr="extend"))):
-            return True
-    return False
-
-
-def _container(text: str) -> ast.expr | None:
-    match _statement(text):
-        case ast.Expr(ast.Call(ast.Attribute(name))) | ast.AugAssign(name) | ast.Assign([ast.Subscript(name), *_]):
-            return name
-        case ast.Assign([ast.Name() | ast.Attribute() as name, *_]):
-            return name
-    return None
-
-
-@dataclass(frozen=True)
-class _Fill:
-    template: str
-
-    def __call__(self, quotes: list[SourceCode]) -> str:
-        return self.template.format(quotes[0].text)
-
-
-@dataclass(frozen=True)
-class _WrapStoredValue:
-    template: str
-    helper: str
-
-    def __call__(self, quotes: list[SourceCode]) -> str | None:
-        """Returns the whole of the statement's lines, since those are what the user replaces."""
-        (code,) = quotes
-        if (value := _stored_value(code.text)) is None:
-            return None
-        calls_a_method = self.template.startswith("{}.")
-        is_collection = isinstance(value, _COLLECTIONS) or _adds_many(code.text)
-        if isinstance(value, ast.GeneratorExp) or (calls_a_method and is_collection):
-            return None
-        text, lines = code.text.encode(), code.text.encode().splitlines(keepends=True)
-        start = sum(map(len, lines[: value.lineno - 1])) + value.col_offset
-        end = sum(map(len, lines[: (value.end_lineno or 1) - 1])) + (value.end_col_offset or 0)
-        stored = text[start:end].decode()
-        wrapped = self.template.format(stored if isinstance(value, _NEEDS_NO_BRACKETS) else f"({stored})")
-        return f"{self.helper}{code.before}{text[:start].decode()}{wrapped}{text[end:].decode()}{code.after}"
-
-
-@dataclass(frozen=True)
-class _LoadCheckpointCall:
-    def __call__(self, quotes: list[SourceCode]) -> str | None:
-        if any(code.before or code.after.lstrip("; \t")[:1] not in ("", "#") for code in quotes):
-            return None  # replacing these lines would drop the rest of what they do
-        if len({code.indent for code in quotes}) > 1:
-            return None  # a restore under an `if` would always run
-        match _statement(quotes[0].text):
-            case ast.Assign([variable], ast.Call(args=[path, *_]) as load):
-                arguments, keywords = [ast.get_source_segment(quotes[0].text, path) or ""], list(load.keywords)
-            case _:
-                return None
-        for restore in quotes[1:]:
-            match _statement(restore.text):
-                case ast.Expr(ast.Call(ast.Attribute(target), [state], more)):
-                    key = getattr(state.slice, "value", None) if isinstance(state, ast.Subscript) else "model"
-                    if not (isinstance(key, str) and key.isidentifier()) or keyword.iskeyword(key):
-                        return None
-                    if any(argument.startswith(f"{key}=") for argument in arguments):
-                        return None
-                    arguments.append(f"{key}={ast.get_source_segment(restore.text, target)}")
-                    keywords += more
-                case _:
-                    return None
-        turned_off = {one.arg for one in keywords if isinstance(one.value, ast.Constant) and one.value.value is False}
-        if options := {name: False for name in _LOAD_OPTIONS if name in turned_off}:
-            arguments.insert(1, repr(options))
-        name = ast.get_source_segment(quotes[0].text, variable)
-        return f"import oomwise; {name} = oomwise.load_checkpoint({', '.join(arguments)})"

@@ -164,6 +164,7 @@ class Report:
     devices: Mapping[str, DeviceSummary] = field(default_factory=dict)
     first_failure: FirstFailure | None = None
     _job_end = JobEnd.NO_FAILURE  # chooses the headline
+    _has_edit = False  # `oomwise fix` has something to try
     _is_guess = False  # the job was killed near its limit, and nothing shows who killed it
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,41 +3,35 @@
 In the rendered text, every line that does not start with `#` is code to paste as it is.
 """
 
+import contextlib
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+
+from oomwise.source.files import CannotEdit
+from oomwise.source.hunks import Hunk, hunks_of
+from oomwise.source.project import Project, Rewrite, SourceChanged
 
 _LONGEST_LINE = 110
-
-
-class RecordedCode(NamedTuple):
-    """A statement or expression of the user's as a recording has it, with `'...'` for its string literals."""
-
-    location: str
-    redacted: str
-
-
-class SourceCode(NamedTuple):
-    """The same code as its file has it, with what stands before and after it on its lines."""
-
-    text: str
-    before: str = ""
-    after: str = ""
-    indent: int = 0
-
-
-FindSource = Callable[[RecordedCode], SourceCode | None]
+# The reason of a remedy that computes the same thing in another order.
+ROUNDING = "rounding"
 
 
 @dataclass(frozen=True)
 class _Remedy:
-    """`comment` has no final full stop. The code of an alternative is printed as a comment."""
+    """`comment` has no final full stop. The code of an alternative is printed as a comment.
+
+    `reason` says how results may change. No run can show that one which `discards_data` is safe. `oomwise fix` tries
+    each `rewrite`.
+    """
 
     comment: str
     _: KW_ONLY
     changes_results: bool
+    reason: str = ""
+    discards_data: bool = False
     is_alternative: bool = False
+    rewrite: Rewrite | None = None
 
 
 @dataclass(frozen=True)
@@ -48,8 +42,16 @@ class Advice(_Remedy):
 
 
 @dataclass(frozen=True)
+class Edit(Advice):
+    """Advice whose `rewrite` is printed in place of the example, wherever the user's source allows it.
+
+    One that `is_alternative` is for the source that the edit before it does not suit. Only one of the two is printed.
+    """
+
+
+@dataclass(frozen=True)
 class Setting(_Remedy):
-    """Python code that turns on an option of PyTorch, a framework or the C library."""
+    """Python code that turns on an option of PyTorch, a framework or the C library, and needs no name of the user's."""
 
     code: str
 
@@ -78,31 +80,36 @@ class Command(_Remedy):
     line: str
 
 
-@dataclass(frozen=True)
-class Edit(_Remedy):
-    """A change to the user's source at `location`.
-
-    `code` is either the new code, or a transform that makes it from `quotes` as they are on disk. Where the file is
-    gone or has changed, or the transform returns None, `otherwise` is printed instead.
-    """
-
-    location: str | None
-    code: str | Callable[[list[SourceCode]], str | None]
-    quotes: tuple[RecordedCode, ...] = ()
-    otherwise: Advice | None = None
-
-
-Remedy = Advice | Setting | SetEnv | Flag | Command | Edit
+Remedy = Advice | Setting | SetEnv | Flag | Command
 Fix = list[Remedy]
 
 
-def render(fix: Iterable[Remedy], find_source: FindSource = lambda code: None) -> str:
-    """Returns the text of a fix, with each edit written against the source that `find_source` finds."""
-    return "\n".join(line for remedy in fix for line in _lines(remedy, find_source))
+def render(fix: Iterable[Remedy], project: Project | None = None) -> str:
+    """Returns the text of a fix, with each edit written against the project's source."""
+    remedies = list(fix)
+    for index, remedy in reversed(list(enumerate(remedies))):
+        if isinstance(remedy, Edit) and remedy.is_alternative and index:
+            is_better = hunks_for(remedy, project) and not hunks_for(remedies[index - 1], project)
+            del remedies[index - bool(is_better)]
+    return "\n".join(line for remedy in remedies for line in _lines(remedy, project))
 
 
-def _lines(remedy: Remedy, find_source: FindSource) -> Iterator[str]:
+def hunks_for(remedy: Remedy, project: Project | None) -> list[Hunk]:
+    """Returns the remedy's rewrite of this source, which is empty if it has none."""
+    with contextlib.suppress(CannotEdit):
+        return list(hunks_of(remedy.rewrite(project))) if remedy.rewrite and project else []
+    return []
+
+
+def _lines(remedy: Remedy, project: Project | None) -> Iterator[str]:
     match remedy:
+        case Edit(rewrite=rewrite) if rewrite and project:
+            try:
+                yield from _format_hunks(remedy, list(hunks_of(rewrite(project))))
+            except CannotEdit as error:
+                yield from _format(remedy, remedy.example, is_commented=True)
+                if isinstance(error, SourceChanged):
+                    yield f"# {error} cannot be matched to the recording, so no edit is shown."
         case Advice(example=code):
             yield from _format(remedy, code, is_commented=True)
         case Flag(program=program, flag=flag):
@@ -110,26 +117,33 @@ def _lines(remedy: Remedy, find_source: FindSource) -> Iterator[str]:
         case SetEnv(name=name, value=value):
             assignment = f"set {name}={value}" if remedy.is_windows else f"export {name}={shlex.quote(value)}"
             yield from _format(remedy, assignment if value else f"unset {name}")
-        case Setting(code=code) | Command(line=code) | Edit(code=str(code)):
+        case Setting(code=code) | Command(line=code):
             yield from _format(remedy, code)
-        case Edit(code=transform) if callable(transform):
-            sources = list(filter(None, map(find_source, remedy.quotes)))
-            is_found = len(sources) == len(remedy.quotes)
-            if is_found and (edited := transform(sources)):
-                yield from _format(remedy, edited)
-            elif remedy.otherwise:
-                yield from _lines(remedy.otherwise, find_source)
-                if not is_found and not remedy.is_alternative:
-                    yield f"# The code at {remedy.location} cannot be matched to the recording, so no edit is shown."
+
+
+def _comment(remedy: Remedy) -> str:
+    reason = f": {remedy.reason}" if remedy.reason else ""
+    return remedy.comment + f" (may change results{reason})" * remedy.changes_results
+
+
+def _format_hunks(remedy: Remedy, hunks: list[Hunk]) -> Iterator[str]:
+    *lines, last = _comment(remedy).splitlines()
+    instructions = [hunk.instruction + (":" if hunk.code else ".") for hunk in hunks]
+    if len(last) + len(instructions[0]) < _LONGEST_LINE:
+        instructions[0] = f"{last}. {instructions[0]}"
+    else:
+        lines.append(f"{last}.")
+    yield from (f"# {line}" for line in lines)
+    for instruction, hunk in zip(instructions, hunks, strict=True):
+        yield from [f"# {instruction}", *[hunk.code] * bool(hunk.code)]
 
 
 def _format(remedy: Remedy, code: str, is_commented: bool = False) -> list[str]:
-    comment = remedy.comment + " (may change results)" * remedy.changes_results
+    comment = _comment(remedy)
     lines = [f"# {line}" for line in (comment + (":" if code else ".")).splitlines()] if comment else []
-    # `splitlines` would also break the user's string literals, at characters such as a form feed.
-    code_lines = code.split("\n") if code else []
+    code_lines = code.splitlines()
     if not (is_commented or remedy.is_alternative):
         return lines + code_lines
-    if lines and code and "\n" not in code and len(lines[-1]) + len(code) < _LONGEST_LINE:
+    if lines and len(code_lines) == 1 and len(lines[-1]) + len(code) < _LONGEST_LINE:
         return [*lines[:-1], f"{lines[-1]} {code}"]
     return lines + [f"#   {line}" for line in code_lines]

@@ -46,7 +46,7 @@ def largest_by(parts: Iterable[Part], key: Callable[[Part], str | None]) -> list
 
 @dataclass
 class PeakView:
-    """`requested_bytes` is the request that failed here, if one did."""
+    """`requested_bytes` is the request that failed here, if one did. `start_bytes` were in use as the phase began."""
 
     anatomy: Anatomy
     device: str
@@ -54,6 +54,7 @@ class PeakView:
     setup: TrainingSetup
     ran_out: bool
     requested_bytes: int = 0
+    start_bytes: int | None = None
 
     @property
     def parts(self) -> list[Part]:

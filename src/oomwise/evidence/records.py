@@ -302,8 +302,15 @@ class Part:
     returns_attention: bool = False  # its maker is a MultiheadAttention with `need_weights` on
 
 
+class ChunkLoop(NamedTuple):
+    """A loop over pieces of a tensor is running the line at `location`, which has called the user's `function`."""
+
+    location: str
+    function: str | None
+
+
 class DeadVariable(NamedTuple):
-    """`free_after` is the last line of the statement after which `del` is safe."""
+    """`free_after` is the first line of the statement after which `del` is safe."""
 
     path: str
     free_after: str | None
@@ -313,7 +320,9 @@ class DeadVariable(NamedTuple):
 class Anatomy:
     """All that is in memory at a `failure`, at the `peak` of a step near a device's limit, or on the `host`'s request.
 
-    `module` was running. `mixed_precision` is the dtype that autocast has used, or that the source asks it for.
+    `statement` is the user's at `location`, if it was running and no module under it. `outermost_location` is the line
+    of the script that led there. `module` was running. `mixed_precision` is the dtype that autocast has used, or that
+    the source asks it for.
     """
 
     step: int
@@ -327,6 +336,9 @@ class Anatomy:
     dead: list[DeadVariable] = field(default_factory=list)
     mixed_precision: str | None = None
     is_generating: bool = False
+    statement: str | None = None
+    outermost_location: str | None = None
+    chunk_loop: ChunkLoop | None = None
     is_cut_short: bool = False
     time: float | None = None
 
@@ -374,7 +386,7 @@ class FailedCell:
 class Checkpoint:
     """A loaded checkpoint and the memory that it kept. A later record with the same `number` replaces this one.
 
-    `restores` are the user's `load_state_dict` calls on its variable. `file_time` is when the file was written.
+    `file_time` is when the file was written.
     `loader` names the library that read it, if that library needs a fix of its own.
     """
 
@@ -388,7 +400,6 @@ class Checkpoint:
     loaded_bytes: dict[str, int] = field(default_factory=dict)
     statement: str | None = None
     resumes_optimizer: bool = False
-    restores: list[SourceSite] = field(default_factory=list)
     retained: dict[str, int] = field(default_factory=dict)
     steps_retained: int = 0
     holders: list[Holder] = field(default_factory=list)

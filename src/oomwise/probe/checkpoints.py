@@ -15,16 +15,16 @@ from oomwise._base.devices import HOST
 from oomwise._base.fault_barrier import reraise_if_from_job
 from oomwise._base.sizes import KIB, MIB
 from oomwise._torch import private_api
-from oomwise.evidence.records import Checkpoint, Levels, SourceSite
+from oomwise.evidence.records import Checkpoint, Levels
 from oomwise.probe.accelerators import device_of
 from oomwise.probe.holders.finder import HolderFinder
 from oomwise.probe.holders.walk import CheckpointTensors
 from oomwise.probe.meter import update_peaks
 from oomwise.probe.models import ModelRegistry
-from oomwise.probe.statements import calls_that_restore, statement_of, without_literals
+from oomwise.probe.statements import statement_of, without_literals
 from oomwise.probe.tensors import find_tensors, shape_of, storages
 from oomwise.probe.timeline import Throttle
-from oomwise.probe.user_frames import calling_user_frame, format_location, frames_outward, user_frame, user_location
+from oomwise.probe.user_frames import calling_user_frame, frames_outward, user_frame, user_location
 
 _SMALLEST_BYTES = 8 * MIB
 _HEAD_BYTES = 64 * KIB
@@ -117,12 +117,6 @@ class CheckpointTracker:
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], (ast.Name, ast.Attribute)):
             record.variable = ast.unparse(statement.targets[0])
             record.statement = without_literals(statement) if calling_user_frame() else None
-            if frame and record.statement:
-                filename = frame.f_code.co_filename
-                calls = calls_that_restore(filename, frame.f_lineno, record.variable)
-                record.restores = [
-                    SourceSite(format_location(filename, one.lineno), without_literals(one)) for one in calls
-                ]
             self._loading.is_converted = isinstance(statement.value, ast.DictComp)
         if file.is_checkpoint:
             self._write(record)

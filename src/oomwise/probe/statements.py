@@ -4,14 +4,12 @@ import ast
 import functools
 import itertools
 import linecache
-import math
 import re
 from types import CodeType, FrameType
 
 from oomwise._base.syntax import REDACTED, parse_quietly
 
 _LONGEST_STATEMENT = 160
-_NEARBY_LINES = 10
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/]{0,20}|[\w./-]{0,60}\.(?:pt|pth|ckpt|bin|tar|safetensors)")
 _MOVING_METHODS = ("to", "cuda", "float", "half")
 
@@ -45,27 +43,6 @@ def _statement_at(filename: str, line: int) -> ast.Assign | ast.Expr | None:
         if isinstance(node, (ast.Assign, ast.Expr)) and node.lineno <= line <= (node.end_lineno or node.lineno):
             return node
     return None
-
-
-def calls_that_restore(filename: str, line: int, variable: str) -> list[ast.Call]:
-    """Returns each `load_state_dict` of the variable or of an entry of it, from `line` until it is reassigned."""
-    tree, calls, end = parse_file(filename, "load_state_dict"), [], math.inf
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.Assign) and node.lineno > line and ast.unparse(node.targets[0]) == variable:
-            end = min(end, node.lineno)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "load_state_dict" and node.args:
-            state = node.args[0].value if isinstance(node.args[0], ast.Subscript) else node.args[0]
-            if node.lineno >= line and ast.unparse(state) == variable:
-                calls.append(node)
-    calls = sorted((call for call in calls if call.lineno < end), key=lambda call: call.lineno)
-    # One that takes the weights by another name would be left out of a rewrite, and the model would not be restored.
-    last = max((call.lineno for call in calls), default=line)
-    others = (one for one in ast.walk(tree) if isinstance(one, ast.Call) and one not in calls) if tree else ()
-    is_split = any(
-        getattr(one.func, "attr", "") == "load_state_dict" and line <= one.lineno <= min(end, last + _NEARBY_LINES)
-        for one in others
-    )
-    return [] if is_split else calls
 
 
 def call_arguments(frame: FrameType, names: tuple[str, ...]) -> dict[str, str]:

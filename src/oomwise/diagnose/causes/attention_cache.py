@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.sizes import format_size
@@ -10,9 +11,10 @@ from oomwise._base.wording import count
 from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.fixes import Advice
+from oomwise.diagnose.fixes import Advice, Edit
 from oomwise.diagnose.peak import PeakView, size_of
 from oomwise.evidence.part_kinds import ATTENTION_CACHE
+from oomwise.source.rewrites import calls
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.growth import Growth
@@ -35,10 +37,18 @@ def _from_peak(peak: PeakView) -> Finding | None:
     if not peak.matters(size_bytes):
         return None
     if not peak.anatomy.is_generating:
+        rewrite = partial(calls.set_model_keywords, peak.anatomy.location, {"use_cache": False})
         return CAUSE.finding(
             peak.where,
             f"The model fills an attention cache of over {format_size(size_bytes)}, and is not generating.",
-            [Advice("Give the model's call or its config", "use_cache=False", changes_results=False)],
+            [
+                Edit(
+                    "Turn it off in the model's call or its config",
+                    "use_cache=False",
+                    rewrite=rewrite,
+                    changes_results=False,
+                )
+            ],
             bytes=size_bytes,
             location=peak.anatomy.location,
             confidence="likely",

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import partial
 
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import describe_shape
 from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.edits import recompute
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Advice
+from oomwise.diagnose.fixes import ROUNDING, Advice, Edit
 from oomwise.diagnose.peak import PeakView, module_name, size_of
 from oomwise.evidence.part_kinds import DEAD
-
-if TYPE_CHECKING:
-    pass
+from oomwise.source.rewrites import calls
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
@@ -29,17 +28,28 @@ def _from_peak(peak: PeakView) -> Finding | None:
     why = "A fused kernel gives the same output, up to rounding, without them."
     if lead.returns_attention or is_inside:
         why = f"nn.MultiheadAttention returns its weights unless it is told not to. {why}"
-        advice = Advice(f"At {location}, unless you use the weights, add", "need_weights=False", changes_results=True)
+        comment, rewrite = (
+            "Unless you use the weights, do not ask for them",
+            partial(calls.skip_attention_weights, location),
+        )
+        advice: Advice = Edit(comment, "need_weights=False", rewrite=rewrite, changes_results=True, reason=ROUNDING)
     elif peak.setup.can_checkpoint:
         comment = "Leave output_attentions off, and load the model with"
-        advice = Advice(comment, 'attn_implementation="sdpa"', changes_results=True)
+        advice = Advice(comment, 'attn_implementation="sdpa"', changes_results=True, reason=ROUNDING)
     else:
         example = "torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)"
-        advice = Advice("In place of the softmax and the products around it", example, changes_results=True)
+        advice = Advice(
+            "In place of the softmax and the products around it", example, changes_results=True, reason=ROUNDING
+        )
     return CAUSE.finding(
         peak.where,
         f"{name} builds full attention maps of {describe_shape(lead.shape)}: {format_size(size_bytes)} so far.",
-        [advice],
+        [
+            advice,
+            recompute(
+                peak.parts, "Or compute them again in the backward pass", location, lead.module, is_printed=False
+            ),
+        ],
         bytes=size_bytes,
         holder=lead.module,
         location=location,

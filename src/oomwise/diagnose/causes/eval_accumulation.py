@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
+from oomwise._base.devices import HOST
 from oomwise._base.sizes import MIB, format_size
-from oomwise.diagnose import policy, remedies
+from oomwise.diagnose import edits, policy
 from oomwise.diagnose.cause import Cause, Hint, Reason
-from oomwise.diagnose.edits import edit_stored_value
 from oomwise.diagnose.findings import Result
-from oomwise.diagnose.fixes import Advice, Fix, Setting
+from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.recording.holder_paths import expression_of, function_of
 from oomwise.diagnose.recording.levels import highest
+from oomwise.source.rewrites import holders
 
 if TYPE_CHECKING:
     from oomwise.diagnose.fit.card_replay import PredictedFailure
@@ -22,15 +25,13 @@ if TYPE_CHECKING:
 
 # A variable that is only reassigned holds one batch's outputs, or two while it is being replaced.
 _FEWEST_OUTPUTS_KEPT = 2
-_IMAGE_DIMENSIONS = 4
 # glibc maps every block of this size by itself, so nothing can trap it in the heap.
 _ALWAYS_MAPPED_BYTES = 32 * MIB
-_REDUCE_IN_TRAINER = Setting(
-    "Reduce each batch's logits before they are kept; compute_metrics then gets the result",
-    "trainer.preprocess_logits_for_metrics = lambda logits, labels: (\n"
-    "    logits[0] if isinstance(logits, tuple) else logits\n"
-    ").argmax(-1)",
+_REDUCE_IN_TRAINER = Advice(
+    "Reduce each batch's logits before they are kept. Give the Trainer",
+    "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)",
     changes_results=True,
+    reason="compute_metrics gets the result",
 )
 
 
@@ -84,19 +85,23 @@ def _explain(view: ProcessView, growth: Growth, all_bytes_per_pass: float) -> It
 
 
 def _fix(growth: Growth) -> Fix:
-    holder, shape = growth.holder, growth.holder.item_shape or []
-    release = remedies.release_freed_blocks(growth) if growth.bytes_per_pass < _ALWAYS_MAPPED_BYTES else []
+    holder, setup = growth.holder, growth.view.setup
+    release = edits.release_freed_blocks(growth) if growth.bytes_per_pass < _ALWAYS_MAPPED_BYTES else []
     if holder.site is None and function_of(holder.path) == "evaluation_loop":  # Hugging Face's Trainer, or a subclass
-        return [_REDUCE_IN_TRAINER, *release]
+        if growth.device == HOST or not setup.settings:
+            return [_REDUCE_IN_TRAINER, *release]
+        return [setup.in_settings("Move each batch to the host", False, eval_accumulation_steps=1), _REDUCE_IN_TRAINER]
     if _is_never_reset(growth):
-        return [remedies.empty(holder, "It is never reset. At the end of each evaluation, after its last use")]
-    class_axis = 1 if len(shape) >= _IMAGE_DIMENSIONS else -1
-    why = "If these are class scores, keep only the predicted class, and drop the argmax where they are read"
-    edit = edit_stored_value(holder, why, f"{{}}.argmax({class_axis})", changes_results=True)
-    if edit and len(shape) > 1 and shape[class_axis] > 1:
-        return [edit, *release]
-    comment = f"Add up the metric batch by batch, instead of gathering the results in `{expression_of(holder.path)}`"
-    return [Advice(comment, "total += metric(outputs, targets).item() * len(targets)", changes_results=False)]
+        comment = "It is never reset. Empty it at the end of each evaluation, after its last use"
+        return [Advice(comment, f"{expression_of(holder.path)}.clear()", changes_results=edits.may_be_read(holder))]
+    reduce = Edit(
+        "Reduce each batch to what the metric needs, such as the predicted class, before it is kept",
+        "outputs.argmax(-1)",
+        rewrite=partial(holders.keep_predicted_class, edits.site_of(holder)),
+        changes_results=False,
+    )
+    on_host = [dataclasses.replace(one, is_alternative=True) for one in edits.keep_on_host(holder, growth.device)]
+    return [reduce, *on_host, *release]
 
 
 def _is_never_reset(growth: Growth) -> bool:

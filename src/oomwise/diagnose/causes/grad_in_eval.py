@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
@@ -11,6 +12,8 @@ from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Result
 from oomwise.diagnose.fixes import Edit
 from oomwise.diagnose.recording.levels import footprint
+from oomwise.source.project import Place, all_of
+from oomwise.source.rewrites import graphs
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.growth import Growth
@@ -42,11 +45,12 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
     evidence = [f"Evaluation peaked at {format_size(peak)}, against {format_size(usual)} without it."]
     if keeper:
         evidence.append(f"`{keeper.path}` also keeps the graph of each batch.")
-    function = "" if record.function in (None, "<module>") else f" in {record.function}()"
+    places = dict.fromkeys(Place(one.location) for one in latest.values() if not one.used)
+    rewrite = partial(all_of, [partial(graphs.run_without_gradients, place) for place in places])
     yield CAUSE.finding(
         view.where(device),
         f"{summary}: {format_size(peak - usual)}.",
-        [Edit(f"Around {record.location}{function}", record.location, "with torch.no_grad():", changes_results=False)],
+        [Edit("Evaluate without gradients", "with torch.no_grad(): ...", rewrite=rewrite, changes_results=False)],
         bytes=peak - usual,
         holder=keeper.path if keeper else None,
         location=record.location,

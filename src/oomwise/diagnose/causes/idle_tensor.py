@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
@@ -12,6 +13,8 @@ from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.peak import PeakView, largest_by, quote, size_of
 from oomwise.diagnose.recording.holder_paths import expression_of
 from oomwise.evidence.part_kinds import DEAD, HANDLED_ERROR, UNREAD
+from oomwise.source.project import all_of
+from oomwise.source.rewrites import holders as rewrites
 
 if TYPE_CHECKING:
     from oomwise.evidence.records import Part
@@ -47,20 +50,20 @@ def _describe(parts: list[Part]) -> tuple[str, list[str]]:
 def _never_read(peak: PeakView, parts: list[Part]) -> Finding:
     holds, evidence = _describe(parts)
     by_line: dict[str | None, list[str]] = {}
-    for variable in peak.anatomy.dead:
-        by_line.setdefault(variable.free_after, []).append(variable.path)
+    for variable in (one for one in peak.anatomy.dead if one.path != HANDLED_ERROR):
+        by_line.setdefault(variable.free_after, []).append(expression_of(variable.path))
     fix: Fix = []
-    for line, paths in by_line.items():
-        names = ", ".join(expression_of(path) for path in paths if path != HANDLED_ERROR)
-        if line:
-            fix.append(Edit(f"After {line}", line, f"del {names}", changes_results=False))
-        elif names:
-            fix.append(Advice("After its last use", f"del {names}", changes_results=False))
-        if HANDLED_ERROR in paths:
-            comment = (
-                "Try again after the `except` block has ended. Inside it, the error keeps the failed try's tensors"
-            )
-            fix.append(Advice(comment, changes_results=False))
+    if unplaced := by_line.pop(None, None):
+        fix.append(Advice("After its last use", f"del {', '.join(unplaced)}", changes_results=False))
+    if by_line:
+        deletions = [partial(rewrites.delete_after, line, ", ".join(names)) for line, names in by_line.items() if line]
+        example = f"del {', '.join(name for names in by_line.values() for name in names)}"
+        fix.insert(
+            0, Edit("Let go after the last use", example, rewrite=partial(all_of, deletions), changes_results=False)
+        )
+    if any(one.path == HANDLED_ERROR for one in peak.anatomy.dead):
+        comment = "Try again after the `except` block has ended. Inside it, the error keeps the failed try's tensors"
+        fix.append(Advice(comment, changes_results=False))
     return CAUSE.finding(
         peak.where,
         f"{holds} {format_size(size_of(parts))} that nothing will read again.",

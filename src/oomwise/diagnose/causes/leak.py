@@ -5,18 +5,19 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import MIB, format_size
 from oomwise._base.wording import count
-from oomwise.diagnose import policy, remedies
+from oomwise.diagnose import edits, policy
 from oomwise.diagnose.cause import Cause, Hint, Reason
-from oomwise.diagnose.edits import edit_holder, edit_stored_value, place_of
 from oomwise.diagnose.findings import Finding, Result
 from oomwise.diagnose.fixes import Advice, Command, Edit, Fix, Setting
 from oomwise.diagnose.recording.holder_paths import expression_of
 from oomwise.evidence.part_kinds import ATTENTION_CACHE
+from oomwise.source.rewrites import holders as rewrites
 
 if TYPE_CHECKING:
     from oomwise.allocator.history import Allocation
@@ -37,7 +38,7 @@ _KEEP_THE_LATEST = {
     "deque": "while len({0}) > 1: {0}.popleft()",
     "Tensor": "{0} = {0}[-1:]",
     "ndarray": "{0} = {0}[-1:]",
-}
+} | dict.fromkeys(("dict", "defaultdict", "OrderedDict"), "while len({0}) > 1: del {0}[next(iter({0}))]")
 # Workers are seen only from outside, where prefetched batches and decoders' caches move by tens of MiB.
 _SMALLEST_WORKER_LEAK_BYTES = 128 * MIB
 _FEWEST_WORKER_SAMPLES = 6
@@ -90,7 +91,7 @@ def _in_variable(view: ProcessView, growth: Growth) -> Iterator[Result]:
     yield CAUSE.finding(
         view.where(growth.device),
         f"{grew}, {format_size(growth.bytes_per_unit)} a {unit}.",
-        [_keep_less(holder)],
+        _keep_less(holder, growth.device),
         bytes=size_bytes,
         holder=holder.path,
         location=growth.location,
@@ -133,26 +134,45 @@ def _describe_outlook(holder: Holder) -> str:
     return "It has not levelled off so far, and nothing shows whether it would."
 
 
-def _keep_less(holder: Holder) -> Advice | Edit:
+def _keep_less(holder: Holder, device: str) -> Fix:
+    name = expression_of(holder.path)
     if holder.type == "_lru_cache_wrapper":
-        comment = f"Bound the cache of {expression_of(holder.path)}"
-        return Edit(comment, None, "@functools.lru_cache(maxsize=8)", changes_results=False)
-    if expression_of(holder.path).endswith("_hooks"):
+        return [Advice(f"Bound the cache of {name}", "@functools.lru_cache(maxsize=8)", changes_results=False)]
+    if name.endswith("_hooks"):
         example = "handle = module.register_forward_hook(hook)\nhandle.remove()  # after the forward pass"
         comment = "Each hook is kept until it is removed. Register it once, or keep its handle"
-        return Advice(comment, example, changes_results=False)
+        return [Advice(comment, example, changes_results=False)]
     if holder.type == "cycle":
-        example = "(batch for _ in itertools.count() for batch in loader)"
-        return Advice("itertools.cycle keeps all that it has yielded. In its place", example, changes_results=True)
-    is_read = remedies.may_be_read(holder)
-    as_text, why = _EXCEPTIONS_AS_TEXT.get(holder.item_kind or ""), "An exception holds every variable of its frames"
-    if as_text and (edit := edit_stored_value(holder, why, as_text, changes_results=is_read)):
-        return edit
-    oldest_first = "while len({0}) > 1: del {0}[next(iter({0}))]"
-    if template := oldest_first if remedies.is_mapping(holder) else _KEEP_THE_LATEST.get(holder.type):
-        comment = f"Store less (a number, or a file on disk), or keep only the latest. After {place_of(holder)}"
-        return edit_holder(holder, comment, template, changes_results=is_read)
-    return remedies.empty(holder, "Empty it once its contents have been used")
+        restart = Edit(
+            "itertools.cycle keeps all that it has yielded. Start the loader again instead",
+            "(batch for _ in itertools.count() for batch in loader)",
+            rewrite=partial(rewrites.restart_instead_of_cycle, edits.site_of(holder)),
+            changes_results=True,
+            reason="each epoch is shuffled and augmented anew",
+        )
+        return [restart]
+    is_read = edits.may_be_read(holder)
+    if as_text := _EXCEPTIONS_AS_TEXT.get(holder.item_kind or ""):
+        text_only = Edit(
+            "An exception holds every variable of its frames, so store its text",
+            as_text.format("error"),
+            rewrite=edits.wrap_stored(holder, as_text),
+            changes_results=is_read,
+            reason="it discards the traceback",
+            discards_data=is_read,
+        )
+        return [text_only]
+    if holder.site is None:
+        comment = f"No line of yours fills `{name}`. Have what does keep a summary, or reset it from time to time"
+        return [Advice(comment, changes_results=True)]
+    template = _KEEP_THE_LATEST.get(holder.type, "{0} = None" if holder.length is None else "{0}.clear()")
+    if not is_read:
+        return [edits.drop_items(holder, "Keep only the latest", template)]
+    summarise = Advice("Store less: a number for each item, a running total, or a file on disk", changes_results=True)
+    return [
+        *(edits.keep_on_host(holder, device) or [summarise]),
+        edits.drop_items(holder, "Or keep only the latest", template),
+    ]
 
 
 def _in_workers(view: ProcessView, pool: WorkerPool) -> Iterator[Finding]:
@@ -172,7 +192,7 @@ def _in_workers(view: ProcessView, pool: WorkerPool) -> Iterator[Finding]:
         evidence = "This is new memory, not copies of the parent's: each worker may fill a cache of its own."
         if holder := _grown_in_worker(view, set(histories)):
             evidence = f"Each worker fills its own `{holder.path}`. In one, it had {format_size(holder.bytes[HOST])}."
-            fix = [_keep_less(holder)]
+            fix = _keep_less(holder, HOST)
         yield CAUSE.finding(
             "host",
             f"DataLoader workers grew steadily by over {format_size(size_bytes)} of their own memory.",
@@ -246,16 +266,17 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
     if not suspect and (gap := _gap_in_searches(view, trend.end)):
         summary = f"Memory in use rose by {format_size(size_bytes)}, and oomwise cannot tell what holds it."
         evidence, advice = gap, "Run it once on a small part of the data, so that every variable can be searched"
+    fix: Fix = [Advice(advice, changes_results=False)]
     if suspect:
         evidence = f"`{suspect.holder.path}` gains objects whose size Python cannot see, such as images."
-        advice = _let_go(suspect.holder)
+        fix = _let_go(suspect.holder, suspect.location)
     elif not view.died_of(device, size_bytes):
         yield f"{summary} {evidence}"
         return
     yield CAUSE.finding(
         view.where(device),
         summary,
-        [Advice(advice, changes_results=False)],
+        fix,
         bytes=size_bytes,
         holder=suspect.holder.path if suspect else None,
         location=suspect.location if suspect else None,
@@ -264,10 +285,11 @@ def _in_native_code(view: ProcessView, device: str, growths: list[Growth]) -> It
     )
 
 
-def _let_go(holder: Holder) -> str:
+def _let_go(holder: Holder, location: str | None) -> Fix:
     if holder.path.startswith("matplotlib."):
-        return "pyplot keeps every figure until it is closed. After saving one, call plt.close(fig)"
-    return "Stop keeping those objects, or close them"
+        comment, rewrite = "pyplot keeps every figure until it is closed", partial(rewrites.close_figures, location)
+        return [Edit(comment, "plt.close(fig)", rewrite=rewrite, changes_results=False)]
+    return [Advice("Stop keeping those objects, or close them", changes_results=False)]
 
 
 def _at_limit(view: ProcessView, device: str) -> Finding | None:
@@ -287,7 +309,7 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     return CAUSE.finding(
         view.where(device),
         f"Memory in use rose by {format_size(size_bytes)} over steps that fitted, while `{holder.path}` gained items.",
-        [Advice(_let_go(holder), changes_results=False) if holder.opaque_objects else _keep_less(holder)],
+        _let_go(holder, growth.location) if holder.opaque_objects else _keep_less(holder, device),
         bytes=size_bytes,
         holder=holder.path,
         location=holder.site.location if holder.site else None,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from oomwise._base.devices import HOST
@@ -13,11 +13,10 @@ from oomwise._base.sizes import format_size
 from oomwise._base.wording import count, describe_shape
 from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import AtDeath, Cause, Hint, Reason
-from oomwise.diagnose.edits import edit_expression
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.fixes import Advice, Edit, RecordedCode
-from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise.diagnose.fixes import ROUNDING, Advice, Edit, Fix
 from oomwise.diagnose.recording.levels import highest
+from oomwise.source.rewrites import calls
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
@@ -179,7 +178,7 @@ def _finding(
     return CAUSE.finding(
         view.where(device),
         f"{when} is {ratio:,.1f} times the usual size.",
-        [remedies.SPLIT_BATCH, _BATCH_BY_TOKENS, _crop(batch, argument, inside, _caps(name, shape, usual, ordinary))],
+        [*_make_room(view, batch), _BATCH_BY_TOKENS, _crop(variable, _caps(name, shape, usual, ordinary))],
         bytes=size_bytes,
         holder=variable,
         location=batch.location,
@@ -203,23 +202,29 @@ def _caps(name: str, shape: list[int], usual: list[int], ordinary: list[StepBloc
     return {axis: cap for axis, (cap, size) in enumerate(zip(largest, shape, strict=False)) if cap < size}
 
 
-def _crop(batch: Batch, argument: str, inside: str, caps: dict[int, int]) -> Advice | Edit:
-    if "input_ids" in argument + inside and 1 in caps:
+def _make_room(view: ProcessView, batch: Batch) -> Fix:
+    if batch.evaluation or view.setup.settings:
+        return [remedies.SPLIT_BATCH]
+    guard = Edit(
+        "Split a batch that does not fit, with the same gradients",
+        "loss = oomwise.Guard(model).backward(loss_of, batch)",
+        rewrite=partial(calls.guard_backward, batch.location),
+        changes_results=True,
+        reason=ROUNDING,
+    )
+    return [guard]
+
+
+def _crop(variable: str, caps: dict[int, int]) -> Advice:
+    comment, example = "Or resize, split or filter out such samples where they are loaded", ""
+    if "input_ids" in variable and 1 in caps:
         comment = f"Or filter such samples out, or cut them to the {caps[1]} tokens of ordinary batches"
+        comment += ". In sentence-transformers, set model.max_seq_length"
         example = f"tokenizer(texts, truncation=True, max_length={caps[1]})"
-        return Advice(f"{comment}. In sentence-transformers, set model.max_seq_length", example, changes_results=True)
-    if not caps:
-        return Advice("Or resize, split or filter out such samples where they are loaded", changes_results=True)
-    cut = ", ".join(f":{caps.get(axis, '')}" for axis in range(max(caps) + 1))
-    inside, is_in_sequence = re.subn(r"\[\d+\]$", "", expression_of(inside).replace("{", "{{").replace("}", "}}"))
-    name = "{0}" + inside
-    template = f"{name} = [item[{cut}] for item in {name}]" if is_in_sequence else f"{name} = {name}[{cut}]"
-    comment = "Or crop such samples, and their targets, to the ordinary size before the model is called"
-    if argument and batch.location:
-        return edit_expression(
-            RecordedCode(batch.location, argument), comment, template, example_name="batch", changes_results=True
-        )
-    return Edit(comment, batch.location, template.format(""), changes_results=True)
+    elif caps:
+        comment = "Or crop such samples, and their targets, to the ordinary size"
+        example = f"{variable}[{', '.join(f':{caps.get(axis, str())}' for axis in range(max(caps) + 1))}]"
+    return Advice(comment, example, changes_results=True, reason="it discards data")
 
 
 def _from_log(context: FailureContext, reason: Reason) -> Hint | None:

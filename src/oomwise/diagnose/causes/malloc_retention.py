@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import MIB, format_size
-from oomwise.diagnose import policy, remedies
+from oomwise.diagnose import edits, policy
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Result
-from oomwise.diagnose.fixes import Fix, Flag, Setting
+from oomwise.diagnose.fixes import Flag
 from oomwise.diagnose.recording.levels import Trend, highest
 
 if TYPE_CHECKING:
@@ -22,10 +22,7 @@ if TYPE_CHECKING:
 _SMALLEST_BYTES = 128 * MIB
 # Varied lengths leave a heap of a few times what one step needs, and use it again.
 _WORKING_SETS_WHEN_SHAPES_VARY = 3
-_FIX: Fix = [
-    Setting("Have malloc give back large blocks, from the start", remedies.LOWER_MMAP_THRESHOLD, changes_results=False),
-    Flag("Or, with no edit", "oomwise run", "--protect", changes_results=False),
-]
+_PROTECT = Flag("Or, with no edit", "oomwise run", "--protect", changes_results=False)
 
 
 def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
@@ -58,7 +55,10 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
     yield CAUSE.finding(
         "host",
         summary,
-        _FIX,
+        [
+            edits.lower_mmap_threshold("Have malloc give back large blocks, from the start", searches[-1].location),
+            _PROTECT,
+        ],
         bytes=size_bytes,
         holder=suspect.holder.path if suspect else None,
         location=suspect.location if suspect else searches[-1].location,

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause, Hint, Reason
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Advice, Fix, Setting
+from oomwise.diagnose.fixes import ROUNDING, Advice, Edit
+from oomwise.source.rewrites import calls
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
     from oomwise.diagnose.recording.process_view import ProcessView
 
-_FIX: Fix = [
-    Advice("Give the optimizer fused=True, which drops the step's temporaries", changes_results=False),
-    Setting(
-        "To drop most of its state too", "optimizer = torch.optim.Adafactor(model.parameters())", changes_results=True
-    ),
-]
+_LESS_STATE = Advice(
+    "To drop most of its state too", "optimizer = torch.optim.Adafactor(model.parameters())", changes_results=True
+)
 
 
 def _at_limit(view: ProcessView, device: str) -> Finding | None:
@@ -32,10 +31,16 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     size_bytes = state_bytes or (2 * trainable_bytes if "Adam" in name else trainable_bytes)
     if not view.matters(device, size_bytes):
         return None
+    fused = Edit(
+        "Give the optimizer fused=True, which drops the step's temporaries",
+        rewrite=partial(calls.set_keywords_of_only_call, phase.location if phase else None, name, {"fused": True}),
+        changes_results=True,
+        reason=ROUNDING,
+    )
     return CAUSE.finding(
         view.where(device),
         f"Memory {'ran out' if death else 'peaks near the limit'} inside the step of {name}.",
-        _FIX,
+        [fused, _LESS_STATE],
         bytes=size_bytes,
         holder=f"{name}.state",
         location=phase.location if phase else None,

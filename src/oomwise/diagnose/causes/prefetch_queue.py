@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
@@ -11,7 +12,8 @@ from oomwise._base.wording import count
 from oomwise.diagnose import policy
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Result
-from oomwise.diagnose.fixes import Advice
+from oomwise.diagnose.fixes import Advice, Edit
+from oomwise.source.rewrites import calls
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.growth import Growth
@@ -39,15 +41,23 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
         or size_bytes < policy.SMALLEST_FINDING_BYTES
     ):
         return
-    settings = f"num_workers={fewer[0]}, " * (fewer[0] != workers) + f"prefetch_factor={fewer[1]}"
-    place = lead.location
+    values = {"num_workers": fewer[0]} if fewer[0] != workers else {}
+    values["prefetch_factor"] = fewer[1]
+    place, comment, reason = lead.location, "Make fewer batches ahead", "each worker has a seed of its own"
+    advice: Advice = Edit(
+        comment,
+        ", ".join(f"{name}={value}" for name, value in values.items()),
+        rewrite=partial(calls.set_loader_keywords, place, values),
+        changes_results=fewer[0] != workers,
+        reason=reason,
+    )
     if (own := view.setup.settings) and view.setup.value("dataloader_num_workers"):
-        settings, place = ", ".join(f"dataloader_{one}" for one in settings.split(", ")), own.location
+        own_values = {f"dataloader_{name}": value for name, value in values.items()}
+        advice, place = view.setup.in_settings(comment, fewer[0] != workers, reason, **own_values), own.location
     yield CAUSE.finding(
         "host",
         f"Batches that wait in a DataLoader's prefetch queue take {format_size(queued_bytes)} of shared memory.",
-        # Each worker has a seed of its own.
-        [Advice(f"For the loader that is used at {place}, set", settings, changes_results=fewer[0] != workers)],
+        [advice],
         bytes=size_bytes,
         location=place,
         evidence=[

@@ -19,7 +19,7 @@ _FEWEST_SIBLINGS = 2
 # Ranks run the same code, so what they leave on GPU 0 differs by no more than this factor.
 _SIBLING_SPREAD = 1.25
 _COMMENT = 'Load checkpoints with map_location="cpu", and before anything touches CUDA'
-_SET_DEVICE = 'import os; torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
+_SET_DEVICE = 'import os, torch; torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 
 
 def _from_failure(failed: FailedAllocation) -> Reason | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose import policy
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Result
-from oomwise.diagnose.fixes import Setting
+from oomwise.diagnose.fixes import Edit
+from oomwise.source.rewrites import graphs
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.growth import Growth
@@ -37,7 +39,14 @@ def _explain(view: ProcessView, growth: Growth) -> Iterator[Result]:
     yield CAUSE.finding(
         view.where(growth.device),
         summary,
-        [Setting(comment, "import gc; gc.collect()", changes_results=False)],
+        [
+            Edit(
+                comment,
+                "gc.collect()",
+                rewrite=partial(graphs.collect_after_each_step, growth.location),
+                changes_results=False,
+            )
+        ],
         bytes=size_bytes,
         holder=holder.path,
         location=growth.location,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
@@ -11,8 +12,9 @@ from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import AtDeath, Cause, Hint, Reason
 from oomwise.diagnose.edits import stream_checkpoint
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.fixes import Advice, Fix, Flag, Setting
+from oomwise.diagnose.fixes import Advice, Edit, Fix, Flag
 from oomwise.diagnose.recording.levels import footprint, highest
+from oomwise.source.rewrites import checkpoints
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
@@ -20,13 +22,12 @@ if TYPE_CHECKING:
     from oomwise.diagnose.recording.process_view import Death, ProcessView
     from oomwise.evidence.records import Checkpoint
 
-_MAP_FILES = Setting(
+_MAP_FILES = Advice(
     "Map the files instead of copying them into each rank (torch 2.6+). Never save over the tag that you resumed from",
     "from torch.utils.serialization import config\n"
     'with config.patch("load.mmap", True):\n    engine.load_checkpoint(...)',
     changes_results=False,
 )
-_LOAD_ON_HOST = Advice("Read it onto the host", 'torch.load(path, map_location="cpu")', changes_results=False)
 _PROTECT = Flag("Trainer's checkpoint is streamed into place under", "oomwise run", "--protect", changes_results=False)
 
 
@@ -120,8 +121,9 @@ def _finding(
     fix: Fix = [stream_checkpoint(load, "Stream it into place")]
     if load.loader == "deepspeed":
         fix = [_MAP_FILES]
-    elif load.statement is None and not view.setup.settings and device != HOST:
-        fix = [_LOAD_ON_HOST, stream_checkpoint(load, "Or stream it into place")]
+    elif not view.setup.settings and device != HOST:
+        rewrite, example = partial(checkpoints.load_on_host, load.location), 'torch.load(path, map_location="cpu")'
+        fix.append(Edit("Read it onto the host", example, rewrite=rewrite, changes_results=False, is_alternative=True))
     elif load.statement is None and view.setup.value("per_device_train_batch_size"):
         fix = [_PROTECT, stream_checkpoint(load, "In a loop of your own, stream it yourself")]
     return CAUSE.finding(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
@@ -13,6 +14,8 @@ from oomwise.diagnose.edits import stream_checkpoint
 from oomwise.diagnose.findings import Result
 from oomwise.diagnose.fixes import Edit
 from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise.source.project import Place, all_of
+from oomwise.source.rewrites import holders
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.growth import Growth
@@ -39,12 +42,16 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
         evidence.append(
             f"The rest of the {format_size(loaded_bytes)} loaded is freed, or is now the optimizer's state."
         )
-    names = ", ".join(dict.fromkeys(_variable(one.path, load.variable) for one in load.holders))
+    names = list(dict.fromkeys(_variable(one.path, load.variable) for one in load.holders))
+    place = Place(load.location, load.statement or "")
+    deletions = partial(all_of, [partial(holders.delete_after_last_use, place, name) for name in names])
     yield CAUSE.finding(
         view.where(device),
         summary,
         [
-            Edit(f"After its last use, below {load.location}", load.location, f"del {names}", changes_results=False),
+            Edit(
+                "Let go of it after its last use", f"del {', '.join(names)}", rewrite=deletions, changes_results=False
+            ),
             stream_checkpoint(load, "Or never hold it", is_alternative=True),
         ],
         bytes=size_bytes,

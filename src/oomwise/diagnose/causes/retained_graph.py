@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
-from oomwise.diagnose import policy, remedies
+from oomwise.diagnose import edits, policy
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Finding, Result
 
@@ -22,20 +22,18 @@ _TRAPPED_RATIO = 1.5
 
 def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
     keepers = [growth for growth in growths if growth.keeps_graphs]
-    results = [
-        _explain(one, [other for other in growths if other is not one and other.is_accumulating]) for one in keepers
-    ]
+    others = [[other for other in growths if other is not one and other.is_accumulating] for one in keepers]
+    results = [_explain(one, own, keepers) for one, own in zip(keepers, others, strict=True)]
     lead = next((result for result in results if isinstance(result, Finding)), None)
     for growth, result in zip(keepers, results, strict=True):
         # A graph's bytes go to the first holder that is searched, and it lives until the last one lets go.
         if lead is not None and isinstance(result, str):
             lead.evidence.insert(0, f"`{growth.holder.path}` also keeps graphs, perhaps the same ones.")
-            lead._remedies = (lead._remedies[0], remedies.detach(growth.holder), *lead._remedies[1:])
         else:
             yield result
 
 
-def _explain(growth: Growth, others: list[Growth]) -> Result:
+def _explain(growth: Growth, others: list[Growth], keepers: list[Growth]) -> Result:
     holder, own_bytes = growth.holder, growth.total_bytes
     on_each_device = [dataclasses.replace(growth, device=device) for device in growth.view.devices]
     worst = max(on_each_device, key=lambda one: _unclaimed_rise(one, others))
@@ -59,11 +57,11 @@ def _explain(growth: Growth, others: list[Growth]) -> Result:
     forecast = growth.forecast(rate) if is_open_ended else None
     if forecast and growth.view.death is None:
         evidence.append(f"{forecast.text}.")
-    keeps_tensors = holder.length is not None and not remedies.stores_numbers(holder)
+    fix = edits.detach(holder, *(one.holder for one in keepers if one.holder is not holder))
     return CAUSE.finding(
         growth.view.where(growth.device),
         f"`{holder.path}` keeps the autograd graph of each {growth.unit} alive: {format_size(size_bytes)}.",
-        [remedies.detach(holder), *(remedies.release_freed_blocks(growth) if keeps_tensors else ())],
+        fix + (edits.release_freed_blocks(growth) if holder.length is not None else []),
         bytes=size_bytes,
         holder=holder.path,
         location=growth.location,

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Advice
+from oomwise.diagnose.fixes import Edit
 from oomwise.diagnose.peak import size_of
 from oomwise.evidence.part_kinds import UNREAD
+from oomwise.source.rewrites import graphs
 
 if TYPE_CHECKING:
     from oomwise.diagnose.recording.process_view import ProcessView
@@ -23,10 +25,11 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     if not peak.matters(size_bytes := size_of(parts)):
         return None
     comment = "Free them right after optimizer.step(), and not later or with set_to_none=False"
+    rewrite = partial(graphs.free_gradients, peak.anatomy.outermost_location)
     return CAUSE.finding(
         peak.where,
         f"The gradients of step {peak.anatomy.step:,} still took {format_size(size_bytes)} {peak.moment}.",
-        [Advice(comment, "optimizer.zero_grad()", changes_results=False)],
+        [Edit(comment, "optimizer.zero_grad()", rewrite=rewrite, changes_results=False)],
         bytes=size_bytes,
         holder=parts[0].holder,
         location=peak.anatomy.location,

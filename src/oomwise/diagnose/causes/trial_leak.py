@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.sizes import format_size
-from oomwise.diagnose import policy, remedies
+from oomwise.diagnose import edits, policy
 from oomwise.diagnose.cause import Cause, Hint, Reason
-from oomwise.diagnose.edits import edit_holder, edit_stored_value, place_of
 from oomwise.diagnose.findings import Forecast, Result
-from oomwise.diagnose.fixes import Advice, Edit, Setting
+from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.recording.holder_paths import function_of
+from oomwise.source.rewrites import calls, graphs
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
@@ -19,18 +20,9 @@ if TYPE_CHECKING:
     from oomwise.diagnose.recording.process_view import ProcessView
     from oomwise.evidence.records import Holder
 
-_ISOLATE = Advice(
-    "Or give each trial a process of its own, by wrapping the function that runs one",
-    "study.optimize(oomwise.isolated(objective), catch=oomwise.TrialOutOfMemory)",
-    changes_results=False,
+_ON_DISK = Advice(
+    "Save each trial's model with torch.save, keep its path, and load it where it is used", changes_results=False
 )
-_ON_DISK = """\
-def on_disk(kept):  # torch.load(path, weights_only=False) brings it back
-    import tempfile
-    with tempfile.NamedTemporaryFile(dir=".", suffix=".pt", delete=False) as file:
-        torch.save(kept, file)
-    return file.name
-"""
 
 
 def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
@@ -52,6 +44,7 @@ def _explain(view: ProcessView, growth: Growth) -> Iterator[Result]:
         return
     trials = [trial for trial in view.trial_starts if trial.number > 1]
     trials_seen = max((trial.number - 1 for trial in trials if trial.step <= growth.last_seen), default=1)
+    in_trial = next((one.location for one in view.batches if one.location), growth.location)
     per_trial = growth.measured_bytes / trials_seen
     evidence = [f"It grew as each trial started, to {format_size(growth.measured_bytes)} in trial {trials_seen + 1}."]
     if holder.parameter_bytes:
@@ -64,7 +57,7 @@ def _explain(view: ProcessView, growth: Growth) -> Iterator[Result]:
     yield CAUSE.finding(
         view.where(growth.device),
         f"`{holder.path}` keeps {format_size(per_trial)} from each finished trial: {format_size(size_bytes)} in all.",
-        [_let_go(holder), *[_ISOLATE] * _can_be_isolated(holder)],
+        _let_go(growth, in_trial) + [_isolate(in_trial)] * _can_be_isolated(holder),
         bytes=size_bytes,
         holder=holder.path,
         location=growth.location,
@@ -87,23 +80,33 @@ def _can_be_isolated(holder: Holder) -> bool:
     return function_of(holder.path) is None and not (holder.site and holder.site.read)
 
 
-def _let_go(holder: Holder) -> Advice | Edit | Setting:
+def _isolate(in_trial: str | None) -> Advice:
+    return Advice(
+        "Or give each trial a process of its own, by wrapping the function that runs one",
+        "study.optimize(oomwise.isolated(objective), catch=oomwise.TrialOutOfMemory)",
+        rewrite=partial(calls.isolate_objective, in_trial),
+        changes_results=True,
+        reason="what a trial leaves in your variables is lost",
+    )
+
+
+def _let_go(growth: Growth, in_trial: str | None) -> Fix:
+    holder = growth.holder
     if holder.cycle:
-        comment = "Its objects refer to each other, so collect them before each trial"
-        return Setting(comment, "import gc; gc.collect()", changes_results=False)
+        comment, rewrite = (
+            "Its objects refer to each other, so collect them before each trial",
+            graphs.collect_before_each_trial,
+        )
+        return [Edit(comment, "gc.collect()", rewrite=partial(rewrite, in_trial), changes_results=False)]
     if holder.graph_nodes and not holder.parameter_bytes:
-        return remedies.detach(holder)
-    why, is_read = "Keep each model on disk, and load it where it is used", remedies.may_be_read(holder)
-    if holder.item_kind == "model" and (
-        edit := edit_stored_value(holder, why, "on_disk({})", helper=_ON_DISK, changes_results=is_read)
-    ):
-        return edit
-    if not holder.heavy_fields:
-        return remedies.empty(holder, "Keep only a trial's numbers, and save the rest to disk. When each trial ends")
-    fields = " = ".join(f"entry{piece}" for piece in holder.heavy_fields).replace("{", "{{").replace("}", "}}")
-    entries = "{0}.values()" if remedies.is_mapping(holder) else "{0}"
-    comment = f"Keep the entries without their large fields; torch.save those that you need. After {place_of(holder)}"
-    return edit_holder(holder, comment, f"for entry in {entries}: {fields} = None", changes_results=is_read)
+        return edits.detach(holder)
+    comment, template = "Empty it as each trial ends", "{0} = None" if holder.length is None else "{0}.clear()"
+    if holder.heavy_fields:
+        fields = " = ".join(f"entry{piece}" for piece in holder.heavy_fields).replace("{", "{{").replace("}", "}}")
+        entries = "{0}.values()" if "dict" in holder.type.lower() else "{0}"
+        comment, template = "Keep the entries without their large fields", f"for entry in {entries}: {fields} = None"
+    keeping: Fix = [*edits.keep_on_host(holder, growth.device), _ON_DISK] if edits.may_be_read(holder) else []
+    return [*keeping, edits.drop_items(holder, comment, template)]
 
 
 def _from_log(context: FailureContext, reason: Reason) -> Hint | None:

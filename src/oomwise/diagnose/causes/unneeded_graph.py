@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.edits import site_of
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.peak import PeakView, largest_by, module_name, quote, size_of
+from oomwise.diagnose.recording.holder_paths import names_in
 from oomwise.evidence.part_kinds import DEAD, FOR_INPUTS, FOR_NO_LOSS
+from oomwise.source.project import all_of
+from oomwise.source.rewrites import graphs
 
 if TYPE_CHECKING:
     from oomwise.evidence.records import Part
+
+_EXAMPLE = "with torch.no_grad(): ..."
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
@@ -39,9 +46,9 @@ def _from_peak(peak: PeakView) -> Finding | None:
         Advice("Freeze the weights that are not trained", "module.requires_grad_(False)", changes_results=False)
     ]
     if lead.branch and location:
-        fix = [
-            Edit(f"Around the call of {name} at {location}", location, "with torch.no_grad():", changes_results=False)
-        ]
+        calls = dict.fromkeys((one.branch_location, one.branch) for one in (lead, *parts) if one.branch)
+        rewrite = partial(all_of, [partial(graphs.call_without_gradients, at, names_in(path)) for at, path in calls])
+        fix = [Edit(f"Call {name} without gradients", _EXAMPLE, rewrite=rewrite, changes_results=False)]
     elif lead.purpose == FOR_INPUTS:
         fix = [Advice("Remove the requires_grad_() call or the hook that turns them on", changes_results=False)]
     return CAUSE.finding(
@@ -62,14 +69,21 @@ def _from_peak(peak: PeakView) -> Finding | None:
 
 def _apart_from_loss(peak: PeakView, parts: list[Part]) -> Finding:
     holder = largest_by(parts, lambda part: part.holder)[0][0]
-    location = next(part.location for part in parts if part.holder == holder)
+    lead = next(part for part in parts if part.holder == holder)
+    edit = Edit(
+        "Compute it without gradients, or from detached inputs",
+        _EXAMPLE,
+        rewrite=partial(graphs.run_without_gradients, site_of(lead)),
+        changes_results=True,
+        reason="if the same line also computes something that feeds the loss",
+    )
     return CAUSE.finding(
         peak.where,
         f"{quote(holder)} keeps {format_size(size_of(parts))} of activations, and does not seem to feed any loss.",
-        [Advice(f"Compute it under torch.no_grad(), or from detached inputs. See {location}", changes_results=False)],
+        [edit],
         bytes=size_of(parts),
         holder=holder,
-        location=location,
+        location=lead.location,
         confidence="likely",
         evidence=[
             "No line of your code leads from it to `backward()`. If one did, the fix would change the gradients."

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import partial
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.edits import site_of
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Advice
+from oomwise.diagnose.fixes import Edit
 from oomwise.diagnose.peak import PeakView, quote, size_of
-
-if TYPE_CHECKING:
-    pass
+from oomwise.diagnose.recording.holder_paths import expression_of, names_in
+from oomwise.source.project import Rewrite, all_of
+from oomwise.source.rewrites import graphs
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
@@ -24,9 +25,10 @@ def _from_peak(peak: PeakView) -> Finding | None:
         peak.where,
         f"{name} has {format_size(size_bytes)} of gradients that no optimizer takes.",
         [
-            Advice(
+            Edit(
                 "Freeze the weights that are not trained. Gradients still flow through them",
                 "module.requires_grad_(False)",
+                rewrite=_freeze(peak),
                 changes_results=False,
             )
         ],
@@ -38,6 +40,20 @@ def _from_peak(peak: PeakView) -> Finding | None:
             "To leave a weight out of the optimizer does not stop its gradient from being computed.",
             "If you clip by the norm of all gradients, these count in it, and freezing changes that norm.",
         ],
+    )
+
+
+def _freeze(peak: PeakView) -> Rewrite | None:
+    weights = [part for part in peak.parts if part.role == "parameters" and not part.is_frozen]
+    untrained = {part.holder: part for part in reversed(weights) if part.is_untrained and part.holder}
+    if not untrained:
+        return None
+    if all(part.is_untrained for part in weights if part.holder in untrained):
+        return partial(
+            all_of, [partial(graphs.freeze, site_of(one), names_in(path)[0]) for path, one in untrained.items()]
+        )
+    return partial(
+        graphs.freeze_untrained, site_of(next(iter(untrained.values()))), list(map(expression_of, untrained))
     )
 
 

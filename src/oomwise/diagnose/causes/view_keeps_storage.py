@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import describe_shape
 from oomwise.diagnose.cause import Cause
-from oomwise.diagnose.edits import edit_stored_part
+from oomwise.diagnose.edits import wrap_stored
 from oomwise.diagnose.findings import Finding
+from oomwise.diagnose.fixes import Edit
 from oomwise.diagnose.peak import PeakView, quote
-
-if TYPE_CHECKING:
-    pass
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
@@ -23,12 +19,13 @@ def _from_peak(peak: PeakView) -> Finding | None:
         return None
     lead = parts[0]
     template = "{}.copy()" if lead.is_array else "{}.clone()"
+    comment = "Copy the slice, so that the rest can be freed"
     shown = f"{format_size(lead.bytes - lead.unviewed_bytes)}, in slices such as {describe_shape(lead.shape)}"
     return CAUSE.finding(
         peak.where,
         f"{quote(lead.holder or '')} keeps small views of large tensors, and with them {format_size(size_bytes)} "
         "that it never shows.",
-        [edit_stored_part(lead, "Copy the slice, so that the rest can be freed", template, changes_results=False)],
+        [Edit(comment, template.format("value"), rewrite=wrap_stored(lead, template), changes_results=False)],
         bytes=size_bytes,
         holder=lead.holder,
         location=lead.location,

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.edits import site_of
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Advice, Fix
+from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.peak import PeakView, quote
 from oomwise.evidence.part_kinds import BEING_BUILT, UNREAD
+from oomwise.source.project import Place, any_of
+from oomwise.source.rewrites import holders
 
 if TYPE_CHECKING:
     from oomwise.evidence.records import Part
@@ -43,7 +47,9 @@ def _from_peak(peak: PeakView) -> Finding | None:
         Advice(f"At {location}, save it to disk at once", "torch.save(model.state_dict(), path)", changes_results=False)
     ]
     if peak.device != HOST:
-        fix.insert(0, Advice(f"At {location}, make the copy on the host", to_host, changes_results=False))
+        places = dict.fromkeys([*map(site_of, parts), *[Place(peak.anatomy.location)] * is_copying])
+        rewrite = partial(any_of, [partial(holders.copy_to_host, place) for place in places])
+        fix.insert(0, Edit("Make the copy on the host", to_host, rewrite=rewrite, changes_results=False))
     return CAUSE.finding(
         peak.where,
         f"{summary}: {'over ' * is_copying}{format_size(size_bytes)}.",

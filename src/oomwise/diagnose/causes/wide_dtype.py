@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import partial
 
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
-from oomwise.diagnose.edits import edit_stored_part
+from oomwise.diagnose.edits import site_of, wrap_stored
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Advice
+from oomwise.diagnose.fixes import Advice, Edit
 from oomwise.diagnose.peak import PeakView, module_name, quote, size_of
-from oomwise.evidence.part_kinds import DEAD
+from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise.evidence.part_kinds import BEING_BUILT, DEAD
+from oomwise.source.project import Place, first_of
+from oomwise.source.rewrites import graphs, holders
 
-if TYPE_CHECKING:
-    pass
+_FEWER_BITS = "it keeps fewer digits"
 
 
 def _from_peak(peak: PeakView) -> Finding | None:
@@ -47,13 +49,24 @@ def _in_float64(peak: PeakView) -> Finding | None:
     name = quote(lead.holder) if lead.holder else f"`{module_name(lead.module)}`" if lead.module else "The job"
     location = lead.location or peak.anatomy.location
     template = "{}.astype('float32')" if lead.is_array else "{}.float()"
+    rewrite = wrap_stored(lead, template)
+    if lead.holder == BEING_BUILT:
+        rewrite = partial(holders.wrap_stored_value, Place(location), template)
     why = "NumPy makes float64 by default, and also from float32 and a list or tuple of Python floats."
     if not lead.is_array:
         why = "One float64 operand, such as a tensor from NumPy, makes the result float64."
     return CAUSE.finding(
         peak.where,
         f"{name[0].upper()}{name[1:]} holds {format_size(2 * size_bytes)} in float64, and float32 would take half.",
-        [edit_stored_part(lead, "Convert it as it is made", template, changes_results=True, location=location)],
+        [
+            Edit(
+                "Convert it as it is made",
+                template.format("value"),
+                rewrite=rewrite,
+                changes_results=True,
+                reason=_FEWER_BITS,
+            )
+        ],
         bytes=size_bytes,
         holder=lead.holder,
         location=location,
@@ -70,6 +83,10 @@ def _frozen_in_float32(peak: PeakView) -> Finding | None:
     weights_bytes, copies_bytes = size_of(parts), size_of(one for one in peak.parts if one.role == "autocast copies")
     if not peak.matters(size_bytes := weights_bytes // 2 + min(copies_bytes, weights_bytes // 2)):
         return None
+    ways = [
+        partial(graphs.narrow_before_moving, peak.anatomy.location, dtype),
+        partial(graphs.narrow_before_optimizer, site_of(parts[0]), expression_of(parts[0].holder or ""), dtype),
+    ][peak.anatomy.phase != "other" :]
     example = f"layer.to(torch.{dtype})"
     if peak.setup.can_checkpoint:
         example = f"from_pretrained(..., dtype=torch.{dtype})"
@@ -77,10 +94,12 @@ def _frozen_in_float32(peak: PeakView) -> Finding | None:
         peak.where,
         f"{format_size(weights_bytes)} of frozen weights are in float32, but autocast uses them in {dtype}.",
         [
-            Advice(
+            Edit(
                 f"Keep the frozen layers in {dtype} before they go to the device, and the trained ones in float32",
                 example,
+                rewrite=partial(first_of, ways),
                 changes_results=True,
+                reason="if they also run outside autocast",
             )
         ],
         bytes=size_bytes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from oomwise._base.devices import HOST
@@ -10,9 +11,11 @@ from oomwise._base.sizes import MIB, format_size
 from oomwise._base.wording import count
 from oomwise.diagnose import policy
 from oomwise.diagnose.cause import Cause, Hint, Reason
-from oomwise.diagnose.edits import edit_holder
+from oomwise.diagnose.edits import site_of
 from oomwise.diagnose.findings import Result
-from oomwise.diagnose.fixes import Advice, Flag
+from oomwise.diagnose.fixes import Advice, Edit, Flag
+from oomwise.diagnose.recording.holder_paths import expression_of
+from oomwise.source.rewrites import holders
 
 if TYPE_CHECKING:
     from oomwise.diagnose.logs.failure_context import FailureContext
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 # A forked interpreter copies about this much of itself, whatever the dataset, so that much proves nothing.
 _INTERPRETER_COPY_BYTES = 8 * MIB
+_SHARE = "{0} = oomwise.share({0})"
 _PROTECT = Flag("Or, with no edit", "oomwise run", "--protect", changes_results=False)
 
 
@@ -48,7 +52,12 @@ def _explain(view: ProcessView, pool: WorkerPool, dataset_bytes: int) -> Result:
         how += f" Memory fell at each of the {len(pool.starts)} starts of the workers, in a saw-tooth."
     else:
         how += " Memory falls only when the workers restart, in a saw-tooth."
-    share = edit_holder(holder, "Once it is built", "import oomwise; {0} = oomwise.share({0})", changes_results=False)
+    share = Edit(
+        "Once it is built, put it in one buffer that the workers share",
+        _SHARE.format(expression_of(holder.path)),
+        rewrite=partial(holders.add_once_built, site_of(holder), _SHARE),
+        changes_results=False,
+    )
     return CAUSE.finding(
         "host",
         f"DataLoader workers made {format_size(size_bytes)} of private copies of `{holder.path}`.",

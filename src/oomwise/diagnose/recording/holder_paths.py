@@ -13,6 +13,11 @@ def function_of(path: str) -> str | None:
     return path.rpartition(_AFTER_FUNCTION)[0].rpartition(" ")[2].rpartition(".")[2] or None
 
 
+def names_in(path: str) -> list[str]:
+    """Returns the names on the way to a holder, innermost first: `blocks` and `net` for `main(): net.blocks[*]`."""
+    return [piece.partition("[")[0] for piece in reversed(expression_of(path).split("."))]
+
+
 def is_part_of(inner: str, outer: str) -> bool:
     return len(inner) > len(outer) and inner.startswith(outer) and inner[len(outer)] in ".[ ("
 

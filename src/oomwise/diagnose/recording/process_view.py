@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from oomwise._base.devices import HOST, SHARED_MEMORY, SIMULATED
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import STEP_PHASES, describe_roles
+from oomwise.diagnose.edits import recompute
+from oomwise.diagnose.fixes import Advice
 from oomwise.diagnose.peak import PeakView
 from oomwise.diagnose.policy import NEAR_LIMIT_SHARE, SMALLEST_FINDING_BYTES, SMALLEST_SHARE
 from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.levels import Trend, footprint, highest
 from oomwise.diagnose.recording.neighbours import held_by_others
-from oomwise.diagnose.remedies import TrainingSetup
+from oomwise.diagnose.remedies import RECOMPUTE_BLOCKS, TrainingSetup
 from oomwise.evidence.oom_figures import OomFigures
 from oomwise.evidence.recording import LaunchLog, ProcessLog
 from oomwise.evidence.records import (
@@ -273,7 +275,13 @@ class ProcessView:
         if chosen is None or device not in chosen.memory:
             return None
         requested_bytes = (death.failure.requested or 0) if death and death.failure else 0
-        return PeakView(chosen, device, self.where(device), self.setup, death is not None, requested_bytes)
+        starts = (
+            one.memory.get(device)
+            for one in reversed(self.phases)
+            if (one.step, one.name) == (chosen.step, chosen.phase)
+        )
+        start_bytes = start.allocated if (start := next(starts, None)) else None
+        return PeakView(chosen, device, self.where(device), self.setup, death is not None, requested_bytes, start_bytes)
 
     def contents(self, device: str) -> dict[str, int]:
         """Returns the bytes of each role at the peak, as well as they are known."""
@@ -312,7 +320,17 @@ class ProcessView:
             evaluation_size=rows.get(True),
             evaluation_location=latest[True].location if True in latest else None,
             settings=settings,
+            recompute=self._recompute_largest(),
         )
+
+    def _recompute_largest(self) -> Advice | None:
+        """Returns checkpointing for the call whose activations took the most at the last anatomy."""
+        anatomy = self.process.last(Anatomy)
+        parts = anatomy.parts if anatomy else []
+        lead = next((one for one in parts if one.role == "activations" and one.module and one.location), None)
+        if lead is None:
+            return None
+        return recompute(parts, RECOMPUTE_BLOCKS.comment, lead.location, lead.module, is_printed=False)
 
     @functools.cached_property
     def worker_pools(self) -> list[WorkerPool]:

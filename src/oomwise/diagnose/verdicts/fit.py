@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 
 from oomwise._base.devices import SIMULATED
 from oomwise._base.errors import OomwiseError
@@ -19,12 +20,14 @@ from oomwise.diagnose.fit.card_replay import (
     setup_of,
 )
 from oomwise.diagnose.fit.caveats import describe_caveats, unconfirmed
+from oomwise.diagnose.fixes import render
 from oomwise.diagnose.peak import PeakView
 from oomwise.diagnose.registry import CAUSES, find_steady_waste
 from oomwise.evidence.cards import CARDS, Card
 from oomwise.evidence.reader import decode
 from oomwise.evidence.records import Anatomy
 from oomwise.evidence.rehearsal import Rehearsal
+from oomwise.source.project import Project
 
 _MODULES_KEPT = 10
 _SMALLEST_MODULE_SHARE = 0.001
@@ -82,7 +85,10 @@ def _find_waste(rehearsal: Rehearsal, ran_out: bool) -> list[Finding]:
     anatomy = decode(json.loads(rehearsal.anatomy)) if rehearsal.anatomy else None
     if not isinstance(anatomy, Anatomy):
         return []
-    return find_steady_waste(PeakView(anatomy, f"{SIMULATED}:0", SIMULATED, setup_of(rehearsal), ran_out))
+    findings = find_steady_waste(PeakView(anatomy, f"{SIMULATED}:0", SIMULATED, setup_of(rehearsal), ran_out))
+    for finding in findings:
+        finding.fix = render(finding._remedies, Project([Path()]))
+    return findings
 
 
 def _refuse_if_incomplete(rehearsal: Rehearsal, program: str) -> None:

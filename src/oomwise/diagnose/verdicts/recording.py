@@ -1,7 +1,9 @@
 """The verdict on a recording: every attempt, node and rank of it, with the root cause first."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from oomwise._base import progress
 from oomwise._base.devices import HOST, SIMULATED
@@ -9,7 +11,7 @@ from oomwise._base.gc_pause import gc_paused
 from oomwise._base.wording import count
 from oomwise.diagnose.cause import AtDeath
 from oomwise.diagnose.findings import Finding, FirstFailure, RecordedDevice, Report
-from oomwise.diagnose.fixes import render
+from oomwise.diagnose.fixes import hunks_for, render
 from oomwise.diagnose.profiles import describe_offloading
 from oomwise.diagnose.recording.attempts import Attempt, find_attempts
 from oomwise.diagnose.recording.growth import find_growths
@@ -23,11 +25,11 @@ from oomwise.diagnose.recording.rank_failures import (
     first_to_fail,
 )
 from oomwise.diagnose.registry import cause_of
-from oomwise.diagnose.source_files import SourceFiles
 from oomwise.diagnose.verdicts.merging import OwnedFinding, merge_findings, merge_notes
 from oomwise.diagnose.verdicts.process import causes_of_death, conclude, detect, explain_silent_end
 from oomwise.evidence.recording import LaunchLog, Recording
 from oomwise.evidence.records import LaunchEnd, Level, ProcessExit, Sample
+from oomwise.source.project import Project
 
 # A rank that was stopped when another failed has had its last search at about half of the growth.
 _SAME_GROWTH_SHARE = 0.3
@@ -78,12 +80,20 @@ def explain_attempts(recording: Recording, attempts: list[Attempt]) -> Report:
             _add_devices(devices, view, several_nodes)
     all_ranks = {rank for attempt in attempts for rank in attempt.ranks}
     report.findings = merge_findings(owned, all_ranks, names_nodes=several_nodes or bool(all_ranks))
-    sources = SourceFiles(recording.folder)
+    project = _project_of(recording)
     for finding in report.findings:
-        finding.fix = render(finding._remedies, sources.find)
+        finding.fix = render(finding._remedies, project)
+        report._has_edit |= any(hunks_for(one, project) for one in finding._remedies if not one.discards_data)
     report.devices = devices
     report.notes = merge_notes([*notes, *_describe_recording(recording, attempts)])
     return report
+
+
+def _project_of(recording: Recording) -> Project:
+    """Locations are relative to the job's working folder, which is usually above the recording or is this one."""
+    headers = (process.header for launch in recording.launches.values() for process in launch.processes)
+    folders = [*recording.folder.absolute().parents, recording.folder, Path()]
+    return Project(folders, max((header.time for header in headers), default=math.inf))
 
 
 def _also_growing(found: list[OwnedFinding], attempt: Attempt) -> list[OwnedFinding]:

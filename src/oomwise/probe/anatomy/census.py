@@ -19,6 +19,7 @@ from oomwise.probe.anatomy.graphs import Graphs, Saved, attention_shape
 from oomwise.probe.anatomy.ledger import Entry, LedgerWalk, new_entry
 from oomwise.probe.anatomy.needs import Needs
 from oomwise.probe.anatomy.parts import merge_parts
+from oomwise.probe.anatomy.running import describe_running_code
 from oomwise.probe.anatomy.unfinished import unfinished_collections
 from oomwise.probe.anatomy.values import holds_bytes
 from oomwise.probe.anatomy.variables import NEEDS, Variables
@@ -43,7 +44,7 @@ class Census:
     """Lives for one call. `lines` has each frame of the job with the line that it is at, outermost first."""
 
     def __init__(self, models: ModelRegistry, calls: CallLog, lines: list[tuple[FrameType, int]]) -> None:
-        self._models, self._calls = models, calls
+        self._models, self._calls, self._lines = models, calls, lines
         self._needs = Needs(lines)
         self._variables = Variables([frame for frame, _ in lines], self._needs)
         self._walk = LedgerWalk(models.optimizers())
@@ -55,6 +56,7 @@ class Census:
         self._objects_left = _MOST_OBJECTS
 
     def fill_in(self, record: Anatomy, call: Call | None, has_stale_gradients: bool) -> None:
+        describe_running_code(record, self._lines)
         self._look(record)
         self._learn_weights()
         entries = [*self._walk.entries.values(), *self._walk.arrays()]

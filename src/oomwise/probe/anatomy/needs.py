@@ -13,12 +13,12 @@ from oomwise._base.code_origin import CodeOrigin, origin_of
 from oomwise._base.sizes import KIB
 from oomwise.evidence.part_kinds import DEAD, UNREAD
 from oomwise.probe import ipython_shell
-from oomwise.probe.anatomy.liveness import Place, in_own_scope, is_dead, last_use, places_at
-from oomwise.probe.anatomy.loss_flow import LossFlow
+from oomwise.source.loss_flow import LossFlow
 from oomwise.probe.anatomy.step_code import StepCode
 from oomwise.probe.holders.nodes import Node, Scope
 from oomwise.probe.statements import parse_file
 from oomwise.probe.user_frames import format_location, module_file
+from oomwise.source.liveness import Place, in_own_scope, is_dead, last_use, places_at
 
 # A syntax tree takes about 40 times its source, and the host's memory may be nearly full.
 _MOST_SOURCE_BYTES = 400 * KIB
@@ -110,10 +110,10 @@ class Needs:
         return self._step.computes_with(f".{scope.name}" if scope.attribute else scope.name, keys)
 
     def free_after(self, root: Node) -> str | None:
-        """Returns the last line of the statement after which the variable can be deleted."""
+        """Returns the first line of the statement after which the variable can be deleted."""
         places, scope = self._own_places(root.scope), root.scope
         if scope and scope.filename and len(places) == 1 and (statement := last_use(places[0], scope.name)):
-            return format_location(scope.filename, statement.end_lineno or statement.lineno)
+            return format_location(scope.filename, statement.lineno)
         return None
 
     @functools.cached_property

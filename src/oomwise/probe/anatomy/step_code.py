@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from oomwise.probe.anatomy.liveness import Place
+from oomwise.source.liveness import Place
 
 # To hand a value to these is to put it away or bring it back, and not to compute with it.
 _STORING_CALLS = ("save", "save_file", "load_state_dict", "dump")

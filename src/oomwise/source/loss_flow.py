@@ -28,7 +28,7 @@ class LossFlow:
         self._sources: defaultdict[str, set[str]] = defaultdict(set)
         self._feeding: set[str] = set()
         # Without a call of its own, the source may hand its loss to a library under any name.
-        self._calls_backward = False
+        self.calls_backward = False
         for node in nodes:
             self._note(node)
         callees = {node.func for node in nodes if isinstance(node, ast.Call)}
@@ -66,7 +66,7 @@ class LossFlow:
         receiver = set(self._names(call.func.value)) if isinstance(call.func, ast.Attribute) else set()
         if "backward" in name or name == "grad":
             self._feeding |= given | receiver
-            self._calls_backward |= name != "grad"
+            self.calls_backward |= name != "grad"
         # A method such as `append` may keep its arguments.
         for one in receiver - {"torch", "F", "self"}:
             self._sources[one] |= given
@@ -108,4 +108,4 @@ class LossFlow:
                     yield node.attr
 
     def can_feed(self, name: str) -> bool:
-        return not self._calls_backward or name in self._feeding
+        return not self.calls_backward or name in self._feeding

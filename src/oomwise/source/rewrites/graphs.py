@@ -1,0 +1,242 @@
+"""Edits that make autograd keep less."""
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from oomwise.source.files import CannotEdit, Change, SourceFile
+from oomwise.source.loss_flow import LossFlow
+from oomwise.source.nodes import (
+    LOOPS,
+    arguments_of,
+    calls_to,
+    is_compound,
+    is_same,
+    keyword_of,
+    last_name,
+    own_calls,
+    reads_of,
+    receiver_of,
+)
+from oomwise.source.project import Place, Project
+from oomwise.source.rewrites.holders import container_of, wrap_stored_value
+
+_NO_GRAD = "with torch.no_grad():"
+_NARROW_FROZEN = """\
+for part in {0}.modules():
+    if isinstance(part, (torch.nn.Linear, torch.nn.modules.conv._ConvNd)) and not part.weight.requires_grad:
+        part.to(torch.{1})"""
+
+
+def detach(site: Place, template: str, project: Project) -> list[Change]:
+    """Stores a value without its graph. It refuses where a backward pass may run through the holder."""
+    file, node = project.node(site)
+    flow = LossFlow(one.tree for one in _own_and_imported(file, site, project))
+    if flow.calls_backward and flow.can_feed(last_name(container_of(node))):
+        raise CannotEdit
+    return wrap_stored_value(site, template, project)
+
+
+def _own_and_imported(file: SourceFile, site: Place, project: Project) -> list[SourceFile]:
+    try:
+        return project.files_around(site.location)
+    except CannotEdit:
+        return [file]
+
+
+def _retaining_calls(file: SourceFile) -> list[ast.Call]:
+    flags = ((call, keyword_of(call, "retain_graph")) for call in calls_to(file.tree, "backward"))
+    return [call for call, flag in flags if flag and ast.unparse(flag.value) != "False"]
+
+
+def detach_after_backward(
+    site: Place, name: str, function: str | None, template: str, project: Project
+) -> list[Change]:
+    """Cuts a carried state off after each backward pass. `name` is the holder as `function` writes it."""
+    file, node = project.node(site)
+    for call in _retaining_calls(file)[-1:]:
+        scope = file.scope_of(call)
+        if scope is file.scope_of(node):
+            name = file.quote(container_of(node))
+        elif function not in (None, getattr(scope, "name", None)) or (function is None and name.isidentifier()):
+            break
+        changes = [file.insert_after(file.statement_of(call), f"{name} = {template.format(name)}")]
+        if len(calls_to(file.tree, "backward", "grad")) == 1 and not call.args and len(call.keywords) == 1:
+            changes.insert(0, file.replace(call.keywords[0], ""))
+        return changes + (file.importing("torch", call) if "torch." in template else [])
+    raise CannotEdit
+
+
+def _call_of(statement: ast.stmt, names: Sequence[str]) -> ast.Call:
+    """Returns the call of a module. `names` are the parts of its path, and a loop's variable has none of them."""
+    calls = own_calls(statement)
+    named = [call for name in names for call in calls if last_name(call.func) == name]
+    plain = [call for call in calls if isinstance(call.func, ast.Name)]
+    if not named and len(plain) != 1:
+        raise CannotEdit
+    return (named or plain)[0]
+
+
+def _is_all_of(file: SourceFile, call: ast.Call, statement: ast.stmt) -> bool:
+    """Whether the statement does nothing else that could need gradients."""
+    around = [one for one in file.outward(call) if isinstance(one, ast.expr)][1:]
+    is_only_read = all(isinstance(one, (ast.Attribute, ast.Subscript)) or _is_bare_method(one) for one in around)
+    return is_only_read and isinstance(statement, (ast.Assign, ast.Return))
+
+
+def _is_bare_method(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and not (node.args or node.keywords)
+
+
+def call_without_gradients(location: str | None, names: Sequence[str], project: Project) -> list[Change]:
+    file, statement = project.statement(Place(location))
+    call = _call_of(statement, names)
+    if _is_all_of(file, call, statement):
+        return run_without_gradients(Place(location), project)
+    return [file.replace(call.func, f"torch.no_grad()({file.quote(call.func)})"), *file.importing("torch", call)]
+
+
+def run_without_gradients(place: Place, project: Project) -> list[Change]:
+    file, statement = project.statement(place)
+    if calls_to(statement, "backward", "grad"):
+        raise CannotEdit
+    return [*file.nest(statement, _NO_GRAD), *file.importing("torch", statement)]
+
+
+def recompute(location: str | None, names: Sequence[str], project: Project) -> list[Change]:
+    """Has a call keep only its inputs, and run again in the backward pass."""
+    file, statement = project.statement(Place(location))
+    call = _call_of(statement, names)
+    arguments = arguments_of(call)
+    if (
+        not arguments
+        or last_name(call.func) == "checkpoint"
+        or isinstance(call.args[0] if call.args else None, ast.GeneratorExp)
+    ):
+        raise CannotEdit
+    start, end = min(file.span(one)[0] for one in arguments), max(file.span(one)[1] for one in arguments)
+    opening = file.text.index("(", file.span(call.func)[1]) + 1
+    if "(" in file.text[opening:start] or ")" in file.text[end : file.span(call)[1] - 1]:  # brackets around an argument
+        raise CannotEdit
+    return [
+        Change(file, file.span(call.func)[0], opening, f"torch.utils.checkpoint.checkpoint({file.quote(call.func)}, "),
+        Change(file, end, end, ", use_reentrant=False"),
+        *file.importing("torch.utils.checkpoint", call),
+    ]
+
+
+def _refuse_if_gradients_are_read(files: list[SourceFile]) -> None:
+    if any(reads_of(file.tree, "grad") or calls_to(file.tree, "clip_grad_norm_", "clip_grad_norm") for file in files):
+        raise CannotEdit
+
+
+def freeze(site: Place, name: str, project: Project) -> list[Change]:
+    """Freezes a whole module after the statement that makes it."""
+    file, statement = project.statement(site)
+    _refuse_if_gradients_are_read(_own_and_imported(file, site, project))
+    targets = (node for one in getattr(statement, "targets", ()) for node in ast.walk(one))
+    for target in (one for one in targets if isinstance(one, (ast.Name, ast.Attribute)) and last_name(one) == name):
+        return [file.insert_after(statement, f"{file.quote(target)}.requires_grad_(False)")]
+    raise CannotEdit
+
+
+def freeze_untrained(site: Place, names: Sequence[str], project: Project) -> list[Change]:
+    """Freezes the weights of these modules that the job's one optimizer does not have."""
+    file, statement = project.statement(site)
+    files = _own_and_imported(file, site, project)
+    _refuse_if_gradients_are_read(files)
+    makers = [one for each in files for one in _optimizer_makers(each)]
+    if len(makers) != 1 or makers[0] not in file.parents or file.scope_of(makers[0]) is not file.scope_of(statement):
+        raise CannotEdit
+    weights = ", ".join(f"*{name}.parameters()" for name in names)
+    trained = f'{{one for group in {file.quote(makers[0].targets[0])}.param_groups for one in group["params"]}}'
+    return [file.insert_after(makers[0], f"for weight in {{{weights}}} - {trained}:\n    weight.requires_grad_(False)")]
+
+
+def _optimizer_makers(file: SourceFile) -> Iterator[ast.Assign]:
+    stepped = {last_name(receiver_of(call) or call) for call in calls_to(file.tree, "zero_grad")}
+    for node in ast.walk(file.tree):
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call) and last_name(node.targets[0]) in stepped:
+            yield node
+
+
+def _optimizer_steps(file: SourceFile) -> Iterator[tuple[ast.stmt, ast.expr]]:
+    """Yields each statement that steps an optimizer, with the optimizer. A scheduler has no `zero_grad`."""
+    zeroed = [receiver_of(call) for call in calls_to(file.tree, "zero_grad")]
+    for call in calls_to(file.tree, "step"):
+        operands = (one for one in (receiver_of(call), *call.args[:1]) if any(is_same(one, each) for each in zeroed))
+        if (optimizer := next(operands, None)) and not is_compound(statement := file.statement_of(call)):
+            yield statement, optimizer
+
+
+def free_gradients(location: str | None, project: Project) -> list[Change]:
+    changes = []
+    for file in project.files_around(location):
+        for call in calls_to(file.tree, "zero_grad"):
+            flags = [*call.args, *(one.value for one in call.keywords)]
+            changes += [file.replace(one, "True") for one in flags if ast.unparse(one) == "False"]
+        for statement, optimizer in _optimizer_steps(file):
+            block = file.block_of(statement)
+            later = block[block.index(statement) + 1 :]
+            if any(reads_of(one, "grad") for one in later):
+                raise CannotEdit
+            if not any(calls_to(one, "zero_grad") for one in later[:2]):
+                changes.append(file.insert_after(statement, f"{file.quote(optimizer)}.zero_grad()"))
+    if not changes:
+        raise CannotEdit
+    return changes
+
+
+def collect_after_each_step(location: str | None, project: Project) -> list[Change]:
+    for file in project.files_around(location):
+        for statement, _ in list(_optimizer_steps(file))[-1:]:
+            return [file.insert_after(statement, "gc.collect()"), *file.importing("gc", statement)]
+    raise CannotEdit
+
+
+def collect_before_each_trial(location: str | None, project: Project) -> list[Change]:
+    """`location` is in a trial's training loop, so the loop or function around that loop runs the trial."""
+    file, statement = project.statement(Place(location))
+    scope = file.scope_of(statement)
+    loops = [one for one in file.outward(statement) if isinstance(one, LOOPS) and file.scope_of(one) is scope]
+    makes_model = [loop for loop in loops if calls_to(loop, "parameters")]
+    trial = makes_model[0] if makes_model else scope
+    body = trial.body[isinstance(trial.body[0], ast.Expr) and isinstance(trial.body[0].value, ast.Constant) :]
+    if trial is file.tree or not body:
+        raise CannotEdit
+    return [file.insert_before(body[0], "gc.collect()"), *file.importing("gc", statement)]
+
+
+def train_instead_of_eval(location: str | None, name: str, project: Project) -> list[Change]:
+    """Replaces the one `.eval()` of that module. With several, one of them is for a real evaluation."""
+    calls = [
+        (file, call)
+        for file in project.files_around(location)
+        for call in calls_to(file.tree, "eval")
+        if name in map(last_name, [receiver_of(call) or call, *getattr(file.statement_of(call), "targets", ())])
+    ]
+    if len(calls) != 1:
+        raise CannotEdit
+    file, call = calls[0]
+    end = file.span(call.func)[1]
+    return [Change(file, end - len("eval"), end, "train")]
+
+
+def narrow_before_moving(location: str | None, dtype: str, project: Project) -> list[Change]:
+    """Converts a module's frozen layers to `dtype`, before the statement that moves it to the device."""
+    file, statement = project.statement(Place(location))
+    for call in own_calls(statement):
+        if last_name(call.func) in ("to", "cuda") and isinstance(
+            module := receiver_of(call), (ast.Name, ast.Attribute)
+        ):
+            code = _NARROW_FROZEN.format(file.quote(module), dtype)
+            return [file.insert_before(statement, code), *file.importing("torch", statement)]
+    raise CannotEdit
+
+
+def narrow_before_optimizer(site: Place, name: str, dtype: str, project: Project) -> list[Change]:
+    """As `narrow_before_moving`, at the first place by which the job has frozen what it will."""
+    file, statement = project.statement(site)
+    for maker in _optimizer_makers(file):
+        if file.scope_of(maker) is file.scope_of(statement) and maker.lineno > statement.lineno:
+            return [file.insert_before(maker, _NARROW_FROZEN.format(name, dtype)), *file.importing("torch", maker)]
+    raise CannotEdit
