@@ -1,8 +1,12 @@
 """The exception for bad input, and the function that prints oomwise's own messages during a run."""
 
 import contextlib
+import errno
 import os
 import sys
+
+# A full disk, a full quota, and `ulimit -f`.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class OomwiseError(Exception):

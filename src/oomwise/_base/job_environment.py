@@ -2,12 +2,14 @@
 
 import os
 import signal
+from collections.abc import Mapping
 
 FOLDER_VARIABLE = "OOMWISE_RECORDING"
 LAUNCH_VARIABLE = "OOMWISE_LAUNCH"
 TRACE_VARIABLE = "OOMWISE_TRACE"
 SIMULATE_VARIABLE = "OOMWISE_SIMULATED_BYTES"
 FIT_VARIABLE = "OOMWISE_FIT"
+TRIAL_VARIABLE = "OOMWISE_TRIAL"
 PROTECT_VARIABLE = "OOMWISE_PROTECT"
 LOGGERS_VARIABLE = "OOMWISE_TO_LOGGERS"
 # Asks a process to record what it holds. One that has no handler for it ignores it.
@@ -16,9 +18,9 @@ REQUEST_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 _SITE_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot", "site")
 
 
-def python_path() -> str:
+def python_path(variables: Mapping[str, str] = os.environ) -> str:
     """Returns a PYTHONPATH under which Python runs oomwise's `sitecustomize` at start-up."""
-    inherited = os.environ.get("PYTHONPATH")
+    inherited = variables.get("PYTHONPATH")
     return _SITE_FOLDER + os.pathsep + inherited if inherited else _SITE_FOLDER
 
 

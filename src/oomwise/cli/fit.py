@@ -5,7 +5,7 @@ import os
 import click
 
 from oomwise._base import progress
-from oomwise._base.errors import OomwiseError
+from oomwise._base.errors import OomwiseError, say
 from oomwise._base.sizes import MIB, format_size, parse_size
 from oomwise.cli.options import ANY_PATH, JobCommand, job_from, json_option, print_json
 from oomwise.cli.progress import showing_progress
@@ -33,12 +33,15 @@ def fit(
     from oomwise.diagnose.verdicts.fit import explain_rehearsal
     from oomwise.evidence.cards import find_card
     from oomwise.supervise.fit_job import rehearse
+    from oomwise.supervise.trial_run import guard_warning
 
     card, job = None if gpu is None else find_card(gpu), job_from(words)
     context_bytes = 0 if context == "0" else parse_size(context)
     if card is not None and card.total_memory <= context_bytes:
         raise OomwiseError(f"CUDA's context alone takes {format_size(context_bytes)}: raise --gpu, or lower --context")
     settings_from_environment(os.environ)  # rejects bad settings before the script starts
+    if warning := guard_warning():
+        say(warning)
     with showing_progress(not show_output):
         progress.note(f"running {job.name} with tensor shapes only")
         rehearsal = rehearse(job, card or find_card("a100-80gb"), steps, show_output)

@@ -11,11 +11,10 @@ from oomwise.evidence.cards import Card
 
 EMPTY_CACHE = 0
 RESULT_PATTERN = "result-*.json"
-JOURNAL_NAME = "made.txt"
 
 
 class RehearsalPlan(NamedTuple):
-    """The run's instructions. `folder` takes its results, and its writes to files that the user already has."""
+    """The run's instructions. `folder` takes its results."""
 
     folder: str
     steps: int | None

@@ -13,20 +13,17 @@ from oomwise._base.patching import Function
 from oomwise._base.versions import FIT, require_version
 from oomwise.evidence.cards import Card
 from oomwise.evidence.rehearsal import Rehearsal, RehearsalPlan
-from oomwise.simulate.fit.files import FileGuard
 
 
 def arm(plan_text: str, adapt_libraries: Function) -> None:
-    """Protects the user's files at once, and starts the rehearsal when the script imports torch."""
+    """Starts the rehearsal when the script imports torch."""
     folder, steps, card = json.loads(plan_text)
     plan = RehearsalPlan(folder, steps, Card(*card))
-    files = FileGuard(plan.folder)
-    files.install()
 
     def begin(_: ModuleType) -> None:
         try:
             require_version(FIT)
-            importlib.import_module("oomwise.simulate.fit.session").RehearsalSession(plan, files).begin(adapt_libraries)
+            importlib.import_module("oomwise.simulate.fit.session").RehearsalSession(plan).begin(adapt_libraries)
         except OomwiseError as error:
             Rehearsal(ending="refused", problem=str(error)).save(plan.result_path())
             os._exit(1)

@@ -16,7 +16,6 @@ from oomwise.probe.user_frames import user_location
 from oomwise.simulate import cuda_api
 from oomwise.simulate.fit import autocast, values
 from oomwise.simulate.fit.allocations import RehearsalDevice
-from oomwise.simulate.fit.files import FileGuard
 from oomwise.simulate.fit.observer import TrainingObserver
 from oomwise.simulate.fit.shapes import ShapeOnlyMode
 from oomwise.simulate.fit.weights import WeightFiles
@@ -27,8 +26,8 @@ _FOREIGN_KERNELS = ("triton", "flash_attn", "xformers", "apex", "deepspeed", "cu
 
 
 class RehearsalSession:
-    def __init__(self, plan: RehearsalPlan, files: FileGuard) -> None:
-        self._plan, self._files = plan, files
+    def __init__(self, plan: RehearsalPlan) -> None:
+        self._plan = plan
         self._rehearsal = Rehearsal()
         self._device = RehearsalDevice(plan.card.total_memory, self._rehearsal)
         self._patches = Patches()
@@ -39,7 +38,7 @@ class RehearsalSession:
         cuda_api.install(patches, mode, plan.card, is_available=True)
         ImplicitPlacement(mode).place_called_models(patches)  # first, so that the observer finds a model on the device
         TrainingObserver(mode, plan.steps, self._end).install(patches)
-        WeightFiles(mode.values, self._files, self._end).install(patches)
+        WeightFiles(mode.values, self._end).install(patches)
         values.watch_reads(patches, mode.values)
         mode.kernels.install()
         autocast.install(patches)

@@ -16,7 +16,6 @@ from oomwise._base.patching import Function, Patches
 from oomwise._base.sizes import MIB
 from oomwise._torch.safetensors_dtypes import CODE_OF_DTYPE
 from oomwise.probe.tensors import find_tensors
-from oomwise.simulate.fit.files import FileGuard
 from oomwise.simulate.fit.values import UnknownValues
 
 _SMALLEST_MAPPED_BYTES = 16 * MIB
@@ -25,8 +24,8 @@ _DEEPEST_NESTING = 8
 
 
 class WeightFiles:
-    def __init__(self, values: UnknownValues, files: FileGuard, end: Callable[[str], object]) -> None:
-        self._values, self._files, self._end = values, files, end
+    def __init__(self, values: UnknownValues, end: Callable[[str], object]) -> None:
+        self._values, self._end = values, end
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.serialization, "load", self._load, torch)
@@ -36,7 +35,6 @@ class WeightFiles:
 
         def follow_safetensors(module: ModuleType) -> None:
             patches.wrap(module, "save_file", self._save_safetensors)
-            patches.wrap(module, "load_file", self._load_safetensors)
 
         def stop_at_uploads(module: ModuleType) -> None:
             for name in {"create_commit", "upload_folder", "upload_large_folder"} & set(dir(module.HfApi)):
@@ -51,35 +49,33 @@ class WeightFiles:
 
     def _mapping(self, from_file: Function) -> Function:
         def map_file(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
-            storage = from_file(self._files.for_reading(filename), False, nbytes)
+            storage = from_file(filename, False, nbytes)
             self._values.note_mapped_file(storage)
             return storage
 
         return map_file
 
     def _load(self, original: Function, f: Any, *args: Any, **kwargs: Any) -> Any:
-        path = self._files.for_reading(f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None))
-        is_file = isinstance(path, (str, os.PathLike)) and os.path.isfile(path)
-        if is_file and os.path.getsize(path) >= _SMALLEST_MAPPED_BYTES and zipfile.is_zipfile(path):
+        path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
+        if not (isinstance(path, (str, os.PathLike)) and os.path.isfile(path)):
+            return original(f, *args, **kwargs)
+        if os.path.getsize(path) >= _SMALLEST_MAPPED_BYTES and zipfile.is_zipfile(path):
             return original(os.fspath(path), *args, **kwargs | {"mmap": True})
         return original(f, *args, **kwargs)
-
-    def _load_safetensors(self, original: Function, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self._files.for_reading(filename), *args, **kwargs)
 
     def _save(self, original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = [tensor for _, tensor in find_tensors([("", obj)], _MOST_VALUES, _DEEPEST_NESTING)]
         unknown_bytes = sum(tensor.nbytes for tensor in tensors if self._values.is_unknown(tensor))
         skips_data = isinstance(obj, torch.nn.Module) or unknown_bytes >= _SMALLEST_MAPPED_BYTES
         with torch.serialization.skip_data() if skips_data else contextlib.nullcontext():
-            return original(obj, self._files.for_writing(f), *args, **kwargs)
+            return original(obj, f, *args, **kwargs)
 
     def _save_safetensors(
         self, original: Function, tensors: Any, filename: Any, metadata: Any = None, **_: Any
     ) -> None:
         """Writes a sparse file with a hole in place of each unknown tensor, which takes no room on disk."""
         if not any(map(self._values.is_unknown, tensors.values())):
-            return original(tensors, self._files.for_writing(filename), metadata)  # type: ignore[no-any-return]
+            return original(tensors, filename, metadata)  # type: ignore[no-any-return]
         header, start, known = {"__metadata__": metadata or {}}, 0, {}
         for name, tensor in sorted(tensors.items(), key=lambda entry: -entry[1].element_size()):
             span = [start, start + tensor.nbytes]

@@ -1,0 +1,60 @@
+"""The first moments of a trial run's process on Linux: it puts itself under the guard, and becomes the command."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from oomwise.supervise.trial_run import kernel, landlock, overlay
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Launch(NamedTuple):
+    """What to start, and how. With no `command`, the process only finds out whether the guard works."""
+
+    command: list[str]
+    scratch: str
+    mechanism: str
+    is_in_ram: bool
+    writable: list[str]
+    replacements: dict[str, str]
+    named: list[str]
+    parent_pid: int
+
+
+def main(plan_descriptor: str, failure_descriptor: str) -> NoReturn:
+    """Reports a failure on `failure_descriptor`, which otherwise closes as the command starts."""
+    os.set_inheritable(int(failure_descriptor), False)
+    try:
+        with open(int(plan_descriptor), "rb") as plan:
+            launch = Launch(*json.load(plan))
+        _guard(launch)
+        if launch.command:
+            _become(launch.command)
+    except Exception as error:
+        problem = [getattr(error, "errno", None), getattr(error, "strerror", None) or str(error)]
+        os.write(int(failure_descriptor), json.dumps(problem).encode())
+        os._exit(1)
+    os._exit(0)
+
+
+def _guard(launch: Launch) -> None:
+    writable = list(map(Path, launch.writable))
+    if launch.mechanism == "overlay":
+        replacements = {Path(path): Path(file) for path, file in launch.replacements.items()}
+        overlay.enter(Path(launch.scratch), launch.is_in_ram, writable, replacements, list(map(Path, launch.named)))
+    elif launch.mechanism == "landlock":
+        landlock.forbid_writes_outside(writable)
+    kernel.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != launch.parent_pid:
+        os._exit(1)
+
+
+def _become(command: list[str]) -> NoReturn:
+    """Starts the command without what Python changed for itself: two ignored signals, and the locale's variable."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    entries = (entry.partition(b"=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0"))
+    os.execvpe(command[0], command, {name: value for name, _, value in entries if name})

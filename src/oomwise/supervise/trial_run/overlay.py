@@ -1,0 +1,217 @@
+"""Moves this process into a private view of all files, in which writes go to a scratch folder.
+
+The view starts out empty, and each mount is added to it as an overlay or read-only. So a mount that is missed is
+invisible, and never writable.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from oomwise._base.errors import NO_ROOM
+from oomwise._base.sizes import MIB
+from oomwise.supervise.trial_run import kernel
+from oomwise.supervise.trial_run.ownership import copy_access, copy_for_writing, foreign_paths
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
+_NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # `statvfs` and `mount` use the same bits
+_AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = -100, 0x800, 0x8000, 1
+
+_ROOT = Path("/")
+_UNCHANGED = (Path("/dev"), Path("/proc"), Path("/sys"))
+_KINDS_WITHOUT_FILES = {"autofs", "binfmt_misc", "cgroup", "cgroup2", "devpts", "devtmpfs", "nsfs", "proc", "sysfs"}
+# A socket cannot be reached through an overlay. These serve the names of users and hosts, and NVIDIA's driver.
+_SOCKET_FOLDERS = (
+    "/run/nscd",
+    "/run/nvidia-fabricmanager",
+    "/run/nvidia-persistenced",
+    "/run/systemd/resolve",
+    "/run/systemd/userdb",
+    "/var/lib/sss/pipes",
+)
+_LARGEST_COPY_BYTES = 4 * MIB
+
+
+def enter(
+    scratch: Path, is_in_ram: bool, kept: Sequence[Path], replacements: Mapping[Path, Path], named: Sequence[Path]
+) -> None:
+    """Enters the view, or raises OSError. `named` are the paths that the command is likely to write under."""
+    working_folder = Path.cwd()
+    # Owners must be read first: a user namespace shows every other user as `nobody`.
+    foreign = foreign_paths([working_folder, *named]) if os.geteuid() else []
+    has_user_namespace = _unshare()
+    layers = scratch / "layers"
+    layers.mkdir()
+    if is_in_ram:
+        _mount("tmpfs", layers, "tmpfs")
+    view = _View(layers, has_user_namespace, foreign, [working_folder, *named])
+    view.add(_ROOT)
+    if any(map(working_folder.is_relative_to, _UNCHANGED)):  # a project in /dev/shm
+        view.add_files(working_folder)
+    if os.access(working_folder, os.W_OK) and not os.access(view.inside(working_folder), os.W_OK):
+        raise OSError(errno.EROFS, "the working folder's filesystem takes no overlay")
+    for folder in filter(os.path.isdir, _SOCKET_FOLDERS):
+        view.add_read_only(Path(folder).resolve())
+    for kept_folder in kept:
+        _bind(kept_folder, view.inside(kept_folder))
+    for path, replacement in replacements.items():
+        if not view.inside(path).exists():
+            view.inside(path).touch()
+        _bind(replacement, view.inside(path))
+    os.chdir(view.inside(_ROOT))
+    kernel.call("pivot_root", ".", ".")
+    kernel.call("umount2", ".", _MNT_DETACH)
+    os.chdir(working_folder)
+
+
+def _unshare() -> bool:
+    """Enters a mount namespace. Returns whether that took a user namespace, in which the user keeps their own ids."""
+    user, group = os.geteuid(), os.getegid()
+    try:
+        kernel.call("unshare", _CLONE_NEWNS)
+        has_user_namespace = False
+    except PermissionError:
+        kernel.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+            Path("/proc/self", name).write_text(text)
+        has_user_namespace = True
+    # No mount of ours gets out, and none that is made later gets in, where it would be writable.
+    _mount("none", _ROOT, flags=_MS_REC | _MS_PRIVATE)
+    return has_user_namespace
+
+
+def _mount(source: str | Path, target: Path, kind: str | None = None, flags: int = 0, options: str = "") -> None:
+    kernel.call("mount", source, target, kind, flags, options or None)
+
+
+def _bind(source: Path, target: Path) -> None:
+    _mount(source, target, flags=_MS_BIND | _MS_REC)
+
+
+class _View:
+    def __init__(self, layers: Path, has_user_namespace: bool, foreign: list[Path], named: list[Path]) -> None:
+        self._layers, self._foreign, self._named = layers, foreign, named
+        self._mounts = kernel.read_mounts()
+        self._numbers = itertools.count()
+        # Only `redirect_dir` lets a folder that was there before be renamed, and it takes real privileges.
+        self._options = ["userxattr"] if has_user_namespace else ["redirect_dir=on", "userxattr"]
+        self._root = self._new_folder()
+
+    def inside(self, path: Path) -> Path:
+        return self._root / path.relative_to(_ROOT)
+
+    def add(self, path: Path) -> None:
+        """Adds a file or folder, and all mounts beneath it."""
+        mount = kernel.mount_of(path, self._mounts)
+        if path in _UNCHANGED:
+            _bind(path, self.inside(path))
+        elif mount.is_writable and mount.kind not in _KINDS_WITHOUT_FILES:
+            self.add_files(path)
+        else:
+            self.add_read_only(path)
+            self._add_each(self._nearest_mounts(path))
+
+    def add_files(self, path: Path) -> None:
+        beneath = self._nearest_mounts(path)
+        if not path.is_dir():
+            self._add_file(path)
+        elif self._overlay(path):
+            self._add_each(beneath)
+        elif beneath and os.access(path, os.R_OK):
+            self._rebuild(path)
+        else:
+            self.add_read_only(path)
+            known = [one for one in (*beneath, *self._named) if path in one.parents] if beneath else []
+            self._add_each({path / one.relative_to(path).parts[0] for one in known})
+
+    def add_read_only(self, path: Path) -> None:
+        _bind(path, self.inside(path))
+        attributes = struct.pack("=4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
+        flags = _AT_RECURSIVE | _AT_NO_AUTOMOUNT
+        try:
+            kernel.call(kernel.MOUNT_SETATTR, _AT_FDCWD, self.inside(path), flags, attributes, len(attributes))
+        except OSError as error:  # of a kind that no caller passes over, since the mount is now writable
+            raise RuntimeError(f"{path} cannot be made read-only: {error.strerror}") from error
+
+    def _add_each(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            try:
+                self.add(path)
+            except OSError as error:  # what is gone, hidden or out of reach is left out
+                if error.errno in NO_ROOM:
+                    raise
+
+    def _nearest_mounts(self, folder: Path) -> list[Path]:
+        prefix = os.path.join(folder, "")
+        beneath = {point for point in self._mounts if point != folder and str(point).startswith(prefix)}
+        return sorted(point for point in beneath if beneath.isdisjoint(point.parents))
+
+    def _new_folder(self) -> Path:
+        folder = self._layers / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+    def _add_file(self, path: Path) -> None:
+        """Adds a file that is a mount of its own, which no overlay can cover."""
+        copy = self._layers / str(next(self._numbers))
+        if copy_for_writing(path, copy, _LARGEST_COPY_BYTES):
+            _bind(copy, self.inside(path))
+        else:
+            self.add_read_only(path)
+
+    def _overlay(self, folder: Path) -> bool:
+        upper, work = self._new_folder(), self._new_folder()
+        self._prepare_upper(folder, upper)
+        flags = os.statvfs(folder).f_flag & _NOSUID_NODEV_NOEXEC
+        # Descriptors stand in for the paths, whose commas and colons would be read as separators.
+        descriptors = [os.open(one, os.O_PATH) for one in (folder, upper, work)]
+        layers = "lowerdir=/proc/self/fd/{},upperdir=/proc/self/fd/{},workdir=/proc/self/fd/{}".format(*descriptors)
+        try:
+            for option in self._options:
+                with contextlib.suppress(OSError):
+                    # The name tells the job's processes from all others. `volatile` spares the wait for the disk.
+                    name = self._layers.parent.name
+                    _mount(name, self.inside(folder), "overlay", flags, f"{layers},volatile,{option}")
+                    return True
+            return False
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _prepare_upper(self, folder: Path, upper: Path) -> None:
+        """Copies up what belongs to another user or group, which the kernel refuses to do in a user namespace."""
+        prefix, mounts, folders = os.path.join(folder, ""), set(self._nearest_mounts(folder)), {folder: upper}
+        for path in self._foreign:
+            if str(path).startswith(prefix) and path.parent in folders and path not in mounts:
+                copy = folders[path.parent] / path.name
+                if path.is_dir():
+                    copy.mkdir()
+                    folders[path] = copy
+                else:
+                    copy_for_writing(path, copy, _LARGEST_COPY_BYTES)
+        for path, copy in reversed(folders.items()):
+            copy_access(path, copy)
+
+    def _rebuild(self, folder: Path) -> None:
+        """Adds a folder entry by entry. Only root may overlay a folder that has mounts beneath it, as `/` has."""
+        stand_in, mounted = self._new_folder(), []
+        for entry in os.scandir(folder):
+            path, copy = Path(entry.path), stand_in / entry.name
+            with contextlib.suppress(FileNotFoundError):
+                if entry.is_symlink():
+                    copy.symlink_to(os.readlink(path))
+                elif entry.is_dir():
+                    copy.mkdir()
+                    mounted.append(path)
+                elif not copy_for_writing(path, copy, _LARGEST_COPY_BYTES):
+                    copy.touch(stat.S_IRUSR)
+                    mounted.append(path)
+        copy_access(folder, stand_in)
+        _bind(stand_in, self.inside(folder))
+        self._add_each(mounted)
