@@ -15,6 +15,7 @@ from oomwise.diagnose.fixes import render
 from oomwise.diagnose.remedies import TrainingSetup, shrink_roles
 from oomwise.evidence.cards import find_card
 from oomwise.simulate.fit.workspaces import reduction_bytes
+from oomwise.supervise.trial_run import guard_warning
 
 pytestmark = pytest.mark.needs(torch="2.7")
 
@@ -28,8 +29,9 @@ def fit(project, source, *options, arguments=(), expect=0):
     done = project.oomwise("fit", "--json", *options, "train.py", *arguments)
     assert done.returncode == expect, done.stderr
     if expect == 2:
-        assert (done.stdout, done.stderr.count("\n")) == ("", 1)
-        return done.stderr
+        *warning, line = done.stderr.splitlines()
+        assert (done.stdout, warning) == ("", [f"oomwise: {guard_warning()}"] if guard_warning() else [])
+        return line
     report = json.loads(done.stdout)
     return report | report["devices"]["0"] | {"notes": " ".join(report["notes"])}
 
@@ -221,7 +223,7 @@ def test_no_file_of_the_users_is_changed_and_none_is_left(project):
         os.makedirs("out/new")
         torch.save(model, "out/new/part.pt")
         os.replace("out/new/part.pt", "last.pt")
-        pathlib.Path("gone.txt").unlink()
+        os.system("rm gone.txt")
         pathlib.Path("fresh.txt").write_text("stand-in")
         with sqlite3.connect("study.db") as study:
             study.execute("insert into trials values (1)")

@@ -13,6 +13,7 @@ from oomwise._base.job_environment import (
     PROTECT_VARIABLE,
     SIMULATE_VARIABLE,
     TRACE_VARIABLE,
+    TRIAL_VARIABLE,
 )
 from oomwise._base.versions import PROBE, require_version
 
@@ -21,6 +22,8 @@ def arm() -> None:
     """Starts oomwise when the job imports torch, and no sooner: scripts set CUDA variables at their top."""
     folder, launch_id = os.environ.get(FOLDER_VARIABLE), os.environ.get(LAUNCH_VARIABLE)
     options = bool(os.environ.get(TRACE_VARIABLE)), bool(os.environ.get(LOGGERS_VARIABLE))
+    if os.environ.get(TRIAL_VARIABLE):
+        frameworks.enable(frameworks.TRIAL_RUN)
     if plan := os.environ.get(FIT_VARIABLE):
         importlib.import_module("oomwise.simulate.start").arm(plan, frameworks.adapt_for_rehearsal)
     elif folder and launch_id:

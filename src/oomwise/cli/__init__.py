@@ -1,11 +1,12 @@
 """The `oomwise` command."""
 
+import os
 import sys
 
 import click
 
 from oomwise import __version__
-from oomwise._base.errors import OomwiseError, say
+from oomwise._base.errors import NO_ROOM, OomwiseError, say
 from oomwise.cli.compare import compare
 from oomwise.cli.demo import demo
 from oomwise.cli.explain import explain
@@ -32,6 +33,11 @@ def main() -> None:
         say(str(error))
     except click.UsageError as error:
         say(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'oomwise'} --help`.")
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        say(f"cannot write{f' {error.filename}' if error.filename else ''} ({error.strerror}): free some disk space")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try the unwritten output again as it exits
     except click.Abort:
         sys.exit(_INTERRUPTED)
     sys.exit(_BAD_INPUT)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from oomwise._base.errors import NO_ROOM
 from oomwise.evidence.cards import Card
 
 EMPTY_CACHE = 0
 RESULT_PATTERN = "result-*.json"
+NO_ROOM_EXIT_CODE = 74  # EX_IOERR
 
 
 class RehearsalPlan(NamedTuple):
@@ -77,9 +79,16 @@ class Rehearsal:
     anatomy: str | None = None  # as a recording's line has it
 
     def save(self, path: Path) -> None:
+        """Writes the whole result or none. On a full disk it ends the process, whose exit code needs no room."""
         requests = [[getattr(request, name) for name in Request.__slots__] for request in self.requests]
         plain = {one.name: getattr(self, one.name) for one in dataclasses.fields(self)} | {"requests": requests}
-        path.write_text(json.dumps(plain))
+        try:
+            (part := path.with_suffix(".part")).write_text(json.dumps(plain))
+            part.replace(path)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            os._exit(NO_ROOM_EXIT_CODE)
 
     @classmethod
     def load(cls, path: Path) -> "Rehearsal":

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oomwise.probe.events import Probe
 
 WATCH, TO_LOGGERS, PROTECT, FIT, BUDGET = "watch", "to-loggers", "protect", "fit", "BudgetSampler"
+TRIAL_RUN = "trial run"
 
 
 class Adapter(NamedTuple):
@@ -35,6 +36,7 @@ ADAPTERS = (
     Adapter(BUDGET, "accelerate.data_loader", "accelerate", "let_sampler_shard_itself"),
     Adapter(FIT, "bitsandbytes.optim.optimizer", "bitsandbytes", "count_paged_state"),
     Adapter(WATCH, "deepspeed.runtime.engine", "deepspeed", "watch"),
+    Adapter(TRIAL_RUN, "huggingface_hub.hf_api", "huggingface_hub", "skip_changes"),
     Adapter(TO_LOGGERS, f"lightning.pytorch.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
     Adapter(TO_LOGGERS, f"pytorch_lightning.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
     Adapter(WATCH, "lightning.pytorch.trainer.trainer", "lightning.watch", "watch"),

@@ -9,7 +9,7 @@ from typing import IO, Any
 from oomwise._base.errors import OomwiseError
 from oomwise._base.job_environment import FIT_VARIABLE
 from oomwise.evidence.cards import Card
-from oomwise.evidence.rehearsal import RESULT_PATTERN, Rehearsal, RehearsalPlan
+from oomwise.evidence.rehearsal import NO_ROOM_EXIT_CODE, RESULT_PATTERN, Rehearsal, RehearsalPlan
 from oomwise.supervise.job import Job
 from oomwise.supervise.trial_run import scratch_folder, trial_run
 
@@ -22,11 +22,13 @@ _TAIL_BYTES = 4096
 
 
 def rehearse(job: Job, card: Card, steps: int | None, shows_output: bool) -> Rehearsal:
-    with scratch_folder() as folder, tempfile.TemporaryFile() as log:
+    with scratch_folder() as folder, tempfile.TemporaryFile(dir=folder) as log:
         variables = _VARIABLES | {FIT_VARIABLE: json.dumps(RehearsalPlan(str(folder), steps, card))}
         output: IO[Any] = sys.stderr if shows_output else log
         with trial_run(job.command, variables, stdout=output, stderr=output, kept=[folder]) as process:
             exit_code = process.wait() or 0
+        if exit_code == NO_ROOM_EXIT_CODE:
+            raise OomwiseError(f"there is no room for the result in {folder.parent}: free some space, or set TMPDIR")
         results = [Rehearsal.load(path) for path in folder.glob(RESULT_PATTERN)]
         rehearsal = max(results, key=lambda one: (one.ending == "unmodelled", len(one.events)), default=None)
         if exit_code and (rehearsal is None or rehearsal.ending == "finished"):

@@ -37,7 +37,9 @@ class WeightFiles:
             patches.wrap(module, "save_file", self._save_safetensors)
 
         def stop_at_uploads(module: ModuleType) -> None:
-            for name in {"create_commit", "upload_folder", "upload_large_folder"} & set(dir(module.HfApi)):
+            for name in {"create_commit", "upload_file", "upload_folder", "upload_large_folder"} & set(
+                dir(module.HfApi)
+            ):
                 patches.wrap(module.HfApi, name, lambda *_, **__: self._end("upload"))
 
         when_imported("safetensors.torch", follow_safetensors)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from oomwise.supervise.trial_run import kernel, landlock, overlay
+from oomwise.supervise.trial_run.processes import mark_this_process
 
 _PR_SET_PDEATHSIG = 1
 
@@ -41,6 +42,7 @@ def main(plan_descriptor: str, failure_descriptor: str) -> NoReturn:
 
 
 def _guard(launch: Launch) -> None:
+    mark_this_process(Path(launch.scratch))
     writable = list(map(Path, launch.writable))
     if launch.mechanism == "overlay":
         replacements = {Path(path): Path(file) for path, file in launch.replacements.items()}

@@ -77,7 +77,10 @@ def _unshare() -> bool:
         kernel.call("unshare", _CLONE_NEWNS)
         has_user_namespace = False
     except PermissionError:
-        kernel.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        try:
+            kernel.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        except OSError as error:  # `user.max_user_namespaces=0` gives the error of a full disk
+            raise PermissionError(errno.EPERM, "user namespaces are not allowed") from error
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
             Path("/proc/self", name).write_text(text)
         has_user_namespace = True
@@ -142,7 +145,8 @@ class _View:
     def _add_each(self, paths: Iterable[Path]) -> None:
         for path in paths:
             try:
-                self.add(path)
+                if not path.is_symlink():  # a mount that a later one hides is still listed
+                    self.add(path)
             except OSError as error:  # what is gone, hidden or out of reach is left out
                 if error.errno in NO_ROOM:
                     raise
@@ -175,9 +179,8 @@ class _View:
         try:
             for option in self._options:
                 with contextlib.suppress(OSError):
-                    # The name tells the job's processes from all others. `volatile` spares the wait for the disk.
-                    name = self._layers.parent.name
-                    _mount(name, self.inside(folder), "overlay", flags, f"{layers},volatile,{option}")
+                    # `volatile` spares the wait for the disk, at each fsync and at the end.
+                    _mount("oomwise", self.inside(folder), "overlay", flags, f"{layers},volatile,{option}")
                     return True
             return False
         finally:
@@ -186,9 +189,9 @@ class _View:
 
     def _prepare_upper(self, folder: Path, upper: Path) -> None:
         """Copies up what belongs to another user or group, which the kernel refuses to do in a user namespace."""
-        prefix, mounts, folders = os.path.join(folder, ""), set(self._nearest_mounts(folder)), {folder: upper}
+        mounts, folders = set(self._nearest_mounts(folder)), {folder: upper}
         for path in self._foreign:
-            if str(path).startswith(prefix) and path.parent in folders and path not in mounts:
+            if path != folder and path.parent in folders and path not in mounts:
                 copy = folders[path.parent] / path.name
                 if path.is_dir():
                     copy.mkdir()

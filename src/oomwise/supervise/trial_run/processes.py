@@ -1,6 +1,8 @@
 """Finds and kills every process of a trial run, also one whose parent has gone."""
 
 import contextlib
+import functools
+import hashlib
 import os
 import sys
 import time
@@ -13,8 +15,23 @@ _POLL_S = 0.005
 
 
 def marker_variable(scratch: Path) -> str:
-    """Returns the name of the variable that marks the processes which use this scratch folder."""
+    """Returns the name of the variable that marks the processes of this scratch folder, where no limit can."""
     return scratch.name.upper().replace("-", "_")
+
+
+def mark_this_process(scratch: Path) -> None:
+    """Marks it by a limit that Linux no longer applies. Every descendant inherits that, whatever its variables."""
+    if _can_mark_by_limit():
+        psutil.Process().rlimit(psutil.RLIMIT_LOCKS, (_marker_limit(scratch), psutil.RLIM_INFINITY))
+
+
+def _marker_limit(scratch: Path) -> int:
+    return int.from_bytes(hashlib.sha256(os.fsencode(scratch)).digest()[:7], "big")
+
+
+@functools.cache
+def _can_mark_by_limit() -> bool:
+    return sys.platform == "linux" and psutil.Process().rlimit(psutil.RLIMIT_LOCKS)[1] == psutil.RLIM_INFINITY
 
 
 def kill_users_of(scratch: Path, first: psutil.Process | None = None) -> None:
@@ -50,12 +67,9 @@ def _find(scratch: Path, known: set[psutil.Process]) -> set[psutil.Process]:
 
 
 def _is_marked(process: psutil.Process, scratch: Path) -> bool:
-    if marker_variable(scratch) in process.environ():
-        return True
-    # A process can drop its variables, but it stays in the overlay.
-    if sys.platform != "linux" or os.readlink(f"/proc/{process.pid}/ns/mnt") == os.readlink("/proc/self/ns/mnt"):
-        return False
-    return f" - overlay {scratch.name} ".encode() in Path(f"/proc/{process.pid}/mountinfo").read_bytes()
+    if _can_mark_by_limit():
+        return process.rlimit(psutil.RLIMIT_LOCKS)[0] == _marker_limit(scratch)
+    return marker_variable(scratch) in process.environ()
 
 
 def _session(pid: int) -> int | None:

@@ -17,10 +17,11 @@ from typing import NoReturn
 
 import psutil
 
+from oomwise._base.errors import OomwiseError
 from oomwise.supervise.trial_run import kernel
 from oomwise.supervise.trial_run.processes import kill_users_of
 
-PREFIX = "oomwise-trial-"
+PREFIX = "oomwise-scratch-"
 _LOCK_NAME = "lock"
 _LOCAL_DISKS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs", "zfs"}
 _CALL = (
@@ -49,7 +50,10 @@ def place_on_disk() -> Path | None:
 
 
 def place_for_scratch() -> Path:
-    return place_on_disk() or Path(tempfile.gettempdir()).resolve()
+    try:
+        return place_on_disk() or Path(tempfile.gettempdir()).resolve()
+    except FileNotFoundError as error:
+        raise OomwiseError("no temporary folder can be written to: free some disk space, or set TMPDIR") from error
 
 
 @contextlib.contextmanager

@@ -1,0 +1,450 @@
+"""A trial run harms no file: real writers and real kills, under each guard, as this user and as an ordinary one."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from harness import MIB, OOMWISE, can_unshare
+
+import oomwise
+from oomwise.supervise.trial_run import landlock
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+ORDINARY_ID, TEAM_ID = 54321, 54322  # they need no account
+IMPORT_PATH = os.pathsep.join(str(Path(module.__file__).parents[1]) for module in (oomwise, psutil))
+# Stands in for `fit` and `fix`. A weaker guard than the system's best has to be forced.
+CALLER = """
+import json, sys
+from pathlib import Path
+from oomwise.supervise.trial_run import guard_warning, running, trial_run
+mechanism, command, kept, replaced = json.loads(sys.argv[1])
+if mechanism == "overlay in RAM":
+    running.place_on_disk = lambda: None
+elif mechanism != "overlay":
+    running.best_guard = lambda: running.FileGuard(mechanism)
+print(guard_warning(), file=sys.stderr)
+replaced = {Path(path): text.encode() for path, text in replaced.items()}
+with trial_run(command, {}, stdout=None, stderr=None, kept=[Path(kept)], replaced=replaced) as process:
+    sys.exit(process.wait())
+"""
+ATTEMPT = """
+import errno, json, os, subprocess, sys
+from pathlib import Path
+def attempt(write):
+    try:
+        write()
+    except OSError as error:
+        return errno.errorcode[error.errno]
+    return "done"
+"""
+
+
+def identity(is_ordinary):
+    return {"user": ORDINARY_ID, "group": ORDINARY_ID, "extra_groups": [TEAM_ID]} if is_ordinary else {}
+
+
+@functools.cache
+def python_for(is_ordinary):
+    """An interpreter with which that user can import oomwise, or None."""
+    for python in (sys.executable, "/usr/bin/python3"):
+        command, variables = [python, "-B", "-c", "import oomwise.supervise.trial_run"], {"PYTHONPATH": IMPORT_PATH}
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            subprocess.run(command, cwd="/", env=variables, capture_output=True, check=True, **identity(is_ordinary))
+            return python
+    return None
+
+
+@functools.cache
+def can_overlay(is_ordinary):
+    """Asks the system's own tools, so that a fault in the guard fails the tests and does not skip them."""
+    script = 'mount -t tmpfs none /mnt && cd /mnt && mkdir l u w && mount -t overlay -o "$0" none l'
+    user = ["--map-root-user"] if is_ordinary or os.geteuid() else []
+    command = ["unshare", "--mount", *user, "sh", "-c", script, "lowerdir=l,upperdir=u,workdir=w,userxattr"]
+    with contextlib.suppress(OSError):
+        return subprocess.run(command, cwd="/", capture_output=True, **identity(is_ordinary)).returncode == 0
+    return False
+
+
+class Machine:
+    """A user's project, home, and a folder of data, with a place for scratch files beside them."""
+
+    def __init__(self, top, mechanism, is_ordinary):
+        self.top, self.mechanism, self.is_ordinary = top, mechanism, is_ordinary
+        self.python, self.working_folder = python_for(is_ordinary), top / "my, project"
+        self.project, self.data, self.home = self.working_folder, top / "data", top / "home"
+        self.kept, self.scratch = top / "kept", top / "tmp"
+        top.chmod(0o755)
+        for folder in (self.project, self.data, self.home, self.kept, self.scratch):
+            self.make(folder)
+
+    def make(self, path, content=None):
+        """Makes a file of the user's, or with no content a folder."""
+        if not path.parent.exists():
+            self.make(path.parent)
+        path.mkdir() if content is None else path.write_text(textwrap.dedent(content))
+        if self.is_ordinary:
+            os.chown(path, ORDINARY_ID, ORDINARY_ID)
+        return path
+
+    def files(self):
+        paths = [*self.project.rglob("*"), *self.data.rglob("*")]
+        return {path: (path.is_file() and path.read_bytes(), path.lstat().st_mtime_ns) for path in paths}
+
+    def start(self, *arguments, replaced=None, under=(), command=None):
+        command = list(map(str, command or [self.python, *arguments]))
+        request = [
+            self.mechanism,
+            command,
+            str(self.kept),
+            {str(path): text for path, text in (replaced or {}).items()},
+        ]
+        variables = {"PATH": os.defpath, "PYTHONPATH": IMPORT_PATH, "HOME": self.home, "TMPDIR": self.scratch}
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        if under and self.is_ordinary:
+            under = [*under, "setpriv", f"--reuid={ORDINARY_ID}", f"--regid={ORDINARY_ID}", "--clear-groups"]
+        caller = [*under, self.python, "-B", "-c", CALLER, json.dumps(request)]
+        user = identity(self.is_ordinary and not under)
+        return subprocess.Popen(caller, cwd=self.working_folder, env=variables, **options, **user)
+
+    def run(self, *arguments, **options):
+        """Returns the JSON that the command prints, having checked that it left no trace."""
+        before, caller = self.files(), self.start(*arguments, **options)
+        output, self.stderr = caller.communicate(timeout=120)
+        assert caller.returncode == 0, self.stderr
+        assert self.files() == before and not os.listdir(self.scratch)
+        assert self.stderr.startswith("None\n") == ("overlay" in self.mechanism)
+        return json.loads(output)
+
+    def run_source(self, source, **options):
+        return self.run(self.make(self.project / "train.py", ATTEMPT + textwrap.dedent(source)), **options)
+
+
+@pytest.fixture
+def machine(request):
+    mechanism, _, user = request.param.partition(" as ")
+    is_ordinary = user == "ordinary"
+    if is_ordinary and (os.geteuid() or not python_for(True)):
+        pytest.skip("needs root, and an interpreter that another user may run")
+    if ("overlay" in mechanism and not can_overlay(is_ordinary)) or (
+        mechanism == "landlock" and not landlock.version()
+    ):
+        pytest.skip(f"the system allows no {mechanism}")
+    with tempfile.TemporaryDirectory() as top:  # pytest's own folders are closed to other users
+        yield Machine(Path(top).resolve(), mechanism, is_ordinary)
+
+
+def under(*guards):
+    return pytest.mark.parametrize("machine", guards, indirect=True)
+
+
+OVERLAYS = ("overlay", "overlay as ordinary")
+GUARDS = (*OVERLAYS, "landlock as ordinary", "landlock", "none")
+needs_mounts = pytest.mark.skipif(not can_unshare(), reason="needs to make mounts")
+
+
+def with_mounts(script, *arguments):
+    return ["unshare", "--mount", "sh", "-ec", script + '; exec "$@"', *map(str, arguments or ["sh"])]
+
+
+def wait_until(is_done):
+    deadline = time.monotonic() + 30
+    while not is_done():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@under(*OVERLAYS, "overlay in RAM as ordinary")
+def test_every_writer_sees_its_writes_and_leaves_no_trace(machine):
+    for name in ("log.txt", "mapped.bin", "native.bin", "best.pt", "old/last.pt"):
+        machine.make(machine.project / name, "precious")
+    machine.make(machine.data / "labels.txt", "precious")
+    sqlite3.connect(machine.make(machine.data / "study.db", "")).executescript("create table t (x)").connection.close()
+
+    seen = machine.run_source(
+        """
+        import ctypes, mmap, sqlite3
+        with open("log.txt", "a") as log, open("mapped.bin", "r+b") as mapped:
+            log.write("!")
+            mmap.mmap(mapped.fileno(), 0)[:3] = b"spa"
+        ctypes.CDLL(None).truncate(b"native.bin", ctypes.c_long(3))
+        subprocess.run("rm -r old; echo new > best.pt; mv ../data/labels.txt ../data/moved.txt", shell=True, check=True)
+        with sqlite3.connect("../data/study.db") as study:
+            study.execute("insert into t values (7)")
+        texts = [Path(name).read_text() for name in ("log.txt", "mapped.bin", "native.bin", "best.pt")]
+        rows = study.execute("select x from t").fetchall()
+        print(json.dumps([texts, os.path.exists("old"), sorted(os.listdir("../data")), rows, os.getuid(), os.getcwd()]))
+        """
+    )
+
+    assert seen[:4] == [["precious!", "spacious", "pre", "new\n"], False, ["moved.txt", "study.db"], [[7]]]
+    assert seen[4:] == [ORDINARY_ID if machine.is_ordinary else os.getuid(), str(machine.project)]
+
+
+@under("overlay as ordinary")
+def test_a_teams_folder_is_as_writable_as_it_really_is(machine):
+    log = machine.make(machine.project / "runs" / "first" / "log.txt", "precious")
+    for path in (machine.project / "runs", log.parent, log):
+        os.chown(path, 0, TEAM_ID)
+        path.chmod(0o775)
+    os.chown(machine.data, 0, 0)
+
+    assert machine.run_source(
+        """
+        names = "runs/first/log.txt", "runs/first/new.txt", "../data/new.txt", "../new.txt"
+        print(json.dumps([attempt(lambda: open(name, "a").write("!")) for name in names]))
+        """
+    ) == ["done", "done", "EACCES", "EACCES"]
+
+
+@needs_mounts
+@under(*OVERLAYS)
+def test_other_mounts_are_overlaid_or_read_only(machine):
+    for name in ("volume", "frozen", "deep"):
+        machine.make(machine.project / name)
+        machine.make(machine.data / name / "file", "precious")
+    machine.make(machine.project / "settings.txt", "precious")
+    machine.make(machine.project / "mounted.txt", "")
+    machine.make(machine.data / "mounted.txt", "precious")
+    # Linux stacks two overlays at most, so `deep` can take no other.
+    mounts = """
+        mount --bind ../data/volume volume; mount --bind -o ro ../data/frozen frozen
+        mount --bind ../data/mounted.txt mounted.txt
+        mount -t tmpfs none ../home; (cd ../home; mkdir one u1 w1 u2 w2; chmod 777 u2
+        mount -t overlay -o lowerdir=../data/deep,upperdir=u1,workdir=w1 none one
+        mount -t overlay -o lowerdir=one,upperdir=u2,workdir=w2 none "$0/deep")"""
+
+    assert (
+        machine.run_source(
+            """
+        names = "volume/file", "mounted.txt", "settings.txt", "new.txt", "frozen/file", "deep/file"
+        print(json.dumps([[attempt(lambda: Path(name).write_text("new")), Path(name).read_text()] for name in names]))
+        """,
+            under=with_mounts(mounts, machine.project),
+        )
+        == [["done", "new"]] * 4 + [["EROFS", "precious"]] * 2
+    )
+
+
+@under(*OVERLAYS)
+def test_a_project_in_shared_memory_is_guarded_too(machine):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as top:
+        os.chmod(top, 0o755)
+        machine.project = machine.working_folder = machine.make(Path(top, "project"))
+
+        assert machine.run_source("print(json.dumps(attempt(lambda: os.remove('train.py'))))") == "done"
+
+
+@under("landlock as ordinary", "landlock")
+def test_landlock_forbids_what_the_copy_cannot_take_and_says_so(machine):
+    machine.make(machine.project / "out" / "log.txt", "precious")
+    machine.make(machine.project / "large.pt", "x" * (MIB + 1))
+    machine.make(machine.data / "labels.txt", "precious")
+
+    seen = machine.run_source(
+        """
+        import tempfile
+        names = "out/log.txt", "out/new.pt", tempfile.mktemp(), "large.pt", "../data/labels.txt", "../data/new.txt"
+        outcomes = [attempt(lambda: Path(name).write_text("new")) for name in names]
+        print(json.dumps([outcomes, attempt(lambda: os.remove(names[4])), open(names[4]).read()]))
+        """
+    )
+
+    assert seen == [["done"] * 3 + ["EACCES"] * 3, "EACCES", "precious"]
+    assert "fails with PermissionError" in machine.stderr
+
+
+@pytest.mark.skipif(not landlock.version(), reason="the system allows no landlock")
+@under("overlay as ordinary")
+def test_landlock_takes_over_where_namespaces_are_refused(machine):
+    refusing = ["unshare", "--map-current-user", "--keep-caps", "sh", "-ec"]
+    refusing += ['echo 0 > /proc/sys/user/max_user_namespaces; exec setpriv --ambient-caps=-all "$@"', "sh"]
+    machine.is_ordinary = False  # the limit is set inside a namespace of the ordinary user's own
+    prefix = ["setpriv", f"--reuid={ORDINARY_ID}", f"--regid={ORDINARY_ID}", "--clear-groups", *refusing]
+
+    output, errors = machine.start(
+        "-c", ATTEMPT + "print(attempt(Path('../data/new').touch))", under=prefix
+    ).communicate()
+
+    assert output == "EACCES\n" and "an overlay is not allowed here" in errors, errors
+
+
+@under("none")
+def test_with_no_guard_the_warning_says_what_is_at_risk(machine):
+    assert machine.run_source("print(json.dumps(attempt(lambda: os.remove('train.py'))))") == "done"
+    assert "outside this folder changes your real files" in machine.stderr
+
+
+@under(*GUARDS)
+def test_replaced_sources_are_what_runs_despite_cached_bytecode(machine):
+    model = machine.make(machine.project / "package" / "model.py", "NAME = 'old'")
+    shared = machine.make(machine.data / "shared.py", "NAME = 'old'")
+    source = "import json, sys; sys.path.append('../data'); import shared, package.model as m\n"
+    script = machine.make(machine.project / "train.py", source + "print(json.dumps([m.NAME, shared.NAME]))")
+    subprocess.run([machine.python, "-E", script], cwd=machine.project, check=True, capture_output=True)
+    replaced = {model: "NAME = 'new'", shared: "NAME = 'new'", script: script.read_text().replace("[m.", "[1, m.")}
+
+    assert machine.run(script, replaced=replaced) == [1, "new", "new"]
+    assert machine.run("-m", "train", replaced=replaced) == [1, "new", "new"]
+
+
+@under(*GUARDS)
+def test_results_and_downloads_are_kept_trackers_are_off_and_processes_share_memory(machine):
+    seen = machine.run_source(
+        f"""
+        import multiprocessing
+        for name in ("{machine.kept}", "~/.cache/huggingface/hub", "~/.cache/torch/hub"):
+            Path(name, "file").expanduser().write_text("kept")
+        with multiprocessing.get_context("fork").Manager() as manager:
+            shared = manager.list([multiprocessing.Value("i", 3).value])[0]
+        Path("/proc/self/comm").write_text("trainer")
+        Path(os.devnull).write_text("nothing")
+        namespaces = [os.readlink(f"/proc/self/ns/{{kind}}") for kind in ("pid", "net")]
+        print(json.dumps([shared, os.environ["WANDB_MODE"], sys.stdin.read(), namespaces, os.stat("/dev/shm").st_dev]))
+        """
+    )
+
+    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
+    assert seen == [3, "disabled", "", namespaces, os.stat("/dev/shm").st_dev]
+    assert [path.read_text() for path in machine.top.rglob("file")] == ["kept"] * 3
+
+
+# It leaves an orphan in a session of its own, and a child that has dropped its variables.
+STUBBORN = """
+import os, signal, subprocess, sys, time
+for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
+open("last.pt", "w").write("zeros")
+orphan = subprocess.check_output("sleep 60 >/dev/null 2>&1 & echo $!", shell=True, start_new_session=True)
+print(os.getpid(), int(orphan), subprocess.Popen(["sleep", "60"], env={"PATH": os.defpath}).pid, flush=True)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.01)
+"""
+
+
+def start_stubborn(machine):
+    caller = machine.start("-c", STUBBORN, machine.kept / "finish")
+    return caller, [psutil.Process(int(pid)) for pid in caller.stdout.readline().split()]
+
+
+@pytest.mark.parametrize("ending", ["finish", "SIGINT", "SIGTERM", "SIGHUP", "SIGKILL", "the script's SIGKILL"])
+@under("overlay", "overlay as ordinary", "landlock")
+@pytest.mark.variant(after=12)
+def test_however_it_ends_no_process_and_no_file_is_left(machine, ending):
+    machine.make(machine.project / "last.pt", "precious")
+    before, (caller, job) = machine.files(), start_stubborn(machine)
+
+    if ending == "finish":
+        (machine.kept / "finish").touch()
+    else:
+        os.killpg(caller.pid, getattr(signal, ending)) if ending.startswith("SIG") else job[0].kill()
+    caller.wait(30)
+
+    def is_clean():
+        return all(map(is_gone, job)) and not os.listdir(machine.scratch)
+
+    if ending == "SIGKILL":
+        wait_until(is_clean)
+    assert len(job) == 3 and is_clean() and machine.files() == before
+    caller.communicate()
+
+
+@under("overlay", "none")
+def test_the_next_run_sweeps_up_after_a_kill_of_everything_and_spares_a_live_run(machine):
+    (killed, its_job), (live, live_job) = start_stubborn(machine), start_stubborn(machine)
+    for process in psutil.Process(killed.pid).children():
+        if process != its_job[0]:
+            process.kill()
+    killed.kill()
+    wait_until(lambda: is_gone(its_job[0]))
+    assert len(os.listdir(machine.scratch)) == 2
+
+    machine.start("-c", "pass").communicate()
+
+    assert len(os.listdir(machine.scratch)) == 1 and all(map(is_gone, its_job)) and not any(map(is_gone, live_job))
+    live.terminate()
+    live.communicate(), killed.communicate()
+
+
+@under("overlay", "none")
+def test_a_command_that_cannot_start_is_bad_input(machine):
+    errors = machine.start(command=[machine.project / "missing"]).communicate()[1]
+
+    assert "OomwiseError: cannot start a trial run" in errors and not os.listdir(machine.scratch)
+
+
+@pytest.mark.needs(huggingface_hub="0.30")
+@under("overlay")
+def test_nothing_is_pushed_to_the_hub(machine):
+    assert machine.run_source(
+        """
+        os.environ["HF_HUB_OFFLINE"] = "1"  # a request would raise
+        import huggingface_hub as hub
+        repository = hub.create_repo("me/model").repo_id
+        hub.HfApi().upload_file(path_or_fileobj="train.py", path_in_repo="train.py", repo_id=repository)
+        upload = hub.upload_folder(folder_path=".", repo_id=repository, run_as_future=True)
+        print(json.dumps([repository, upload.done()]))
+        """
+    ) == ["me/model", True]
+
+
+@pytest.mark.variant
+@under("overlay", "landlock")
+def test_a_watched_job_with_ranks_and_workers_runs_inside(machine):
+    source = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = sum(torch.utils.data.DataLoader(torch.ones(4), num_workers=1))
+        dist.all_reduce(total)
+        torch.save(total, f"rank{dist.get_rank()}.pt")
+        if dist.get_rank() == 0:
+            print(total.item())
+        dist.destroy_process_group()
+    """
+    script = machine.make(machine.project / "train.py", source)
+    watch = ["-m", "oomwise", "run", "--host-limit=8GiB", "--out", machine.kept, "--"]
+    torchrun = [machine.python, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+    assert machine.run(*watch, *torchrun, script) == 8
+    assert oomwise.explain(machine.kept).to_dict()["findings"] == []
+
+
+@pytest.mark.parametrize("arguments", [["explain", "job.log"], ["explain", "--json", "job.log"], ["--help"]])
+def test_output_to_a_full_disk_gives_one_line(project, arguments):
+    project.write("RuntimeError: CUDA error: out of memory", "job.log")
+    with open("/dev/full", "w") as full:
+        done = project.oomwise(*arguments, capture_output=False, stdout=full, stderr=subprocess.PIPE)
+
+    assert (done.returncode, done.stderr) == (
+        2,
+        "oomwise: cannot write (No space left on device): free some disk space\n",
+    )
+
+
+@pytest.mark.needs(torch="2.7")
+@pytest.mark.parametrize("blocks", [0, 8])
+@pytest.mark.variant(after=1)
+def test_fit_with_no_room_gives_one_line(project, blocks):
+    project.write("import torch\nkept = [torch.ones(9).cuda() for _ in range(999)]")
+    done = project.call([shutil.which("sh"), "-c", f'ulimit -f {blocks}; exec "$@"', "sh", *OOMWISE, "fit", "train.py"])
+
+    *warning, line = done.stderr.splitlines()
+    assert done.returncode == 2 and "free some" in line and all("warning: " in one for one in warning)
