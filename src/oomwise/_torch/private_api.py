@@ -20,8 +20,19 @@ BatchNorm = _BatchNorm
 STARTS_WORKERS = "_get_iterator"
 
 no_torch_function: Callable[[], Any] = _C.DisableTorchFunction
+no_torch_dispatch: Callable[[], Any] = _C._DisableTorchDispatch
 # Given None, Dynamo stops looking at new frames in this thread. Returns the callback that was set.
 swap_dynamo_callback: Callable[[object], object] = _C._dynamo.eval_frame.set_eval_frame
+
+
+def has_started_cuda() -> bool:
+    """Unlike `torch.cuda.is_initialized`, it is False on the simulated GPU."""
+    return bool(getattr(torch.cuda, "_initialized", False))
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's shard of a DTensor, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_jit_tracing() -> bool:

@@ -6,6 +6,7 @@ import os
 from oomwise import frameworks
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.job_environment import (
+    FINGERPRINT_VARIABLE,
     FIT_VARIABLE,
     FOLDER_VARIABLE,
     LAUNCH_VARIABLE,
@@ -42,6 +43,10 @@ def _start_features(
     if capacity:
         when_imported(
             "torch", lambda _: importlib.import_module("oomwise.simulate.simulation").simulating(int(capacity))
+        )
+    if plan := os.environ.get(FINGERPRINT_VARIABLE):
+        when_imported(
+            "torch", lambda _: importlib.import_module("oomwise.probe.fingerprints").record_fingerprints(plan)
         )
     if protects:
         when_imported("torch", lambda _: importlib.import_module("oomwise.frameworks.protect").protect_everything())

@@ -11,6 +11,7 @@ from oomwise.cli.compare import compare
 from oomwise.cli.demo import demo
 from oomwise.cli.explain import explain
 from oomwise.cli.fit import fit
+from oomwise.cli.fix import fix
 from oomwise.cli.replay import replay
 from oomwise.cli.run import run
 
@@ -19,7 +20,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[run, explain, compare, replay, fit, demo], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, explain, fix, compare, replay, fit, demo], context_settings={"help_option_names": ["-h", "--help"]}
 )
 @click.version_option(__version__, prog_name="oomwise")
 def _oomwise() -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from oomwise._base.errors import OomwiseError, say
+from oomwise.cli.fix import fix_and_report
 from oomwise.cli.run import run_and_report
 
 _SCRIPT = Path(__file__).with_name("demo_script.py")
@@ -15,7 +16,8 @@ _SCRIPT = Path(__file__).with_name("demo_script.py")
 
 @click.command()
 def demo() -> int:
-    """Train a small model that has a memory bug, and diagnose it."""
+    """Train a small model that has a memory bug, diagnose it, and prove a patch for it."""
+    from oomwise.fix.runs import Runner
     from oomwise.supervise.folders import choose_folder
     from oomwise.supervise.job import Job
 
@@ -29,4 +31,8 @@ def demo() -> int:
     except OSError as error:
         raise OomwiseError(f"cannot write {script} ({error.strerror}): run the demo in another folder") from error
     say(f"the demo runs `oomwise run {script}`")
-    return run_and_report(Job(script.name, [sys.executable, str(script)]), folder, None, trace=False, strict=False)
+    job = Job(script.name, [sys.executable, str(script)])
+    if exit_code := run_and_report(job, folder, None, trace=False, strict=False, fix_words=[str(script)]):
+        return exit_code
+    say(f"the demo runs `oomwise fix {script}`")
+    return fix_and_report(Runner(job, None, None))

@@ -1,11 +1,14 @@
 """The arguments and options that several commands share."""
 
 import json
+import os
 from typing import TYPE_CHECKING
 
 import click
 
 from oomwise._base.errors import OomwiseError
+from oomwise._base.job_environment import SIMULATE_VARIABLE
+from oomwise._base.sizes import parse_size
 
 if TYPE_CHECKING:
     from oomwise.supervise.job import Job
@@ -14,6 +17,12 @@ if TYPE_CHECKING:
 ANY_PATH = click.Path(readable=False, allow_dash=True)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+host_limit_option = click.option(
+    "--host-limit", metavar="SIZE", help="Kill the job if its RAM exceeds SIZE, as a container would."
+)
+simulate_gpu_option = click.option(
+    "--simulate-gpu", metavar="SIZE", help="Compute on the CPU, and run out of memory as a GPU of SIZE would."
+)
 
 
 def print_json(result: object) -> None:
@@ -31,7 +40,17 @@ class JobCommand(click.Command):
         return super().parse_args(ctx, [*args[:index], "--", *args[index:]] if args[index:] else args)
 
 
-def job_from(words: tuple[str, ...]) -> "Job":
+def job_from(words: tuple[str, ...], simulate_gpu: str | None = None) -> "Job":
+    job = _parse_job(words)
+    if simulate_gpu is not None:
+        from oomwise.allocator.settings import settings_from_environment
+
+        settings_from_environment(os.environ)  # rejects bad settings before the job starts
+        job.variables.update({SIMULATE_VARIABLE: str(parse_size(simulate_gpu)), "CUDA_VISIBLE_DEVICES": ""})
+    return job
+
+
+def _parse_job(words: tuple[str, ...]) -> "Job":
     from oomwise.supervise.job import Job
 
     match words:

@@ -1,6 +1,5 @@
 """`oomwise run`"""
 
-import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,9 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from oomwise._base.errors import say
-from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE, SIMULATE_VARIABLE
+from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE
 from oomwise._base.sizes import parse_size
-from oomwise.cli.options import ANY_PATH, JobCommand, job_from
+from oomwise.cli.options import ANY_PATH, JobCommand, host_limit_option, job_from, simulate_gpu_option
 
 if TYPE_CHECKING:
     from oomwise.supervise.job import Job
@@ -18,7 +17,9 @@ if TYPE_CHECKING:
 _FINDING_IN_STRICT_MODE = 3
 
 
-def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, trace: bool, strict: bool) -> int:
+def run_and_report(
+    job: "Job", out: Path | None, host_limit_bytes: int | None, trace: bool, strict: bool, fix_words: list[str]
+) -> int:
     """Runs the job, prints its diagnosis to standard error, and returns the exit code for the command."""
     from oomwise.supervise.job import run_job
 
@@ -35,7 +36,8 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
             report.notes.insert(0, f"{count(others, 'other launch')} ran beside this one. For all of them: {command}")
         if strict and exit_code == 0 and report.findings:
             exit_code = _FINDING_IN_STRICT_MODE
-        show(report, to_stderr=True, more_command=f"oomwise explain --all {folder}")
+        fix_command = shlex.join(["oomwise", "fix", *fix_words]) if report._has_edit else ""
+        show(report, to_stderr=True, more_command=f"oomwise explain --all {folder}", fix_command=fix_command)
     except OSError:
         pass  # standard error is closed or full, and the exit code must still be the job's
     except Exception as error:
@@ -50,10 +52,8 @@ def run_and_report(job: "Job", out: Path | None, host_limit_bytes: int | None, t
     metavar="DIR",
     help="The folder to record into. Default: a new one under .oomwise/.",
 )
-@click.option("--host-limit", metavar="SIZE", help="Kill the job if its RAM exceeds SIZE, as a container would.")
-@click.option(
-    "--simulate-gpu", metavar="SIZE", help="Compute on the CPU, and run out of memory as a GPU of SIZE would."
-)
+@host_limit_option
+@simulate_gpu_option
 @click.option("--trace", is_flag=True, help="Also record the GPU allocator's recent events, for replay.")
 @click.option("--protect", is_flag=True, help="Retry Trainer and Lightning steps that run out of memory.")
 @click.option("--to-loggers", is_flag=True, help="Log memory and its forecast through Trainer or Lightning.")
@@ -74,14 +74,11 @@ def run(
     Everything after the script, the module or -- is passed to the job. A SIZE is written as 16GiB or 500MiB.
     """
     host_limit_bytes = None if host_limit is None else parse_size(host_limit)
-    job = job_from(words)
-    if simulate_gpu is not None:
-        from oomwise.allocator.settings import settings_from_environment
-
-        settings_from_environment(os.environ)  # rejects bad settings before the job starts
-        job.variables.update({SIMULATE_VARIABLE: str(parse_size(simulate_gpu)), "CUDA_VISIBLE_DEVICES": ""})
+    job = job_from(words, simulate_gpu)
     if protect:
         job.variables[PROTECT_VARIABLE] = "1"
     if to_loggers:
         job.variables[LOGGERS_VARIABLE] = "1"
-    return run_and_report(job, out, host_limit_bytes, trace, strict)
+    caps = {"--host-limit": host_limit, "--simulate-gpu": simulate_gpu}
+    fix_words = [*(word for flag, size in caps.items() if size for word in (flag, size)), *words]
+    return run_and_report(job, out, host_limit_bytes, trace, strict, fix_words)

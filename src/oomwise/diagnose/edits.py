@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -99,7 +100,7 @@ def release_freed_blocks(growth: Growth) -> Fix:
     if growth.device != HOST or growth.rises[-1].after.heap_free is None:
         return []
     comment = "And at the top, let malloc give back the large blocks that are freed between the small ones"
-    return [lower_mmap_threshold(comment, growth.location)]
+    return [dataclasses.replace(lower_mmap_threshold(comment, growth.location), is_addition=True)]
 
 
 def stream_checkpoint(load: Checkpoint, opening: str, is_alternative: bool = False) -> Advice:

@@ -31,6 +31,7 @@ class _Remedy:
     reason: str = ""
     discards_data: bool = False
     is_alternative: bool = False
+    is_addition: bool = False  # it is of use only with the remedy before it
     rewrite: Rewrite | None = None
 
 

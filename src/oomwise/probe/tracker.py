@@ -48,7 +48,7 @@ def _number_in(variable: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def _own_rank() -> int | None:
+def own_rank() -> int | None:
     is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return int(torch.distributed.get_rank()) if is_in_group else _number_in("RANK")
 
@@ -58,7 +58,7 @@ class Tracker:
         self._writer = RecordWriter(folder, launch_id, "process")
         self._write = write = self._writer.write
         now, version = round(time.time(), 3), str(torch.__version__)
-        self._rank = _own_rank()
+        self._rank = own_rank()
         identity = node_name(), os.getpid(), version, self._rank, _number_in("GROUP_RANK")
         write(records.Process(records.FORMAT, launch_id, now, *identity))
         self._trace = trace
@@ -162,7 +162,7 @@ class Tracker:
 
     def _note_rank(self) -> None:
         """Records the rank if it is new. Without a launcher, it is known only once the group has been joined."""
-        rank = _own_rank()
+        rank = own_rank()
         if rank is not None and rank != self._rank:
             self._rank = rank
             self._write(records.Rank(rank))

@@ -28,11 +28,13 @@ _WITHOUT_FINDINGS = {
 }
 
 
-def show(report: Report, *, to_stderr: bool = False, everything: bool = False, more_command: str = "") -> None:
+def show(
+    report: Report, *, to_stderr: bool = False, everything: bool = False, more_command: str = "", fix_command: str = ""
+) -> None:
     """Prints the root cause in full, then as many other findings and notes as fit on a screen, or `everything`."""
     stream = sys.stderr if to_stderr else sys.stdout
     if stream is not None:
-        _write(report, open_console(stream), everything, more_command)
+        _write(report, open_console(stream), everything, more_command, fix_command)
 
 
 def as_text(report: Report) -> str:
@@ -40,7 +42,7 @@ def as_text(report: Report) -> str:
     return stream.getvalue()
 
 
-def _write(report: Report, console: Console, everything: bool, more_command: str) -> None:
+def _write(report: Report, console: Console, everything: bool, more_command: str, fix_command: str = "") -> None:
     parts = [_headline(report), *_bar(report, console.width, is_ascii(console))]
     parts += in_full(report.findings[0]) if report.findings else ()
     others = report.findings[1:]
@@ -48,12 +50,16 @@ def _write(report: Report, console: Console, everything: bool, more_command: str
     extras += [] if everything else _settling_command(report)
     tables = list(_snapshot_lines(report, everything))
     extras += [*tables[:1], *(row("note", note) for note in report.notes), *tables[1:]]
-    lines_left = _SCREEN_LINES - 1 - sum(_height(console, part) for part in parts)
+    lines_left = _SCREEN_LINES - 1 - bool(fix_command) - sum(_height(console, part) for part in parts)
     while extras and (everything or (lines_left := lines_left - _height(console, extras[0])) >= 0):
         parts.append(extras.pop(0))
     if not everything and (extras or others):
         unseen = f"{count(len(extras), 'more item')}; everything" if extras else "Everything"
         parts.append(Text(printable(f"{unseen} in full: {more_command}"), "dim", no_wrap=True))
+    if fix_command:
+        parts.append(
+            Text.assemble("To try the edit and check the results: ", (printable(fix_command), "green"), no_wrap=True)
+        )
     write_parts(console, parts)
 
 

@@ -109,7 +109,9 @@ class Project:
         project = Project(self._folders, self._began_at)
         project._files, project._newer, project.edited = self._files, self._newer, dict(self.edited)
         for file, own in by_file(changes).items():
-            project.edited[self._path_of(file.name)] = file.changed(own)
+            if (path := self._path_of(file.name)) not in self._files:  # as for `python -c`
+                raise CannotEdit
+            project.edited[path] = file.changed(own)
         return project
 
 

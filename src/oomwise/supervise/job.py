@@ -90,7 +90,7 @@ def run_job(job: Job, out: Path | None, host_limit_bytes: int | None, trace: boo
     status, cpu_s = _wait(process)
     relay.stop()
     exit_code = 128 - status if status < 0 else status
-    return exit_code, monitor.recording(monitor.finish(exit_code, _signal_name(exit_code), cpu_s))
+    return exit_code, monitor.recording(monitor.finish(exit_code, signal_name(exit_code), cpu_s))
 
 
 def _wait(process: "subprocess.Popen[bytes]") -> tuple[int, float | None]:
@@ -107,7 +107,7 @@ def _wait(process: "subprocess.Popen[bytes]") -> tuple[int, float | None]:
             return process.returncode, usage.ru_utime + usage.ru_stime
 
 
-def _signal_name(exit_code: int) -> str | None:
+def signal_name(exit_code: int) -> str | None:
     """Returns the signal behind an exit code of 128 + N, which a shell around the job reports too."""
     try:
         return signal.Signals(exit_code - 128).name

@@ -13,12 +13,12 @@ from oomwise._base.code_origin import CodeOrigin, origin_of
 from oomwise._base.sizes import KIB
 from oomwise.evidence.part_kinds import DEAD, UNREAD
 from oomwise.probe import ipython_shell
-from oomwise.source.loss_flow import LossFlow
 from oomwise.probe.anatomy.step_code import StepCode
 from oomwise.probe.holders.nodes import Node, Scope
 from oomwise.probe.statements import parse_file
 from oomwise.probe.user_frames import format_location, module_file
 from oomwise.source.liveness import Place, in_own_scope, is_dead, last_use, places_at
+from oomwise.source.loss_flow import LossFlow
 
 # A syntax tree takes about 40 times its source, and the host's memory may be nearly full.
 _MOST_SOURCE_BYTES = 400 * KIB

@@ -1,0 +1,88 @@
+"""The answer of `oomwise fix`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from oomwise.diagnose.findings import Finding
+from oomwise.diagnose.fixes import render
+from oomwise.fix.proof import Proof, Status
+from oomwise.fix.search import Attempt, Search, State
+from oomwise.source.diff import diff_between
+
+_FORMAT = 1
+
+
+@dataclass
+class FixResult:
+    """What became of one cause. The peaks are those of the original, and of the job with the whole patch."""
+
+    attempt: Attempt
+    is_in_patch: bool
+    peak_before_bytes: int | None
+    peak_after_bytes: int | None
+
+
+@dataclass
+class Outcome:
+    """`proof` is that of the whole patch. `remaining` are the problems that the job has with it."""
+
+    state: State
+    diff: bytes
+    proof: Proof | None
+    fixes: list[FixResult]
+    remaining: list[Finding]
+    # The original's peak is only as far as it got.
+    is_peak_a_floor: bool
+    is_applied: bool = False
+
+    @property
+    def is_solved(self) -> bool:
+        return not self.remaining and (self.proof is None or self.proof.status is Status.VERIFIED)
+
+    def to_dict(self) -> dict[str, Any]:
+        fixes = [
+            {
+                "cause": one.attempt.finding.cause,
+                "status": one.attempt.proof.status.value,
+                "diff": _as_text(one.attempt.diff),
+                "peak_before": one.peak_before_bytes,
+                "peak_after": one.peak_after_bytes,
+                "steps_compared": one.attempt.proof.steps_compared,
+                "summary": one.attempt.proof.text,
+            }
+            for one in self.fixes
+        ]
+        return {"format": _FORMAT, "applied": self.is_applied, "diff": _as_text(self.diff), "fixes": fixes}
+
+
+def _as_text(diff: bytes) -> str | None:
+    return diff.decode(errors="surrogateescape") or None
+
+
+def outcome_of(search: Search, is_unsafe: bool) -> Outcome:
+    state = search.best_state(is_unsafe)
+    has_run_edits = any(one.run for one in search.attempts.values())
+    reference = search.prover.reference if has_run_edits else search.start.run
+    remaining, proof = search.problems(state.run), state.taken[-1].proof if state.taken else None
+    for attempt in state.taken:  # only the last run has gone all the way
+        attempt.proof = proof or attempt.proof
+    for finding in remaining:
+        finding.fix = render(finding._remedies, state.project)
+    fixes = [
+        FixResult(one, True, reference.peak_bytes(one.finding), state.run.peak_bytes(one.finding))
+        for one in state.taken
+    ]
+    for attempt in (_best_attempt(search, finding) for finding in remaining):
+        peak_after_bytes = (
+            attempt.run.peak_bytes(attempt.finding) if attempt.run and attempt.run.has_ended_well else None
+        )
+        fixes.append(FixResult(attempt, False, reference.peak_bytes(attempt.finding), peak_after_bytes))
+    return Outcome(state, diff_between(search.start.project, state.project), proof, fixes, remaining, reference.died)
+
+
+def _best_attempt(search: Search, finding: Finding) -> Attempt:
+    own = (one for one in search.attempts.values() if one.finding is finding)
+    in_words = Attempt(finding, (), Proof(Status.ADVICE, "No edit is known for this source."))
+    return min(
+        own, key=lambda one: (one.run is None or one.run.died, list(Status).index(one.proof.status)), default=in_words
+    )

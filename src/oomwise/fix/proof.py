@@ -1,0 +1,118 @@
+"""Decides what a run with edits shows about their effect on the job's results."""
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from oomwise._base.wording import count
+from oomwise.diagnose.fixes import ROUNDING, Remedy
+from oomwise.fix.difference import Difference, difference_between
+from oomwise.fix.output import varying_slots
+from oomwise.fix.runs import Run
+
+# About a hundred times the precision of float32, which some steps of rounding add up to.
+_MOST_ROUNDING = 1e-5
+# One pair of runs shows only the order of their spread.
+_SPREADS_ALLOWED = 4
+_SMALLEST_SHOWN = 1e-12
+
+
+class Status(str, enum.Enum):
+    """In order from the best."""
+
+    VERIFIED = "verified"
+    UNVERIFIED = "unverified"
+    CHANGES_RESULTS = "changes-results"
+    FAILED = "failed"
+    ADVICE = "advice"
+
+
+class Proof(NamedTuple):
+    status: Status
+    text: str
+    steps_compared: int | None = None
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else f"{max(share, _SMALLEST_SHOWN):.0e}"
+
+
+def _describe_change(difference: Difference) -> str:
+    sentences = ["It takes another number of steps."] * difference.has_other_step_count
+    if difference.losses or difference.weights >= _SMALLEST_SHOWN:
+        figures = (
+            f"Losses differ by up to {_percent(difference.losses)}" if difference.losses else "Losses are the same"
+        )
+        sentences.append(f"{figures}, and a sample of the weights differs by up to {_percent(difference.weights)}.")
+    elif difference.weights:
+        sentences.append("Some weights or buffers differ.")
+    if difference.changed_line:
+        sentences.append("It prints {1!r} in place of {0!r}.".format(*difference.changed_line))
+    return " ".join(sentences)
+
+
+def _describe_match(difference: Difference, how: str) -> str:
+    if not (difference.steps_compared or difference.losses_compared):
+        return "It trains nothing, and the output is identical."
+    what = f"Losses and weights are {how} over {count(difference.steps_compared, 'step')}"
+    if not difference.steps_compared:
+        what = f"The losses of {count(difference.losses_compared, 'backward pass')} are {how}"
+    same = "so is the output" if how == "identical" else "the output is the same"
+    return f"{what}, and {same}." if difference.lines_compared else f"{what}. It prints no results."
+
+
+class Prover:
+    """`rerun` runs the original script again, and is told whether to keep the simulated GPU's cap."""
+
+    def __init__(self, original: Run, is_simulated: bool, rerun: Callable[[bool], Run]) -> None:
+        self._original, self._rerun = original, rerun
+        self._is_capped = not (is_simulated and original.died)
+
+    @functools.cached_property
+    def reference(self) -> Run:
+        return self._original if self._is_capped else self._rerun(False)
+
+    @functools.cached_property
+    def _second_reference(self) -> Run:
+        return self._rerun(self._is_capped)
+
+    @property
+    def has_whole_reference(self) -> bool:
+        return self.reference.has_ended_well and not self.reference.was_cut
+
+    def prove(self, run: Run, remedies: Sequence[Remedy]) -> Proof:
+        difference, how, spread = difference_between(self.reference, run), "identical", 0.0
+        risky = [one for one in remedies if one.changes_results]
+        may_round = any(one.reason == ROUNDING for one in risky)
+        is_rounding = may_round and difference.in_numbers <= _MOST_ROUNDING
+        if difference.changed_line or (difference.in_numbers and not is_rounding):
+            second = self._second_reference
+            spread = difference_between(self.reference, second).in_numbers
+            difference = difference_between(self.reference, run, varying_slots(self.reference.output, second.output))
+        steps = difference.steps_compared
+        if difference.changed_line or not (is_rounding or difference.in_numbers <= _SPREADS_ALLOWED * spread):
+            return Proof(Status.CHANGES_RESULTS, _describe_change(difference), steps)
+        if any(one.discards_data for one in risky):
+            return Proof(Status.CHANGES_RESULTS, "It discards data that your code reads.", steps)
+        if spread:
+            how = f"within {_percent(difference.in_numbers)} (two runs of the original differ by {_percent(spread)})"
+        elif difference.in_numbers:
+            how = f"equal up to rounding ({_percent(difference.in_numbers)})"
+        if doubt := self._doubt(difference, bool(risky), spread):
+            return Proof(Status.UNVERIFIED, doubt, steps)
+        rest = "" if self.has_whole_reference else " The edit cannot change what follows."
+        return Proof(Status.VERIFIED, _describe_match(difference, how) + rest, steps)
+
+    def _doubt(self, difference: Difference, is_risky: bool, spread: float) -> str | None:
+        has_numbers = difference.steps_compared or difference.losses_compared
+        if not (has_numbers or (difference.lines_compared and self.has_whole_reference)):
+            ended = "has" if self.has_whole_reference else "ended before it had"
+            return f"The original {ended} {'no' if self.has_whole_reference else 'a'} loss or output to compare with."
+        if spread > 1:
+            return "Two runs of the original have nothing in common, so seed it."
+        if is_risky and spread:
+            return f"Two runs of the original differ by {_percent(spread)}, which could hide what the edit changes."
+        if is_risky and not self.has_whole_reference:
+            return "The edit may change results, and the original has none for the end of the run to compare with."
+        return None

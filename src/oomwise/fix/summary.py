@@ -1,0 +1,74 @@
+"""Prints the answer of `oomwise fix`: the diff to standard output, and all else to standard error."""
+
+import sys
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from oomwise._base.errors import printable
+from oomwise._base.sizes import format_size
+from oomwise.fix.outcome import FixResult, Outcome
+from oomwise.fix.proof import Status
+from oomwise.report.screen import open_console, write_parts
+from oomwise.report.terminal import in_full, row
+
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+_NEEDS_UNSAFE = (Status.UNVERIFIED, Status.CHANGES_RESULTS)
+
+
+def _diff_lines(diff: bytes) -> Iterator[Text]:
+    for line in diff.decode(errors="replace").removesuffix("\n").split("\n"):
+        yield Text(printable(line.removesuffix("\r").expandtabs()), _COLOURS.get(line[:1], ""), no_wrap=True)
+
+
+def show_diff(outcome: Outcome) -> None:
+    if outcome.diff and sys.stdout.isatty():
+        write_parts(open_console(sys.stdout), _diff_lines(outcome.diff))
+    else:
+        sys.stdout.buffer.write(outcome.diff)
+        sys.stdout.flush()
+
+
+def _peaks(outcome: Outcome, fix: FixResult) -> str:
+    if fix.peak_before_bytes is None or fix.peak_after_bytes is None:
+        return ""
+    before = "over " * outcome.is_peak_a_floor + format_size(fix.peak_before_bytes)
+    return f"Peak {before} -> {format_size(fix.peak_after_bytes)}. "
+
+
+def _headline(outcome: Outcome) -> tuple[str, str, str]:
+    if outcome.proof is None:
+        if not outcome.remaining:
+            return "nothing to fix.", "green", outcome.state.run.report.outcome
+        return "not fixed.", "red", outcome.state.run.report.outcome
+    text = _peaks(outcome, outcome.fixes[0]) + outcome.proof.text
+    if outcome.proof.status is Status.VERIFIED:
+        return ("partly fixed.", "yellow", text) if outcome.remaining else ("fixed.", "green", text)
+    return (
+        "it fits, " + ("with other results." if outcome.proof.status is Status.CHANGES_RESULTS else "unverified."),
+        "yellow",
+        text,
+    )
+
+
+def _parts(outcome: Outcome, is_unsafe: bool) -> Iterator[RenderableType]:
+    verdict, colour, text = _headline(outcome)
+    yield Text.assemble(("oomwise: ", "bold"), (verdict, f"bold {colour}"), " ", printable(text))
+    for fix in (one for one in outcome.fixes if one.is_in_patch):
+        yield row("cause", f"{fix.attempt.finding.cause}: {fix.attempt.finding.summary}")
+    if outcome.diff:
+        names = ", ".join(file.name for file in outcome.state.project.edited.values())
+        yield row("patch", f"Written to {names}." if outcome.is_applied else "Not written. To write it, add --apply.")
+    for fix in (one for one in outcome.fixes if not one.is_in_patch):
+        attempt = fix.attempt
+        yield from in_full(attempt.finding)
+        if attempt.diff:
+            yield row("tried" if attempt.run else "not run", f"{attempt.remedies[0].comment}.")
+            yield row("", _peaks(outcome, fix) + attempt.proof.text)
+        if attempt.proof.status in _NEEDS_UNSAFE and not is_unsafe:
+            yield row("", "To take it all the same, add --unsafe.")
+
+
+def show_summary(outcome: Outcome, is_unsafe: bool) -> None:
+    write_parts(open_console(sys.stderr), _parts(outcome, is_unsafe))
