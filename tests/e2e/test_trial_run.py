@@ -19,7 +19,7 @@ import pytest
 from harness import MIB, OOMWISE, can_unshare
 
 import oomwise
-from oomwise.supervise.trial_run import landlock
+from oomwise.supervise.trial_run import landlock, original_paths, running, trial_run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -291,6 +291,18 @@ def test_landlock_takes_over_where_namespaces_are_refused(machine):
 def test_with_no_guard_the_warning_says_what_is_at_risk(machine):
     assert machine.run_source("print(json.dumps(attempt(lambda: os.remove('train.py'))))") == "done"
     assert "outside this folder changes your real files" in machine.stderr
+
+
+def test_paths_are_mapped_into_the_copy_and_back_but_not_those_that_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "best_guard", lambda: running.FileGuard("none"))
+    monkeypatch.chdir(project := tmp_path.resolve())
+    words, kept = [f"--out={project}/new/model.pt", f"{project}/kept/run", "/usr"], [project / "kept"]
+
+    with trial_run(["echo", *words], {}, stdout=subprocess.PIPE, stderr=None, kept=kept) as process:
+        seen = process.stdout.read().decode()
+
+    assert [one == word for one, word in zip(seen.split(), words, strict=True)] == [False, True, True]
+    assert original_paths(seen).split() == words
 
 
 @under(*GUARDS)

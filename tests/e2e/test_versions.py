@@ -33,13 +33,11 @@ def test_an_old_torch_trains_on(project, version, part, is_watched_inside):
 
 
 def test_fit_refuses_an_old_torch_before_the_script_can_train(project):
-    done = project.oomwise("fit", project.write(posing_as("torch", "2.6.0") + "import torch; open('ran', 'w')"))
+    script = project.write(posing_as("torch", "2.6.0") + "import torch; print('trained', flush=True)")
+    done = project.oomwise("fit", "--show-output", script)
 
-    assert (done.returncode, done.stderr) == (
-        2,
-        "oomwise: `fit` needs torch 2.7 or later, and this is 2.6.0: upgrade it\n",
-    )
-    assert not (project.folder / "ran").exists()
+    assert done.returncode == 2 and "trained" not in done.stderr
+    assert done.stderr.endswith("oomwise: `fit` needs torch 2.7 or later, and this is 2.6.0: upgrade it\n")
 
 
 @pytest.mark.variant
