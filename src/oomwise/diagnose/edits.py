@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from oomwise._base.devices import HOST
 from oomwise.diagnose.fixes import Advice, Edit, Fix, Setting
 from oomwise.diagnose.recording.holder_paths import expression_of, function_of, names_in
-from oomwise.source.project import Place, Rewrite, all_of
+from oomwise.source.project import Place, Rewrite, all_of, first_of
 from oomwise.source.rewrites import calls, checkpoints, graphs, holders
 
 if TYPE_CHECKING:
@@ -114,10 +114,13 @@ def recompute(
     parts: list[Part], comment: str, location: str | None, path: str | None, is_printed: bool = True
 ) -> Advice:
     """Checkpoints the call of a module or function. `path` names it, and `location` is the line that calls it."""
+    ways = [partial(graphs.recompute, location, names_in(path or ""))]
+    if path and "[*]" in path:  # to recompute all its blocks at once would save nothing
+        ways.insert(0, partial(graphs.recompute_blocks, location, names_in(path.partition("[*]")[0])[0]))
     return (Edit if is_printed else Advice)(
         comment,
         "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
-        rewrite=partial(graphs.recompute, location, names_in(path or "")),
+        rewrite=partial(first_of, ways),
         changes_results=any(part.role == "buffers" for part in parts),
         reason="BatchNorm would update its statistics twice",
     )

@@ -8,9 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from oomwise._base.sizes import format_size
-from oomwise.diagnose.fixes import ROUNDING, Advice, Edit, Fix, Flag, SetEnv
+from oomwise.diagnose.fixes import ROUNDING, Advice, Edit, Fix, Flag, Remedy, SetEnv
 from oomwise.diagnose.policy import SMALLEST_SHARE
-from oomwise.source.project import first_of
 from oomwise.source.rewrites import calls
 
 if TYPE_CHECKING:
@@ -42,6 +41,7 @@ SMALLER_STEP: Fix = [
 _ALL_IN_USE = Advice(
     "The usual savings are all in use. Shorten the inputs, or use a larger device", changes_results=True
 )
+_OTHER_BATCHES = "a mean over batches depends on their size"
 _ROLES_WITH_REMEDIES = ("activations", "optimizer state")
 _SMALL_STATE_OPTIMIZER = re.compile(r"8bit|4bit|Adafactor|SGD", re.IGNORECASE)
 
@@ -81,25 +81,29 @@ class TrainingSetup(NamedTuple):
         )
 
 
-def smaller_evaluation(setup: TrainingSetup, rows: int | None = None) -> Advice:
+def smaller_evaluation(setup: TrainingSetup, rows: int | None = None) -> Fix:
     now, location = setup.value("per_device_eval_batch_size") or setup.evaluation_size, setup.evaluation_location
     rows = rows or (now and max(1, now // 2))
     if setup.value("per_device_eval_batch_size"):
-        return setup.in_settings("Evaluate fewer rows at a time", True, ROUNDING, per_device_eval_batch_size=rows)
-    if setup.settings:
-        comment = "Give the evaluation's DataLoader a smaller batch"
-        return Advice(comment, f"batch_size={rows or '...'}", changes_results=True, reason=ROUNDING)
-    ways = [
-        partial(calls.call_in_pieces, location, rows or 1),
-        partial(calls.set_loader_keywords, location, {"batch_size": rows}),
-    ]
-    return Edit(
-        f"Evaluate{f' at {location}' if location else ''} in pieces, or with a smaller batch_size",
+        return [
+            setup.in_settings("Evaluate fewer rows at a time", True, _OTHER_BATCHES, per_device_eval_batch_size=rows)
+        ]
+    smaller_batch = Edit(
+        "Give the evaluation's DataLoader a smaller batch",
+        f"batch_size={rows or '...'}",
+        rewrite=partial(calls.set_loader_keywords, location, {"batch_size": rows}) if rows else None,
+        changes_results=True,
+        reason=_OTHER_BATCHES,
+        is_alternative=not setup.settings,
+    )
+    in_pieces = Edit(
+        f"Evaluate{f' at {location}' if location else ''} in pieces",
         f"torch.cat([model(part) for part in inputs.split({rows or '...'})])",
-        rewrite=partial(first_of, ways) if rows else None,
+        rewrite=partial(calls.call_in_pieces, location, rows) if rows else None,
         changes_results=True,
         reason=ROUNDING,
     )
+    return [smaller_batch] if setup.settings else [in_pieces, smaller_batch]
 
 
 def smaller_step(setup: TrainingSetup) -> Fix:
@@ -123,10 +127,10 @@ def shrink_roles(roles: Mapping[str, int], setup: TrainingSetup) -> Fix:
     return fix or [_ALL_IN_USE]
 
 
-def _shrink_activations(opening: str, setup: TrainingSetup) -> Iterator[Advice | Flag]:
+def _shrink_activations(opening: str, setup: TrainingSetup) -> Iterator[Remedy]:
     if setup.phase == "evaluation":
         if setup.evaluation_size != 1:
-            yield smaller_evaluation(setup)
+            yield from smaller_evaluation(setup)
         return
     is_trainer, size = setup.value("per_device_train_batch_size"), setup.batch_size
     accumulation = setup.value("gradient_accumulation_steps") or setup.value("accumulate_grad_batches") or 1
@@ -157,7 +161,7 @@ def _shrink_activations(opening: str, setup: TrainingSetup) -> Iterator[Advice |
             yield Advice(f"{comment}. On this GPU it needs a GradScaler", example, changes_results=True)
 
 
-def _shrink(role: str, size_bytes: int, setup: TrainingSetup) -> Iterator[Advice | Flag]:
+def _shrink(role: str, size_bytes: int, setup: TrainingSetup) -> Iterator[Remedy]:
     size = format_size(size_bytes)
     if role in ("activations", "temporaries") and setup.has_run_a_model:
         yield from _shrink_activations(f"{role.capitalize()} take {size}. ", setup)

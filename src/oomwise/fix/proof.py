@@ -101,7 +101,11 @@ class Prover:
             how = f"equal up to rounding ({_percent(difference.in_numbers)})"
         if doubt := self._doubt(difference, bool(risky), spread):
             return Proof(Status.UNVERIFIED, doubt, steps)
-        rest = "" if self.has_whole_reference else " The edit cannot change what follows."
+        rest = (
+            ""
+            if self.has_whole_reference
+            else " The original has no more to compare with, and such an edit keeps results."
+        )
         return Proof(Status.VERIFIED, _describe_match(difference, how) + rest, steps)
 
     def _doubt(self, difference: Difference, is_risky: bool, spread: float) -> str | None:

@@ -54,7 +54,7 @@ def _headline(outcome: Outcome) -> tuple[str, str, str]:
 
 def _parts(outcome: Outcome, is_unsafe: bool) -> Iterator[RenderableType]:
     verdict, colour, text = _headline(outcome)
-    yield Text.assemble(("oomwise: ", "bold"), (verdict, f"bold {colour}"), " ", printable(text))
+    yield Text.assemble(("oomwise: ", "bold"), (verdict, f"bold {colour}"), " ", printable(text), no_wrap=True)
     for fix in (one for one in outcome.fixes if one.is_in_patch):
         yield row("cause", f"{fix.attempt.finding.cause}: {fix.attempt.finding.summary}")
     if outcome.diff:

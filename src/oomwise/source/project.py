@@ -133,12 +133,10 @@ def all_of(rewrites: Sequence[Rewrite], project: Project) -> list[Change]:
 
 
 def first_of(rewrites: Sequence[Rewrite], project: Project) -> list[Change]:
-    try:
-        return rewrites[0](project)
-    except CannotEdit as error:
-        if len(rewrites) == 1 or isinstance(error, SourceChanged):
-            raise
-    return first_of(rewrites[1:], project)
+    for rewrite in rewrites[:-1]:
+        if changes := any_of([rewrite], project):
+            return changes
+    return rewrites[-1](project)
 
 
 def by_file(changes: Iterable[Change]) -> dict[SourceFile, list[Change]]:

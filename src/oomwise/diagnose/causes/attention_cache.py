@@ -67,7 +67,7 @@ def _from_peak(peak: PeakView) -> Finding | None:
         peak.where,
         f"The attention cache of `generate()` takes over {format_size(size_bytes)}.",
         [
-            remedies.smaller_evaluation(setup),
+            *remedies.smaller_evaluation(setup),
             Advice("Or use fewer beams, or a shorter limit on the length", fewer, changes_results=True),
         ],
         bytes=size_bytes,

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
+from oomwise.diagnose.edits import site_of
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.peak import PeakView, largest_by, quote, size_of
 from oomwise.diagnose.recording.holder_paths import expression_of
 from oomwise.evidence.part_kinds import DEAD, HANDLED_ERROR, UNREAD
 from oomwise.source.project import all_of
+from oomwise.source.rewrites import graphs
 from oomwise.source.rewrites import holders as rewrites
 
 if TYPE_CHECKING:
@@ -80,12 +82,14 @@ def _not_read_in_step(peak: PeakView, parts: list[Part]) -> Finding:
     holds, evidence = _describe(parts)
     name = expression_of(parts[0].holder or "")
     advice = "Keep it on the host, and move it over when it is needed"
+    rewrite = None
     if parts[0].role == "activations":
         advice = f"Store `{name}` detached, or set it to None once it has been used"
+        rewrite = partial(graphs.detach, site_of(parts[0]), "{}.detach()")
     return CAUSE.finding(
         peak.where,
         f"{holds} {format_size(size_of(parts))} that the training step does not seem to read.",
-        [Advice(advice, changes_results=False)],
+        [Edit(advice, rewrite=rewrite, changes_results=False)],
         bytes=size_of(parts),
         holder=parts[0].holder,
         location=parts[0].location,

@@ -42,7 +42,7 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
     yield CAUSE.finding(
         view.where(death.device),
         f"The model gets {shape[0]:,} rows at once in evaluation, and only {usual[0]:,} in training.",
-        [remedies.smaller_evaluation(view.setup._replace(evaluation_location=evaluation.location), usual[0])],
+        remedies.smaller_evaluation(view.setup._replace(evaluation_location=evaluation.location), usual[0]),
         bytes=max(0, death.needed_bytes - training_bytes) or None,
         location=evaluation.location,
         step=death.steps_done,

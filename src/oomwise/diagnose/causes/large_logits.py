@@ -70,7 +70,7 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
     return CAUSE.finding(
         view.where(device),
         f"The logits and the loss over them need about {format_size(size_bytes)}.",
-        [remedies.smaller_evaluation(view.setup), _LAST_POSITION]
+        [*remedies.smaller_evaluation(view.setup), _LAST_POSITION]
         if is_evaluation
         else [remedies.SPLIT_BATCH, Advice(comment, _CHUNKED_LOSS, changes_results=True, reason=ROUNDING)],
         bytes=size_bytes,

@@ -10,7 +10,7 @@ from oomwise._base.devices import HOST
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import count
 from oomwise.diagnose.cause import Cause
-from oomwise.diagnose.edits import stream_checkpoint
+from oomwise.diagnose.edits import site_of, stream_checkpoint
 from oomwise.diagnose.findings import Result
 from oomwise.diagnose.fixes import Edit
 from oomwise.diagnose.recording.holder_paths import expression_of
@@ -43,7 +43,7 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
             f"The rest of the {format_size(loaded_bytes)} loaded is freed, or is now the optimizer's state."
         )
     names = list(dict.fromkeys(_variable(one.path, load.variable) for one in load.holders))
-    place = Place(load.location, load.statement or "")
+    place = site_of(load.holders[0]) if load.holders[0].site else Place(load.location, load.statement or "")
     deletions = partial(all_of, [partial(holders.delete_after_last_use, place, name) for name in names])
     yield CAUSE.finding(
         view.where(device),

@@ -8,7 +8,7 @@ from oomwise._base.sizes import format_size
 from oomwise.diagnose.cause import Cause
 from oomwise.diagnose.edits import site_of
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Edit
+from oomwise.diagnose.fixes import Edit, Fix
 from oomwise.diagnose.peak import PeakView, quote, size_of
 from oomwise.diagnose.recording.holder_paths import expression_of, names_in
 from oomwise.source.project import Rewrite, all_of
@@ -24,14 +24,7 @@ def _from_peak(peak: PeakView) -> Finding | None:
     return CAUSE.finding(
         peak.where,
         f"{name} has {format_size(size_bytes)} of gradients that no optimizer takes.",
-        [
-            Edit(
-                "Freeze the weights that are not trained. Gradients still flow through them",
-                "module.requires_grad_(False)",
-                rewrite=_freeze(peak),
-                changes_results=False,
-            )
-        ],
+        _fix(peak, parts[0].location),
         bytes=size_bytes,
         holder=holder,
         location=parts[0].location,
@@ -41,6 +34,17 @@ def _from_peak(peak: PeakView) -> Finding | None:
             "If you clip by the norm of all gradients, these count in it, and freezing changes that norm.",
         ],
     )
+
+
+def _fix(peak: PeakView, location: str | None) -> Fix:
+    comment = "Freeze the weights that are not trained. Gradients still flow through them"
+    example, rewrite = "module.requires_grad_(False)", _freeze(peak)
+    careful = rewrite and partial(graphs.unless_gradients_are_read, location, rewrite)
+    reason = "if your code reads or clips these gradients"
+    return [
+        Edit(comment, example, rewrite=careful, changes_results=False),
+        Edit(comment, example, rewrite=rewrite, changes_results=True, reason=reason, is_alternative=True),
+    ]
 
 
 def _freeze(peak: PeakView) -> Rewrite | None:

@@ -48,7 +48,9 @@ def _from_peak(peak: PeakView) -> Finding | None:
     ]
     if peak.device != HOST:
         places = dict.fromkeys([*map(site_of, parts), *[Place(peak.anatomy.location)] * is_copying])
-        rewrite = partial(any_of, [partial(holders.copy_to_host, place) for place in places])
+        # The same line may also make a copy that each step computes with, such as an EMA.
+        needed = {site_of(one) for one in peak.parts if one.copy_bytes and one not in parts}
+        rewrite = partial(any_of, [partial(holders.copy_to_host, place) for place in places if place not in needed])
         fix.insert(0, Edit("Make the copy on the host", to_host, rewrite=rewrite, changes_results=False))
     return CAUSE.finding(
         peak.where,

@@ -17,7 +17,7 @@ from oomwise.source.nodes import (
     reads_of,
     receiver_of,
 )
-from oomwise.source.project import Place, Project
+from oomwise.source.project import Place, Project, Rewrite
 from oomwise.source.rewrites.holders import container_of, wrap_stored_value
 
 _NO_GRAD = "with torch.no_grad():"
@@ -105,34 +105,49 @@ def run_without_gradients(place: Place, project: Project) -> list[Change]:
 def recompute(location: str | None, names: Sequence[str], project: Project) -> list[Change]:
     """Has a call keep only its inputs, and run again in the backward pass."""
     file, statement = project.statement(Place(location))
-    call = _call_of(statement, names)
+    return _checkpoint(file, _call_of(statement, names))
+
+
+def recompute_blocks(location: str | None, name: str, project: Project) -> list[Change]:
+    """As `recompute`, for each block of the list or Sequential with that name, wherever that is run."""
+    changes = []
+    for file in project.files_around(location):
+        for loop in (one for one in ast.walk(file.tree) if isinstance(one, ast.For) and reads_of(one.iter, name)):
+            targets = [one.id for one in ast.walk(loop.target) if isinstance(one, ast.Name)]
+            calls = (call for call in calls_to(loop, *targets) if isinstance(call.func, ast.Name))
+            changes += [change for call in calls for change in _checkpoint(file, call)]
+        for call in calls_to(file.tree, name):
+            blocks = file.quote(call.func)
+            is_whole = not isinstance(call.func, ast.Subscript)
+            changes += _checkpoint(file, call, *(("_sequential", f"round(len({blocks}) ** 0.5), ") if is_whole else ()))
+    return changes
+
+
+def _checkpoint(file: SourceFile, call: ast.Call, variant: str = "", more: str = "") -> list[Change]:
     arguments = arguments_of(call)
-    if (
-        not arguments
-        or last_name(call.func) == "checkpoint"
-        or isinstance(call.args[0] if call.args else None, ast.GeneratorExp)
-    ):
+    if not arguments or last_name(call.func) == "checkpoint" or isinstance(arguments[0], ast.GeneratorExp):
         raise CannotEdit
-    start, end = min(file.span(one)[0] for one in arguments), max(file.span(one)[1] for one in arguments)
-    opening = file.text.index("(", file.span(call.func)[1]) + 1
-    if "(" in file.text[opening:start] or ")" in file.text[end : file.span(call)[1] - 1]:  # brackets around an argument
+    opening, end = file.text.index("(", file.span(call.func)[1]) + 1, file.span(arguments[-1])[1]
+    if ")" in file.text[end : file.span(call)[1] - 1]:  # brackets around the last argument
         raise CannotEdit
+    head = f"torch.utils.checkpoint.checkpoint{variant}({file.quote(call.func)}, {more}"
     return [
-        Change(file, file.span(call.func)[0], opening, f"torch.utils.checkpoint.checkpoint({file.quote(call.func)}, "),
+        Change(file, file.span(call)[0], opening, head),
         Change(file, end, end, ", use_reentrant=False"),
         *file.importing("torch.utils.checkpoint", call),
     ]
 
 
-def _refuse_if_gradients_are_read(files: list[SourceFile]) -> None:
+def unless_gradients_are_read(location: str | None, rewrite: Rewrite, project: Project) -> list[Change]:
+    files = project.files_around(location)
     if any(reads_of(file.tree, "grad") or calls_to(file.tree, "clip_grad_norm_", "clip_grad_norm") for file in files):
         raise CannotEdit
+    return rewrite(project)
 
 
 def freeze(site: Place, name: str, project: Project) -> list[Change]:
     """Freezes a whole module after the statement that makes it."""
     file, statement = project.statement(site)
-    _refuse_if_gradients_are_read(_own_and_imported(file, site, project))
     targets = (node for one in getattr(statement, "targets", ()) for node in ast.walk(one))
     for target in (one for one in targets if isinstance(one, (ast.Name, ast.Attribute)) and last_name(one) == name):
         return [file.insert_after(statement, f"{file.quote(target)}.requires_grad_(False)")]
@@ -142,14 +157,13 @@ def freeze(site: Place, name: str, project: Project) -> list[Change]:
 def freeze_untrained(site: Place, names: Sequence[str], project: Project) -> list[Change]:
     """Freezes the weights of these modules that the job's one optimizer does not have."""
     file, statement = project.statement(site)
-    files = _own_and_imported(file, site, project)
-    _refuse_if_gradients_are_read(files)
-    makers = [one for each in files for one in _optimizer_makers(each)]
+    makers = [one for each in _own_and_imported(file, site, project) for one in _optimizer_makers(each)]
     if len(makers) != 1 or makers[0] not in file.parents or file.scope_of(makers[0]) is not file.scope_of(statement):
         raise CannotEdit
     weights = ", ".join(f"*{name}.parameters()" for name in names)
     trained = f'{{one for group in {file.quote(makers[0].targets[0])}.param_groups for one in group["params"]}}'
-    return [file.insert_after(makers[0], f"for weight in {{{weights}}} - {trained}:\n    weight.requires_grad_(False)")]
+    code = f"for weight in {{{weights}}} - {trained}:\n    weight.requires_grad_(False)"
+    return [file.insert_after(makers[0], code)]
 
 
 def _optimizer_makers(file: SourceFile) -> Iterator[ast.Assign]:
@@ -181,8 +195,6 @@ def free_gradients(location: str | None, project: Project) -> list[Change]:
                 raise CannotEdit
             if not any(calls_to(one, "zero_grad") for one in later[:2]):
                 changes.append(file.insert_after(statement, f"{file.quote(optimizer)}.zero_grad()"))
-    if not changes:
-        raise CannotEdit
     return changes
 
 

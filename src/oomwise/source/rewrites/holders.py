@@ -127,9 +127,19 @@ def copy_to_host(place: Place, project: Project) -> list[Change]:
                     f"torch.utils._pytree.tree_map_only(torch.Tensor, lambda one: one.{_TO_HOST}, {file.quote(state)})"
                 )
                 changes += [file.replace(call, copy), *file.importing("torch", call)]
-    if not changes:
-        raise CannotEdit
+            case ast.Call(function, [_]) if last_name(function) == "deepcopy" and _is_only_saved(file, call):
+                changes.append(file.replace(call, f"{file.quote(call)}.cpu()"))
     return changes
+
+
+def _is_only_saved(file: SourceFile, copy: ast.Call) -> bool:
+    """Whether the copy is a module of which the job takes nothing but the state."""
+    if not isinstance(assignment := file.parents[copy], ast.Assign):
+        return False
+    uses = [file.parents[read] for read in reads_of(file.tree, last_name(assignment.targets[0]))]
+    return "state_dict" in map(last_name, uses) and all(
+        last_name(use) == "state_dict" or isinstance(use, ast.Compare) for use in uses
+    )
 
 
 def close_figures(location: str | None, project: Project) -> list[Change]:
@@ -144,8 +154,6 @@ def close_figures(location: str | None, project: Project) -> list[Change]:
             module = receiver_of(call)
             if module and file.quote(module) in pyplot and not calls_to(file.scope_of(call), "close"):
                 changes.append(_close_figure(file, file.statement_of(call), module))
-    if not changes:
-        raise CannotEdit
     return changes
 
 
