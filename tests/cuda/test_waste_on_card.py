@@ -1,5 +1,6 @@
 """Waste that does not grow, on PyTorch's own CUDA allocator."""
 
+import json
 import textwrap
 
 import pytest
@@ -24,3 +25,13 @@ def test_what_is_needed_is_not_called_waste(project, name):
     died = project.run(START.replace("CAP", "200") + textwrap.dedent(NEEDED[name]), env=NO_WORKSPACES, expect=1)
 
     assert died.causes == ["memory-cap"], died.stderr
+
+
+def test_fix_finds_a_patch_that_fits(project):
+    project.write(CASES["idle-tensor"].source())
+
+    answer = json.loads(project.oomwise("fix", "--json", "train.py", env=NO_WORKSPACES).stdout)
+
+    # The job dies before its first loss, so there is nothing to compare with.
+    assert [(one["cause"], one["status"]) for one in answer["fixes"]][0] == ("idle-tensor", "unverified")
+    assert answer["diff"] is None and "+    del warm_start" in answer["fixes"][0]["diff"]

@@ -8,7 +8,7 @@ from harness import MIB, with_prelude
 
 
 def test_a_list_of_batches_is_a_leak_with_one_forecast(project):
-    faulty = project.run(
+    faulty = project.run_faulty(
         with_prelude("""
         import time
         seen = []
@@ -28,7 +28,7 @@ def test_a_list_of_batches_is_a_leak_with_one_forecast(project):
     )
     steps_that_fit = (2048 * MIB - faulty.peak_bytes) / (2 * MIB) + 100
     assert int(step) == pytest.approx(steps_that_fit, rel=0.1)
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="seen.append"))
+    project.assert_cured(faulty)
 
 
 HOLDERS = {
@@ -162,11 +162,11 @@ def test_the_holder_of_a_leak_is_named(project, kind):
 
 @pytest.mark.variant
 def test_stored_exceptions_are_turned_into_text(project):
-    faulty = project.run(
+    faulty = project.run_faulty(
         with_prelude(HOLDERS["stored exceptions"][1].replace("append(error)", "append((step, error))"))
     )
 
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], over="skipped.append"))
+    project.assert_cured(faulty)
 
 
 def test_a_leak_of_20_kib_a_step_counts(project):
@@ -202,7 +202,7 @@ optimizer = torch.optim.Adam([*body.parameters(), *head.parameters()])
 )
 @pytest.mark.variant(after=1)
 def test_a_kept_graph_is_named_and_detached(project, start, statement, holder):
-    faulty = project.run(f"""{WIDE_MODEL}
+    faulty = project.run_faulty(f"""{WIDE_MODEL}
 {start}
 for step in range(60):
     hidden = body(torch.randn(512, 64)).relu()
@@ -215,7 +215,7 @@ for step in range(60):
 
     assert faulty.causes == ["retained-graph"]
     assert (faulty.finding["holder"], faulty.finding["location"]) == (holder, project.line_of(statement))
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], over=statement))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant
@@ -241,7 +241,7 @@ def test_a_recurrent_state_that_is_never_detached(project):
 
 @pytest.mark.variant
 def test_a_reference_cycle_is_named_and_collected(project):
-    faulty = project.run(
+    faulty = project.run_faulty(
         with_prelude("""
         class StepState:
             def __init__(self):
@@ -257,11 +257,11 @@ def test_a_reference_cycle_is_named_and_collected(project):
     assert faulty.causes == ["reference-cycle"]
     assert faulty.finding["holder"] == "StepState.features"
     assert "StepState.on_end" in faulty.finding["summary"]
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="StepState().on_end"))
+    project.assert_cured(faulty)
 
 
 def test_freed_memory_that_malloc_keeps(project):
-    faulty = project.run(
+    faulty = project.run_faulty(
         with_prelude("""
         import ctypes  # start of the job
         libc = ctypes.CDLL(None)
@@ -301,15 +301,15 @@ main()
 """
 
 
-@pytest.mark.parametrize(("kept", "where"), [("fit(fold)", "over"), ('{"fold": fold, "model": fit(fold)}', "after")])
+@pytest.mark.parametrize("kept", ["fit(fold)", '{"fold": fold, "model": fit(fold)}'])
 @pytest.mark.variant(after=1)
 @pytest.mark.xfail(version("torch").startswith("2.4."), reason="there the fix can free only 74% of the promise")
-def test_folds_that_keep_their_models(project, kept, where):
-    faulty = project.run(FOLDS.replace("KEPT", kept))
+def test_folds_that_keep_their_models(project, kept):
+    faulty = project.run_faulty(FOLDS.replace("KEPT", kept))
 
     assert faulty.causes == ["trial-leak"]
     assert faulty.finding["holder"] == "main(): results"
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], **{where: "results.append"}))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant
@@ -348,7 +348,7 @@ def test_isolation_is_not_offered_for_models_that_are_read_afterwards(project):
 
     result = project.run(f"kept = {{}}{source}print(kept[0])")
 
-    assert "on_disk(model)" in result.finding["fix"] and "isolated" not in result.finding["fix"]
+    assert "with torch.save" in result.finding["fix"] and "isolated" not in result.finding["fix"]
 
 
 @pytest.mark.variant

@@ -8,7 +8,7 @@ from script_parts import DEEP_MODEL, RESUME, SAVE
 def test_a_checkpoint_kept_after_resume(project):
     project.run(RESUME + "train(1)\n" + SAVE)
 
-    faulty = project.run(f"""{RESUME}
+    faulty = project.run_faulty(f"""{RESUME}
 class Session:
     def resume(self):
         self.restored = torch.load(path)
@@ -22,12 +22,12 @@ train(4)
     assert faulty.causes == ["retained-checkpoint"]
     assert faulty.finding["holder"] == "session.restored['model']"
     assert faulty.finding["location"] == project.line_of("torch.load")
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="optimizer.load_state_dict"))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant
 def test_a_rollback_that_loads_beside_the_live_state(project):
-    faulty = project.run(f"""{RESUME}train(2)
+    faulty = project.run_faulty(f"""{RESUME}train(2)
 {SAVE}
 blob = torch.load(path, "cpu", weights_only=True)
 model.load_state_dict(blob["model"])
@@ -37,14 +37,12 @@ train(2)
 {SAVE}""")
 
     assert faulty.causes == ["resume-peak"]
-    project.write(project.paste("", over="model.load_state_dict"))
-    project.write(project.paste("", over="optimizer.load_state_dict"))
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], over="torch.load"))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant
 def test_a_checkpoint_that_is_converted_as_it_is_loaded(project):
-    faulty = project.run(f"""from safetensors.torch import load_file, save_file
+    faulty = project.run_faulty(f"""from safetensors.torch import load_file, save_file
 {RESUME}
 save_file({{name: weight.half() for name, weight in model.state_dict().items()}}, path)
 weights = {{name: weight.float() for name, weight in load_file(path).items()}}
@@ -53,22 +51,24 @@ train(4)
 """)
 
     assert (faulty.causes, faulty.finding["holder"]) == (["retained-checkpoint"], "weights")
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="model.load_state_dict"))
+    project.assert_cured(faulty)
 
 
 LONG_BATCH = f"""{DEEP_MODEL}
 for step in range(1, 41):
     frames = torch.randn(8, 3000 if step == 23 else 40 + step % 7, 16)
-    train_on(frames)
+    loss = model(frames).square().mean()
+    loss.backward()
+    optimizer.step()
 """
 
 
 def test_one_long_batch(project):
-    faulty = project.run(LONG_BATCH)
+    faulty = project.run_faulty(LONG_BATCH)
 
     assert (faulty.causes, faulty.finding["step"]) == (["long-batch"], 23)
     assert "`frames` has shape 8 × 3000 × 16; the usual shape is 8 × 43 × 16." in faulty.finding["evidence"]
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="frames = torch.randn"))
+    assert "guard.backward(lambda frames: model(frames)" in project.follow(faulty.finding["fix"])
 
 
 @pytest.mark.variant
@@ -84,7 +84,7 @@ for batch in range(1, 81):
 
 
 def test_evaluation_with_gradients(project):
-    faulty = project.run(f"""{DEEP_MODEL}
+    faulty = project.run_faulty(f"""{DEEP_MODEL}
 def validate():
     model.eval()
     score = model(torch.randn(40_000, 16)).mean().item()
@@ -97,13 +97,12 @@ for step in range(1, 21):
 
     assert faulty.causes == ["grad-in-eval"]
     assert faulty.finding["location"] == project.line_of("score =")
-    line = "score = model(torch.randn(40_000, 16)).mean().item()"
-    project.assert_cured(faulty, project.paste(f"{faulty.finding['fix']} {line}", over=line))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant
 def test_evaluation_that_keeps_every_logit(project):
-    faulty = project.run("""
+    faulty = project.run_faulty("""
         import torch
         from torch import nn
         model = nn.Linear(16, 8192)
@@ -113,7 +112,7 @@ def test_evaluation_that_keeps_every_logit(project):
             outputs = []
             for batch in range(40):
                 outputs.append(model(torch.randn(128, 16)))
-            return torch.cat(outputs).float().mean()
+            print(torch.cat(outputs).argmax(-1).sum())
         for step in range(5):
             model(torch.randn(128, 16)).sum().backward()
             optimizer.step()
@@ -122,12 +121,12 @@ def test_evaluation_that_keeps_every_logit(project):
 
     assert faulty.causes == ["eval-accumulation"]
     assert faulty.finding["holder"] == "evaluate(): outputs"
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], over="outputs.append"))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant
 def test_a_metric_that_is_never_reset(project):
-    faulty = project.run(
+    faulty = project.run_faulty(
         with_prelude("""
         class Metric:
             def __init__(self): self.scores, self.labels = [], []
@@ -145,7 +144,7 @@ def test_a_metric_that_is_never_reset(project):
     )
 
     assert (faulty.causes, faulty.finding["holder"]) == (["eval-accumulation"], "metric.scores")
-    assert faulty.finding["fix"].endswith("\nself.scores.clear()")
+    assert faulty.finding["fix"].endswith("metric.scores.clear()")
 
 
 WORKERS = """
@@ -176,12 +175,12 @@ for epoch in range(2):
 
 @pytest.mark.variant
 def test_workers_that_copy_a_list_of_records(project):
-    faulty = project.run(WORKERS)
+    faulty = project.run_faulty(WORKERS)
 
     assert faulty.causes == ["worker-copy-on-write"]
     assert faulty.finding["holder"] == "Captions.rows"
     assert "fell at each of the 2 starts of the workers" in " ".join(faulty.finding["evidence"])
-    project.assert_cured(faulty, project.paste(faulty.finding["fix"], after="self.rows = ["))
+    project.assert_cured(faulty)
 
 
 @pytest.mark.variant

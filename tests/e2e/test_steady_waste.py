@@ -1,10 +1,11 @@
 """Waste that does not grow, on the simulated GPU and on the host. tests/cuda has each cause on the real allocator."""
 
 import json
+import re
 
 import pytest
 from harness import MIB, with_prelude
-from steady_waste import CASES, START
+from steady_waste import CASES, EDITED, START
 
 GPU = "--simulate-gpu=8GiB"
 
@@ -20,11 +21,28 @@ def test_dead_variables_are_accounted_for_and_the_printed_line_frees_them(projec
     assert sum(size for label, size in items.items() if label.startswith("temporaries")) < 0.05 * sum(items.values())
     assert page.returncode == 0 and "train(): warm_start" in (project.folder / "page.html").read_text()
     assert died.finding["fix"].splitlines() == [
-        f"# After {project.line_of('alias = ')}:",
+        f"# Let go after the last use. After {project.line_of('alias = ')}:",
         "del warm_start",
         f"# After {project.line_of('alias[0]')}:",
         "del alias",
     ]
+
+
+# Their edits compute the same thing in another order.
+ROUNDED = ("attention-maps", "optimizer-step")
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("cause", [cause for cause in EDITED if cause != "layer-outputs"])
+def test_with_the_printed_fix_it_fits_and_trains_the_same_weights(project, cause):
+    source = EDITED[cause].source()
+    died = project.run_faulty(source, GPU, expect=1)
+    fixed = project.run(project.follow(died.finding["fix"]), GPU)
+    uncapped = project.run_faulty(source.replace("torch.cuda.set_per", "# "), GPU)
+    ours, theirs = (re.findall(r"-?\d+\.[\de-]+", one.stdout) for one in (fixed, uncapped))
+
+    assert died.causes[0] == cause and ours
+    assert list(map(float, ours)) == pytest.approx(list(map(float, theirs)), rel=0, abs=1e-3 * (cause in ROUNDED))
 
 
 @pytest.mark.variant
@@ -109,9 +127,12 @@ def test_batches_that_only_descriptors_hold_count_against_the_limit(project):
             train_step()
             time.sleep(1)
     """
-    result = project.run(with_prelude(source), limit_above_idle(project, 400), expect=137)
+    limit = limit_above_idle(project, 400)
+    result = project.run_faulty(with_prelude(source), limit, expect=137, env={"PYTHONUNBUFFERED": "1"})
+    fixed = project.follow(result.finding["fix"]).replace("time.sleep(1)", "time.sleep(0.02)")
 
-    assert result.causes[0] == "prefetch-queue" and result.finding["fix"].endswith("prefetch_factor=2")
+    assert result.causes[0] == "prefetch-queue" and "prefetch_factor=2)" in fixed
+    assert project.run(fixed, limit).stdout.startswith(result.stdout or "some steps")
 
 
 @pytest.mark.variant

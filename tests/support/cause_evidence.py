@@ -124,7 +124,7 @@ class Run:
     def load(self, size, peak=None, retained=0, path="saved", **fields):
         """Reads a checkpoint of that size, of which `retained` stays in use by nothing."""
         usual = {"location": CELL, "variable": "saved", "statement": "saved = torch.load(path)"}
-        usual |= {"restores": [site("model.load_state_dict(saved['model'])", "In [1]:10")], "resumes_optimizer": True}
+        usual |= {"resumes_optimizer": True}
         usual |= {"peak": self.level(peak or self.floor), "loaded_bytes": self.on_device(size)}
         if retained:
             usual |= {"retained": self.on_device(retained), "holders": [self.holder(retained, path)]}

@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,13 @@ def train_step(rows=16):
     loss.backward()
     sgd.step()
     return loss
+"""
+# Put in front of a script, it makes the output show any change to the training.
+PRINTS_WEIGHTS = """\
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+torch.manual_seed(0)
+register_optimizer_step_post_hook(lambda it, *_: print([one.data.sum().item() for one in it.param_groups[0]["params"]]))
 """
 
 
@@ -127,6 +135,10 @@ class Project:
         lines = (self.folder / "train.py").read_text().splitlines()
         return f"train.py:{next(number for number, line in enumerate(lines, 1) if text in line)}"
 
+    def follow(self, fix):
+        """The script once a user has done what the fix says."""
+        return followed(fix, (self.folder / "train.py").read_text())
+
     def paste(self, fix, *, over=None, after=None):
         """The script with the fix's code in place of the line that has `over`, or below the one that has `after`."""
         lines = (self.folder / "train.py").read_text().splitlines()
@@ -135,14 +147,43 @@ class Project:
         lines[index + (after is not None) : index + 1] = textwrap.indent(fix, indent).splitlines()
         return "\n".join(lines) + "\n"
 
-    def assert_cured(self, faulty, fixed_source):
-        """The fixed script has no finding, and its peak is lower by what the finding promised, within 25%."""
-        fixed = self.run(fixed_source)
+    def run_faulty(self, source, *flags, **options):
+        return self.run(PRINTS_WEIGHTS + textwrap.dedent(source), *flags, **options)
+
+    def assert_cured(self, faulty, fixed_source=None):
+        """With its printed fix the script has no finding, the same output, and frees what was promised, within 25%."""
+        fixed = self.run(fixed_source or self.follow(faulty.finding["fix"]))
         assert fixed.causes == [], fixed.stderr
+        assert fixed.stdout == faulty.stdout != ""
         promised, freed = faulty.finding["bytes"], faulty.peak_bytes - fixed.peak_bytes
         print(f"{faulty.causes[0]}: promised {promised / MIB:.0f} MiB, freed {freed / MIB:.0f} MiB")
         assert abs(freed - promised) <= 0.25 * promised
         return fixed
+
+
+INSTRUCTION = re.compile(
+    r"(Replace|Delete|After|Before) train\.py:(\d+)(?:-(\d+))?(?:, indented like line (\d+))?(?: with:|:|\.)$"
+)
+
+
+def followed(fix, source):
+    """Does by line numbers what a printed fix says, with each piece of code indented like its place."""
+    lines, hunks = source.split("\n"), []
+    for line in fix.split("\n"):
+        if line.startswith("#"):
+            hunks.append((INSTRUCTION.search(line), []))
+        else:
+            hunks[-1][1].append(line)
+    hunks = [(found.groups(), code) for found, code in hunks if found]
+    assert hunks, fix
+    pieces = {number: [[], [line], []] for number, line in enumerate(lines, 1)}
+    for (verb, first, last, like), code in hunks:
+        indent = re.match(r"[ \t]*", lines[int(like or first) - 1])[0]
+        if verb in ("Replace", "Delete"):
+            for number in range(int(first), int(last or first) + 1):
+                pieces[number][1] = []
+        pieces[int(first)][{"Before": 0, "After": 2}.get(verb, 1)] += [indent + line for line in code]
+    return "\n".join(line for own in pieces.values() for piece in own for line in piece)
 
 
 def on_a_terminal(project, command, env=None):

@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
     def source(self, is_fixed=False):
         body = textwrap.dedent(self.body)
-        assert body.count(self.wrong) == 1
+        assert not is_fixed or body.count(self.wrong) == 1
         return START.replace("CAP", str(self.cap_mib)) + body.replace(
             self.wrong, self.right if is_fixed else self.wrong
         )
@@ -75,7 +75,7 @@ CASES = {
         with torch.no_grad():
             for _ in range(50):
                 last_states.append(net(batch())[-1:])
-        print(len(torch.cat(last_states)))
+        print(torch.cat(last_states).sum().item())
         """,
     ),
     "unused-gradients": Case(
@@ -115,10 +115,10 @@ CASES = {
         "torch.float32",
         """
         net = tower(4)
-        signals = torch.zeros(30_000, 512, dtype=torch.float64, device="cuda")
+        signals = [torch.zeros(1000, 512, dtype=torch.float64, device="cuda") for _ in range(30)]
         sgd = torch.optim.SGD(net.parameters())
         for start in range(2):
-            update(sgd, net(signals[start : start + 2048].float()).mean())
+            update(sgd, net(torch.cat(signals[start : start + 2]).float()).mean())
         """,
     ),
     "idle-checkpointing": Case(
@@ -172,18 +172,77 @@ CASES = {
             Probe(*tower(20))(batch())
         """,
     ),
+    "kept-chunks": Case(
+        150,
+        None,
+        "score(part) for",
+        "checkpoint(score, part, use_reentrant=False) for",
+        """
+        net, keys = tower(1), batch(4096)
+        def score(rows):
+            return (rows @ keys.T).tanh().sum()
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            features = net(batch(9000))
+            update(sgd, sum([score(part) for part in features.split(500)]))
+        """,
+    ),
+    "large-temporary": Case(
+        150,
+        None,
+        "history.clone()[:, -1]",
+        "history[:, -1].clone()",
+        """
+        net, history = tower(1), batch(40_000).view(40, 1000, 512)
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            last = history.clone()[:, -1]
+            update(sgd, net(last).mean())
+        """,
+    ),
     "large-eval-batch": Case(
         120,
         None,
-        "net(batch(30_000))",
-        "[net(batch(2000)).sum() for _ in range(15)]",
+        "net(batch(30_000, 8))",
+        "[net(batch(2000, 8)) for _ in range(15)]",
         """
-        net = tower(2)
+        net = nn.Sequential(nn.Linear(8, 512), *tower(2), nn.Linear(512, 1)).cuda()
         sgd = torch.optim.SGD(net.parameters())
         for _ in range(2):
-            update(sgd, net(batch(256)).mean())
+            update(sgd, net(batch(256, 8)).mean())
         with torch.no_grad():
-            net(batch(30_000))
+            scores = net(batch(30_000, 8))
+        """,
+    ),
+}
+
+# With these two, every such cause that has an edit.
+EDITED = CASES | {
+    "stale-gradients": Case(
+        185,
+        None,
+        "",
+        "",
+        """
+        net = tower(4, 2048)
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            loss = net(batch(1024, 2048)).mean()
+            sgd.zero_grad()
+            loss.backward()
+            sgd.step()
+        """,
+    ),
+    "optimizer-step": Case(
+        320,
+        None,
+        "",
+        "",
+        """
+        net = tower(1, 4096)
+        adam = torch.optim.Adam(net.parameters(), lr=1e-6)
+        for _ in range(2):
+            update(adam, net(batch(4, 4096)).mean())
         """,
     ),
 }

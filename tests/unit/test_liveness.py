@@ -9,9 +9,9 @@ import textwrap
 
 import pytest
 
+from oomwise.probe.anatomy.step_code import StepCode
 from oomwise.source.liveness import in_own_scope, is_dead, last_use, places_at
 from oomwise.source.loss_flow import LossFlow
-from oomwise.probe.anatomy.step_code import StepCode
 
 
 def at_here(source):

@@ -52,6 +52,7 @@ FLAGS = {
     "compare": "--json",
     "replay": "--capacity --conf --json",
     "fit": "--gpu --context --steps --show-output --json",
+    "fix": "--apply --unsafe --steps --json --host-limit --simulate-gpu",
     "demo": "",
 }
 CAUSE_NAMES = """

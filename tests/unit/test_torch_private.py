@@ -27,6 +27,20 @@ def test_no_torch_function():
         assert tensor.shape == (3,)
 
 
+def test_no_torch_dispatch_and_what_the_simulated_gpu_does_not_start():
+    with oomwise.simulated_gpu("4MiB"), private_api.no_torch_dispatch():
+        assert torch.ones(2**22).sum() == 2**22 and not private_api.has_started_cuda()
+    assert hasattr(torch.cuda, "_initialized")
+
+
+@pytest.mark.needs(torch="2.5")
+def test_local_tensor():
+    from torch.distributed.tensor import DTensor
+
+    plain = torch.ones(1)
+    assert "_local_tensor" in DTensor.__slots__ and private_api.local_tensor(plain) is plain
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_is_jit_tracing():
     seen = []

@@ -62,7 +62,6 @@ class SourceSite:
     statement: str
     accumulates: bool = False
     trimmed: bool = False
-    stacked: bool = False
     read: bool = False
 
 

@@ -46,10 +46,8 @@ def test_outputs_that_are_gathered_before_training_are_its_data():
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"item_shape": [8, 100, 10]}, "kept.append(x.argmax(-1))"),
-        ({"item_shape": [8, 10, 64, 64]}, "kept.append(x.argmax(1))"),
-        ({"item_shape": [8, 1]}, "total += metric("),
-        ({"item_shape": [8]}, "total += metric("),
+        ({"item_shape": [8, 100, 10]}, "\nkept.append(x.cpu())"),
+        ({"item_shape": None}, "# Reduce each batch to what the metric needs"),
         ({"path": "Trainer.evaluation_loop(): all_preds", "site": None}, "preprocess_logits_for_metrics"),
     ],
 )

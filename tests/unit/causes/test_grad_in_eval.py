@@ -1,5 +1,5 @@
 import pytest
-from cause_evidence import Run, code, found, names, noted
+from cause_evidence import Run, found, names, noted
 
 from oomwise.evidence.records import GradPass
 
@@ -25,7 +25,7 @@ def test_gradients_that_a_backward_pass_uses_are_needed():
 def test_it_comes_before_the_list_that_keeps_the_graphs():
     report = with_gradients(Run().train()).evaluate(keeps=100, graph_nodes=50).explain()
     assert found(report) == [("grad-in-eval", 100, "kept")]
-    assert (report.findings[0].location, code(report.findings[0])) == ("train.py:20", "with torch.no_grad():")
+    assert report.findings[0].location == "train.py:20" and "with torch.no_grad():" in report.findings[0].fix
 
 
 @pytest.mark.parametrize(("steps", "expected"), [(1, ["grad-in-eval"]), (0, ["device-full"])])

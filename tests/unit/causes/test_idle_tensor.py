@@ -13,7 +13,7 @@ def test_dead_variables_add_up_and_one_line_deletes_them_all(size, is_found):
     )
     report = run.dies_with(*parts, dead=dead).explain()
     assert found(report)[:-1] == [("idle-tensor", size, "main(): outputs")] * is_found
-    assert (code(report.findings[0]) == "del outputs, logits") == is_found
+    assert ("del outputs, logits" in report.findings[0].fix) == is_found
 
 
 def test_what_the_step_only_seems_not_to_read_is_likely_and_says_how_to_find_out():

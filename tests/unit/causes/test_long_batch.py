@@ -65,15 +65,16 @@ def test_it_explains_a_request_that_is_too_large(length, expected):
 @pytest.mark.parametrize(
     ("shape", "argument", "expected"),
     [
-        ([8, 200], "audio", "audio = audio[:, :100]"),
-        ([16, 100], "audio", "audio = audio[:8]"),
-        ([8, 200], "batch['wave']", "batch['wave'] = batch['wave'][:, :100]"),
-        ([8, 200], "input_ids", ""),
+        ([8, 200], "audio", "audio[:, :100]"),
+        ([16, 100], "audio", "audio[:8]"),
+        ([8, 200], "batch['wave']", "batch['wave'][:, :100]"),
+        ([8, 200], "input_ids", "max_length=100)"),
     ],
 )
-def test_the_fix_crops_the_callers_variable(shape, argument, expected):
+def test_a_crop_of_the_callers_variable_is_only_advice(shape, argument, expected):
     (finding,) = given(trained(), shape, arguments={"x": argument}).fails().explain().findings
-    assert (finding.holder, code(finding)) == (argument, expected)
+    assert (finding.holder, code(finding)) == (argument, "")
+    assert expected in finding.fix.partition("it discards data")[2]
 
 
 @pytest.mark.parametrize(

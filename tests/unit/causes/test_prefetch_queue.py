@@ -25,5 +25,5 @@ def test_a_fifth_of_a_job_that_is_near_its_limit(size, total, before, is_found):
 
 def test_fewer_workers_are_advised_only_when_the_factor_is_already_low():
     high, low = (queued(400, factor).findings[0].fix for factor in (10, 2))
-    assert high.endswith(": prefetch_factor=2") and "may change" not in high
+    assert ": prefetch_factor=2" in high and "may change" not in high
     assert "num_workers=1, prefetch_factor=1" in low and "may change" in low

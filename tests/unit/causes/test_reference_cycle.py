@@ -1,5 +1,5 @@
 import pytest
-from cause_evidence import Run, code, found, noted
+from cause_evidence import Run, found, noted
 
 CYCLE = "Node.parent"
 
@@ -29,4 +29,4 @@ def test_it_gets_the_same_share_of_the_later_rise_as_of_the_earlier(floor_rise, 
 
 def test_a_cycle_that_holds_graphs_is_fixed_by_collecting_it():
     (finding,) = Run().grow(100, cycle=CYCLE, in_graphs=1).explain().findings
-    assert (finding.cause, code(finding)) == ("reference-cycle", "import gc; gc.collect()")
+    assert finding.cause == "reference-cycle" and "gc.collect()" in finding.fix

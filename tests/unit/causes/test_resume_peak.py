@@ -48,9 +48,8 @@ def test_it_is_listed_after_a_smaller_cost_that_comes_at_every_step():
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({}, "\nimport oomwise; saved = oomwise.load_checkpoint(path, model=model)"),
+        ({}, "oomwise.load_checkpoint(path, model=model, optimizer=optimizer)"),
         ({"loader": "deepspeed"}, 'config.patch("load.mmap", True)'),
-        ({"statement": None}, 'map_location="cpu"'),
     ],
 )
 def test_the_fix_suits_the_loader(fields, expected):

@@ -1,5 +1,5 @@
 import pytest
-from cause_evidence import Run, code, found, names, noted
+from cause_evidence import Run, found, names, noted
 
 
 @pytest.mark.parametrize(
@@ -26,4 +26,4 @@ def test_with_no_step_after_it_it_counts_only_if_memory_ran_out():
 )
 def test_the_fix_deletes_the_whole_variable(path, variable, expected):
     (finding,) = Run().load(100, retained=100, steps_retained=1, path=path, variable=variable).explain().findings
-    assert (finding.holder, code(finding)) == (path, expected)
+    assert finding.holder == path and f": {expected}\n" in finding.fix

@@ -40,14 +40,14 @@ def test_one_that_levels_off_has_no_forecast(flat_steps, has_forecast):
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
-        ({"graph_roots": "scalars"}, "kept.append(x.item())"),
-        ({"graph_roots": "scalars", "site": site(stacked=True)}, "kept.append(x.detach())"),
+        # `.item()` would sum in double precision, and so change what is printed.
+        ({"graph_roots": "scalars"}, "kept.append(x.detach())"),
         ({"graph_roots": "tensors"}, "kept.append(x.detach())"),
         (
             {"graph_roots": "nested"},
-            "kept.append(torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, x))",
+            "kept.append(torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, x))\nimport torch",
         ),
-        ({"type": "Tensor", "site": site("out, kept = rnn(x, kept)")}, "kept = kept.detach()"),
+        ({"type": "Tensor", "site": site("out, kept = rnn(x, kept)")}, ""),
         ({"site": None}, ""),
     ],
 )
@@ -56,7 +56,7 @@ def test_the_fix_suits_what_is_stored(fields, expected):
 
 
 @pytest.mark.parametrize(
-    ("roots", "heap_free", "expected"), [("tensors", 0, True), ("scalars", 0, False), ("tensors", None, False)]
+    ("roots", "heap_free", "expected"), [("tensors", 0, True), ("scalars", 0, True), ("tensors", None, False)]
 )
 def test_tensors_that_stay_in_glibcs_heap_need_mallopt_too(roots, heap_free, expected):
     (finding,) = Run(HOST).grow(100, in_graphs=1, graph_roots=roots, heap_free=heap_free).explain().findings

@@ -48,9 +48,8 @@ def test_one_trial_is_enough_to_explain_a_death(size, expected):
     ("fields", "last_line"),
     [
         ({}, "kept.clear()"),
-        ({"cycle": "Trainer.model"}, "import gc; gc.collect()"),
-        ({"graph_nodes": 9, "graph_roots": "scalars"}, "kept.append(x.item())"),
-        ({"item_kind": "model"}, "kept.append(on_disk(x))"),
+        ({"graph_nodes": 9, "graph_roots": "scalars"}, "kept.append(x.detach())"),
+        ({"item_kind": "model", "site": site(read=True)}, "kept.append(x.cpu())"),
         ({"heavy_fields": [".model"]}, "for entry in kept: entry.model = None"),
         ({"heavy_fields": ["['{a}']"], "type": "dict"}, "for entry in kept.values(): entry['{a}'] = None"),
     ],

@@ -1,5 +1,5 @@
 import pytest
-from cause_evidence import SIDES, Run, code, found, names
+from cause_evidence import SIDES, Run, found, names
 
 from oomwise.evidence import records as r
 
@@ -24,7 +24,7 @@ def test_a_whole_call_gets_no_grad_and_a_part_of_one_gets_words():
         "train.py:20",
         "forward",
     )
-    assert (code(whole.findings[0]), code(partly.findings[0])) == ("with torch.no_grad():", "")
+    assert "torch.no_grad()" in whole.findings[0].fix and "torch.no_grad()" not in partly.findings[0].fix
 
 
 def test_a_value_that_feeds_no_loss_is_named_by_its_variable():

@@ -39,7 +39,7 @@ def test_a_dataset_that_is_not_yet_copied_is_a_note(dataset, is_noted):
 @pytest.mark.parametrize(("kind", "can_protect"), [("list", True), ("dict", False)])
 def test_the_fix_shares_the_records(kind, can_protect):
     (finding,) = loading(100, kind=kind).findings
-    assert code(finding) == "import oomwise; self.rows = oomwise.share(self.rows)"
+    assert code(finding) == "self.rows = oomwise.share(self.rows)\nimport oomwise"
     assert ("--protect" in finding.fix) == can_protect
 
 

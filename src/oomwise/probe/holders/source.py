@@ -13,12 +13,11 @@ from oomwise.probe.user_frames import format_location
 
 _ADDING_METHODS = {"add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"}
 _REMOVING_METHODS = {"clear", "discard", "pop", "popitem", "popleft", "remove"}
-_JOINING_FUNCTIONS = {"cat", "concat", "stack"}
 
 
 @dataclass(frozen=True)
 class _Use:
-    """One use of a variable. `action` is `accumulates`, `assigns`, `trims`, `stacks` or `reads`."""
+    """One use of a variable. `action` is `accumulates`, `assigns`, `trims` or `reads`."""
 
     action: str
     functions: tuple[str, ...]
@@ -72,8 +71,6 @@ class _UseFinder(ast.NodeVisitor):
                 self._add("accumulates", node.func.value, node)
             elif node.func.attr in _REMOVING_METHODS:
                 self._add("trims", node.func.value, node)
-            elif node.func.attr in _JOINING_FUNCTIONS and node.args:
-                self._add("stacks", node.args[0], node)
         self.generic_visit(node)
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
@@ -143,6 +140,5 @@ def find_site(scope: Scope, user_files: Iterable[str]) -> SourceSite | None:
         use.statement,
         accumulates=use.action == "accumulates",
         trimmed=bool(by_action["trims"]),
-        stacked=bool(by_action["stacks"]),
         read=bool(by_action["reads"]),
     )

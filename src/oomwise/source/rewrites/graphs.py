@@ -43,9 +43,14 @@ def _own_and_imported(file: SourceFile, site: Place, project: Project) -> list[S
         return [file]
 
 
-def _retaining_calls(file: SourceFile) -> list[ast.Call]:
-    flags = ((call, keyword_of(call, "retain_graph")) for call in calls_to(file.tree, "backward"))
-    return [call for call, flag in flags if flag and ast.unparse(flag.value) != "False"]
+def _last_backward(file: SourceFile) -> ast.Call:
+    """Returns the backward pass that runs through a carried state: the last to keep its graph, or the only one."""
+    calls = calls_to(file.tree, "backward")
+    flags = ((call, keyword_of(call, "retain_graph")) for call in calls)
+    retaining = [call for call, flag in flags if flag and ast.unparse(flag.value) != "False"]
+    if not retaining and len(calls) != 1:
+        raise CannotEdit
+    return (retaining or calls)[-1]
 
 
 def detach_after_backward(
@@ -53,17 +58,17 @@ def detach_after_backward(
 ) -> list[Change]:
     """Cuts a carried state off after each backward pass. `name` is the holder as `function` writes it."""
     file, node = project.node(site)
-    for call in _retaining_calls(file)[-1:]:
-        scope = file.scope_of(call)
-        if scope is file.scope_of(node):
-            name = file.quote(container_of(node))
-        elif function not in (None, getattr(scope, "name", None)) or (function is None and name.isidentifier()):
-            break
-        changes = [file.insert_after(file.statement_of(call), f"{name} = {template.format(name)}")]
-        if len(calls_to(file.tree, "backward", "grad")) == 1 and not call.args and len(call.keywords) == 1:
-            changes.insert(0, file.replace(call.keywords[0], ""))
-        return changes + (file.importing("torch", call) if "torch." in template else [])
-    raise CannotEdit
+    call = _last_backward(file)
+    scope = file.scope_of(call)
+    if scope is file.scope_of(node):
+        name = file.quote(container_of(node))
+    elif function not in (None, getattr(scope, "name", None)) or (function is None and name.isidentifier()):
+        raise CannotEdit
+    changes = [file.insert_after(file.statement_of(call), f"{name} = {template.format(name)}")]
+    flag = keyword_of(call, "retain_graph")
+    if flag and arguments_of(call) == [flag] and len(calls_to(file.tree, "backward", "grad")) == 1:
+        changes.insert(0, file.replace(flag, ""))
+    return changes + (file.importing("torch", call) if "torch." in template else [])
 
 
 def _call_of(statement: ast.stmt, names: Sequence[str]) -> ast.Call:

@@ -4,7 +4,7 @@ import ast
 
 from oomwise.source.files import CannotEdit, Change, SourceFile
 from oomwise.source.liveness import in_own_scope, last_use, places_at
-from oomwise.source.nodes import LOOPS, arguments_of, calls_to, last_name, own_calls, reads_of, receiver_of
+from oomwise.source.nodes import FUNCTIONS, LOOPS, arguments_of, calls_to, last_name, own_calls, reads_of, receiver_of
 from oomwise.source.project import Place, Project
 
 _COLLECTIONS = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp)
@@ -80,9 +80,26 @@ def delete_after(location: str, names: str, project: Project) -> list[Change]:
 
 def delete_after_last_use(assignment: Place, name: str, project: Project) -> list[Change]:
     file, statement = project.statement(assignment)
-    if (last := last_use(in_own_scope(places_at(file.tree, statement.lineno)), name)) is None:
+    if name.isidentifier():
+        last = last_use(in_own_scope(places_at(file.tree, statement.lineno)), name)
+    else:
+        last = _last_use_of_attribute(file, statement, name, project.files_around(assignment.location))
+    if last is None:
         raise CannotEdit
     return [file.insert_after(last, f"del {name}")]
+
+
+def _last_use_of_attribute(
+    file: SourceFile, assignment: ast.stmt, name: str, files: list[SourceFile]
+) -> ast.stmt | None:
+    """Any function may read an attribute, so each read of its name must be in the block that has just set it."""
+    if name not in map(ast.unparse, getattr(assignment, "targets", ())):
+        return None
+    block, attribute = file.block_of(assignment), name.rpartition(".")[2]
+    later = [one for one in block[block.index(assignment) + 1 :] if not isinstance(one, FUNCTIONS)]
+    uses = [one for one in later for _ in reads_of(one, attribute)]
+    is_all = len(uses) == sum(len(reads_of(one.tree, attribute)) for one in files)
+    return uses[-1] if uses and is_all and not isinstance(uses[-1], ast.Return) else None
 
 
 def keep_predicted_class(site: Place, project: Project) -> list[Change]:
