@@ -33,5 +33,5 @@ def test_fix_finds_a_patch_that_fits(project):
     answer = json.loads(project.oomwise("fix", "--json", "train.py", env=NO_WORKSPACES).stdout)
 
     # The job dies before its first loss, so there is nothing to compare with.
-    assert [(one["cause"], one["status"]) for one in answer["fixes"]][0] == ("idle-tensor", "unverified")
+    assert (answer["fixes"][0]["cause"], answer["fixes"][0]["status"]) == ("idle-tensor", "unverified")
     assert answer["diff"] is None and "+    del warm_start" in answer["fixes"][0]["diff"]

@@ -119,9 +119,10 @@ Tracking(llama(10_000), TrainingArguments(max_steps=25, logging_steps=5, **QUIET
 
 @pytest.mark.variant
 def test_it_goes_on_to_the_next_cause(project):
-    source = CASES["unneeded-graph"].source().replace("sgd = ", "warm_start = batch(65_000)\nsgd = ")
+    source = CASES["unneeded-graph"].source().replace("sgd = ", "warm_start = batch(50_000)\nsgd = ")
+    source = source.replace("torch.cuda.set_per", "# ")
 
-    answer = fix(project, source, "--json", "--simulate-gpu=8GiB")
+    answer = fix(project, source, "--json", "--simulate-gpu=135MiB")
 
     assert statuses(answer) == [("idle-tensor", "verified"), ("unneeded-graph", "verified")]
 

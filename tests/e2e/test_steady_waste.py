@@ -35,10 +35,13 @@ ROUNDED = ("attention-maps", "optimizer-step")
 @pytest.mark.variant
 @pytest.mark.parametrize("cause", [cause for cause in EDITED if cause != "layer-outputs"])
 def test_with_the_printed_fix_it_fits_and_trains_the_same_weights(project, cause):
-    source = EDITED[cause].source()
-    died = project.run_faulty(source, GPU, expect=1)
-    fixed = project.run(project.follow(died.finding["fix"]), GPU)
-    uncapped = project.run_faulty(source.replace("torch.cuda.set_per", "# "), GPU)
+    source, card = (
+        EDITED[cause].source().replace("torch.cuda.set_per", "# "),
+        f"--simulate-gpu={EDITED[cause].cap_mib}MiB",
+    )
+    died = project.run_faulty(source, card, expect=1)
+    fixed = project.run(project.follow(died.finding["fix"]), card)
+    uncapped = project.run_faulty(source, GPU)
     ours, theirs = (re.findall(r"-?\d+\.[\de-]+", one.stdout) for one in (fixed, uncapped))
 
     assert died.causes[0] == cause and ours
@@ -129,10 +132,10 @@ def test_batches_that_only_descriptors_hold_count_against_the_limit(project):
     """
     limit = limit_above_idle(project, 400)
     result = project.run_faulty(with_prelude(source), limit, expect=137, env={"PYTHONUNBUFFERED": "1"})
-    fixed = project.follow(result.finding["fix"]).replace("time.sleep(1)", "time.sleep(0.02)")
+    fixed = project.follow(result.finding["fix"]).replace("time.sleep(1)", "")
 
     assert result.causes[0] == "prefetch-queue" and "prefetch_factor=2)" in fixed
-    assert project.run(fixed, limit).stdout.startswith(result.stdout or "some steps")
+    assert project.run(fixed).stdout.startswith(result.stdout or "some steps")
 
 
 @pytest.mark.variant

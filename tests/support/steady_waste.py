@@ -178,15 +178,34 @@ CASES = {
         "score(part) for",
         "checkpoint(score, part, use_reentrant=False) for",
         """
-        net, keys = tower(1), batch(4096)
+        net, keys = nn.Linear(8, 8).cuda(), batch(4096, 8)
         def score(rows):
             return (rows @ keys.T).tanh().sum()
         sgd = torch.optim.SGD(net.parameters())
         for _ in range(2):
-            features = net(batch(9000))
-            update(sgd, sum([score(part) for part in features.split(500)]))
+            features = net(batch(12_000, 8))
+            update(sgd, sum([score(part) for part in features.split(250)]))
         """,
     ),
+    "large-eval-batch": Case(
+        120,
+        None,
+        "net(held_out)",
+        "[net(part) for part in held_out.split(2000)]",
+        """
+        net = nn.Sequential(nn.Linear(8, 512), *tower(2), nn.Linear(512, 1)).cuda()
+        sgd = torch.optim.SGD(net.parameters())
+        for _ in range(2):
+            update(sgd, net(batch(256, 8)).mean())
+        held_out = batch(30_000, 8)
+        with torch.no_grad():
+            scores = net(held_out)
+        """,
+    ),
+}
+
+# With those that come after a cap in a verdict, every such cause that has an edit.
+EDITED = CASES | {
     "large-temporary": Case(
         150,
         None,
@@ -200,24 +219,6 @@ CASES = {
             update(sgd, net(last).mean())
         """,
     ),
-    "large-eval-batch": Case(
-        120,
-        None,
-        "net(batch(30_000, 8))",
-        "[net(batch(2000, 8)) for _ in range(15)]",
-        """
-        net = nn.Sequential(nn.Linear(8, 512), *tower(2), nn.Linear(512, 1)).cuda()
-        sgd = torch.optim.SGD(net.parameters())
-        for _ in range(2):
-            update(sgd, net(batch(256, 8)).mean())
-        with torch.no_grad():
-            scores = net(batch(30_000, 8))
-        """,
-    ),
-}
-
-# With these two, every such cause that has an edit.
-EDITED = CASES | {
     "stale-gradients": Case(
         185,
         None,
@@ -265,6 +266,13 @@ NEEDED = {
         sgd = torch.optim.SGD(net.parameters())
         for _ in range(2):
             update(sgd, net(torch.cat(shuffled[:64])).mean())
+    """,
+    "weights that wait for the training loop": """
+        net = tower(60)
+        data = batch(90_000)
+        sgd = torch.optim.SGD(net.parameters())
+        for rows in data.split(64):
+            update(sgd, net(rows).mean())
     """,
     "an average and anchor weights": """
         net = tower(3, 2048)

@@ -28,6 +28,8 @@ def _from_peak(peak: PeakView) -> Finding | None:
     dead = [part for part in peak.parts if part.need == DEAD]
     if peak.matters(size_of(dead)):
         return _never_read(peak, dead)
+    if (peak.anatomy.step, peak.anatomy.phase) == (0, "other"):  # a framework's step may yet read any of it
+        return None
     # Data may be kept on a device on purpose, so without a failure there is nothing to say about it.
     unread = [one for one in peak.parts if one.need == UNREAD and one.role != "gradients" and not one.copy_bytes]
     unread = [one for one in unread if one.holder and (one.device != HOST or one.role != "tensors")]

@@ -50,8 +50,11 @@ class StepCode:
             if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
                 self._functions[node.name].append(node)
         self.all_names = set(filter(None, map(_spelling, nodes)))
-        loops: list[ast.AST] = [one for places in stack for one, _, _ in places if isinstance(one, _LOOPS)]
-        stepping = [loop for loop in loops if ".step" in self._closure([loop])]
+        loops: list[ast.stmt] = [one for places in stack for one, _, _ in places if isinstance(one, _LOOPS)]
+        stepping: list[ast.AST] = [loop for loop in loops if ".step" in self._closure([loop])]
+        if not loops:  # the job is before its training loop, or after it
+            loops = [one for one in nodes if isinstance(one, _LOOPS) and ".step" in self._closure([one])]
+            stepping = [ast.Module(loops, [])]
         running = {owner for places in stack for _, _, owner in places}
         self._in_step = self._closure([*(stepping[-1:] or loops[:1]), *self._callbacks(nodes, running)])
         # A running line reads what it passes on, but the functions that it calls count only where they are now.
