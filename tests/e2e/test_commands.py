@@ -31,8 +31,12 @@ def test_the_demo_shows_the_verdict_in_the_readme(project):
     verdict = done.stderr[done.stderr.index("oomwise: 1 memory problem") :]
     assert done.returncode == 0 and "vanish" not in done.stderr
     assert len(verdict.splitlines()) <= 24
-    for line in ("retained-graph (host): `confidences` keeps the autograd graph", verdict.splitlines()[-1]):
-        assert line in verdict and line in README.read_text()
+    for line in (
+        "retained-graph (host): `confidences` keeps the autograd graph",
+        "+    confidences.append(logits.softmax(-1).amax(-1).mean().detach())",
+        "Losses and weights are identical over 60 steps, and so is the output.",
+    ):
+        assert line in verdict + done.stdout and line in README.read_text()
 
 
 @pytest.mark.parametrize(
