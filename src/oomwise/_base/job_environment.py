@@ -12,6 +12,8 @@ FIT_VARIABLE = "OOMWISE_FIT"
 TRIAL_VARIABLE = "OOMWISE_TRIAL"
 FINGERPRINT_VARIABLE = "OOMWISE_FINGERPRINTS"
 PROTECT_VARIABLE = "OOMWISE_PROTECT"
+SEPARABLE_VARIABLE = "OOMWISE_SEPARABLE"
+HOST_LIMIT_VARIABLE = "OOMWISE_HOST_LIMIT"
 LOGGERS_VARIABLE = "OOMWISE_TO_LOGGERS"
 # Asks a process to record what it holds. One that has no handler for it ignores it.
 REQUEST_SIGNAL: int | None = getattr(signal, "SIGURG", None)
@@ -25,11 +27,12 @@ def python_path(variables: Mapping[str, str] = os.environ) -> str:
     return _SITE_FOLDER + os.pathsep + inherited if inherited else _SITE_FOLDER
 
 
-def job_variables(folder: str, launch_id: str, trace: bool) -> dict[str, str]:
+def job_variables(folder: str, launch_id: str, trace: bool, host_limit_bytes: int | None = None) -> dict[str, str]:
     """Returns the variables that make a Python process and its children record into `folder`."""
     return {
         "PYTHONPATH": python_path(),
         FOLDER_VARIABLE: folder,
         LAUNCH_VARIABLE: launch_id,
         TRACE_VARIABLE: "1" if trace else "",
+        HOST_LIMIT_VARIABLE: f"{host_limit_bytes} {os.getpid()}" if host_limit_bytes else "",
     }

@@ -15,6 +15,7 @@ class Requirement(NamedTuple):
 
 PROBE = Requirement("watching inside the job", "torch", (2, 3))
 SIMULATION = Requirement("the simulated GPU", "torch", (2, 4))
+SPILLING = Requirement("spilling", "torch", (2, 9))
 FIT = Requirement("`fit`", "torch", (2, 7))
 
 

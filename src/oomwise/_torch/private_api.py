@@ -3,7 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Container, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -86,6 +86,27 @@ def write_count(tensor: torch.Tensor) -> int:
 
 def submodules(*modules: torch.nn.Module) -> list[torch.nn.Module]:
     return [child for module in modules for child in module._modules.values() if child is not None]
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def has_gradient_hooks(leaf: torch.Tensor, own_type: type) -> bool:
+    """Returns whether the leaf has any, other than the methods of an `own_type`."""
+    hooks = [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
+    return any(not isinstance(getattr(hook, "__self__", None), own_type) for hook in hooks)
+
+
+def function_of(node: Any) -> type:
+    """Returns the custom autograd Function whose backward this node runs."""
+    function: type = node._forward_cls
+    return function
+
+
+def outer_saved_tensor_hooks() -> tuple[Callable[..., Any], ...]:
+    read = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)  # since 2.8
+    return (read(True) if read else None) or ()
 
 
 def own_parameters(*modules: torch.nn.Module) -> list[torch.Tensor]:
@@ -196,6 +217,19 @@ def any_optimizer_was_made() -> bool:
 
 def worker_pids(loader_iterator: object) -> list[int]:
     return [worker.pid for worker in vars(loader_iterator).get("_workers", ())]
+
+
+def fetching_ahead(frame: FrameType) -> tuple[Any, int] | None:
+    """If a DataLoader with workers asks for indices here, returns its iterator and the batches that it has given."""
+    iterator = frame.f_locals["self"] if frame.f_code.co_name == "_try_put_index" else None
+    if type(iterator).__module__ != "torch.utils.data.dataloader" or iterator is None or frame.f_back is None:
+        return None
+    # It counts a batch only after it has asked for the next.
+    return iterator, iterator._num_yielded + (frame.f_back.f_code.co_name == "_process_data")
+
+
+def has_shut_down(loader_iterator: Any) -> bool:
+    return bool(loader_iterator._shutdown)
 
 
 def when_started(backend: Any, callback: Callable[[], object]) -> None:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from oomwise._base.errors import say
-from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE
+from oomwise._base.errors import OomwiseError, say
+from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE, SEPARABLE_VARIABLE
 from oomwise._base.sizes import parse_size
 from oomwise.cli.options import ANY_PATH, JobCommand, host_limit_option, job_from, simulate_gpu_option
 
@@ -55,7 +55,12 @@ def run_and_report(
 @host_limit_option
 @simulate_gpu_option
 @click.option("--trace", is_flag=True, help="Also record the GPU allocator's recent events, for replay.")
-@click.option("--protect", is_flag=True, help="Retry Trainer and Lightning steps that run out of memory.")
+@click.option("--protect", is_flag=True, help="Rescue steps that run out of GPU memory, by spilling to the host.")
+@click.option(
+    "--separable/--no-separable",
+    default=None,
+    help="With --protect: split a trainer's batch first, or never. Default: last, after a check.",
+)
 @click.option("--to-loggers", is_flag=True, help="Log memory and its forecast through Trainer or Lightning.")
 @click.option("--strict", is_flag=True, help="Exit with 3 if the job succeeds but has a memory problem.")
 @click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
@@ -65,6 +70,7 @@ def run(
     simulate_gpu: str | None,
     trace: bool,
     protect: bool,
+    separable: bool | None,
     to_loggers: bool,
     strict: bool,
     words: tuple[str, ...],
@@ -75,8 +81,10 @@ def run(
     """
     host_limit_bytes = None if host_limit is None else parse_size(host_limit)
     job = job_from(words, simulate_gpu)
+    if separable is not None and not protect:
+        raise OomwiseError("--separable and --no-separable say how to protect a job: add --protect")
     if protect:
-        job.variables[PROTECT_VARIABLE] = "1"
+        job.variables.update({PROTECT_VARIABLE: "1", SEPARABLE_VARIABLE: str(separable)})
     if to_loggers:
         job.variables[LOGGERS_VARIABLE] = "1"
     caps = {"--host-limit": host_limit, "--simulate-gpu": simulate_gpu}

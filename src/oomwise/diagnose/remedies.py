@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from oomwise.evidence.records import FrameworkSettings
 
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-SPLIT_BATCH = Flag(
-    "Split a batch that does not fit, with the same gradients (in a plain loop, use oomwise.Guard)",
+RESCUE_BATCH = Flag(
+    "Spill to the host what does not fit on a GPU, or else split a trainer's batch",
     "oomwise run",
     "--protect",
     changes_results=False,
@@ -137,13 +137,13 @@ def _shrink_activations(opening: str, setup: TrainingSetup) -> Iterator[Remedy]:
     halve = f"{opening}Halve {f'the batch of {size:,}' if size else 'the batch'}, and accumulate gradients over two"
     if is_trainer and is_trainer > 1:
         values = {"per_device_train_batch_size": is_trainer // 2, "gradient_accumulation_steps": 2 * accumulation}
-        yield from (setup.in_settings(halve, True, "", **values), SPLIT_BATCH)
+        yield from (setup.in_settings(halve, True, "", **values), RESCUE_BATCH)
     elif size != 1 and not is_trainer:
         # Lightning's batch size is in a DataLoader, so no one edit does both.
         example = f"accumulate_grad_batches={2 * accumulation}" if setup.settings else ""
         place = f". In the {setup.settings.type} at {setup.settings.location}, set" if setup.settings else ""
         yield Advice(halve + place, example, changes_results=True)
-        yield SPLIT_BATCH
+        yield RESCUE_BATCH
     if not setup.is_checkpointed:
         if setup.can_checkpoint and is_trainer:
             yield setup.in_settings("Recompute activations", False, gradient_checkpointing=True)

@@ -469,6 +469,7 @@ class Rescue:
     windows: int
     failures: int
     evaluation: bool = False
+    spilled_bytes: int = 0
     time: float | None = None
 
 

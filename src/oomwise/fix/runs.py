@@ -74,7 +74,7 @@ class Runner:
         limit_bytes, launch_id = self.host_limit_bytes, new_launch_id()
         with scratch_folder() as folder:
             plan = FingerprintPlan(str(folder), self.last_step)
-            variables = self.job.variables | job_variables(str(folder), launch_id, trace=False)
+            variables = self.job.variables | job_variables(str(folder), launch_id, False, limit_bytes)
             variables |= {FINGERPRINT_VARIABLE: json.dumps(plan), "PYTHONHASHSEED": "0"}
             if not is_capped:
                 variables[SIMULATE_VARIABLE] = str(_UNCAPPED_BYTES)

@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,7 +33,30 @@ class _Simulated:
 simulated = _Simulated()
 
 
+class _Spilled:
+    """The storages that are on the host in a device's stead. They count as that device's, and not as the host's."""
+
+    def __init__(self) -> None:
+        self.devices: dict[int, str] = {}
+        self.bytes = self.most_bytes = 0
+
+    def add(self, storage: torch.UntypedStorage, device: str) -> None:
+        self.devices[key := private_api.storage_key(storage)] = device
+        self.bytes += storage.nbytes()
+        self.most_bytes = max(self.most_bytes, self.bytes)
+        weakref.finalize(storage, self._forget, key, storage.nbytes())
+
+    def _forget(self, key: int, size_bytes: int) -> None:
+        del self.devices[key]
+        self.bytes -= size_bytes
+
+
+spilled = _Spilled()
+
+
 def device_of(storage: torch.UntypedStorage) -> str:
+    if spilled.devices and (device := spilled.devices.get(private_api.storage_key(storage))):
+        return device
     is_simulated = simulated.device is not None and simulated.device.holds_storage(storage)
     return f"{SIMULATED}:0" if is_simulated else str(storage.device)
 

@@ -162,7 +162,9 @@ class FailureRecorder:
 
     def rescued(self, rescue: Rescue) -> None:
         self._rescues += 1
-        rescue.step, rescue.number, self._unwritten_rescue = self._steps.count, self._rescues, rescue
+        # A step that spills is reported only after it has ended.
+        step = self._latest.failure.step if self._latest and rescue.failures else self._steps.count
+        rescue.step, rescue.number, self._unwritten_rescue = step, self._rescues, rescue
         self._latest = None
         if self._rescue_throttle.allows():
             self._write(rescue)

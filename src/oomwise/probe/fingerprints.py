@@ -22,9 +22,9 @@ from oomwise.evidence.records import Levels
 from oomwise.probe import events
 from oomwise.probe.hooks import around
 from oomwise.probe.inputs import output_tensors
+from oomwise.probe.tensors import bit_sum
 from oomwise.probe.tracker import Tracker, own_rank
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SAMPLED_TENSORS, _VALUES_PER_TENSOR = 8, 4
 
 
@@ -33,12 +33,6 @@ def _plain(tensors: list[Any]) -> Iterator[torch.Tensor]:
         is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
         if is_dense and tensor.numel() and tensor.untyped_storage().nbytes():  # FSDP frees its whole weights
             yield torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    """Sums the bits as integers that wrap around, which is exact in any order and needs no temporary."""
-    dtype = _INTEGERS[tensor.element_size()]
-    return int(tensor.view(dtype).sum(dtype=dtype))
 
 
 def _sample(weights: list[torch.Tensor]) -> Iterator[float]:
@@ -90,7 +84,7 @@ class _Recorder:
         with self._unseen():
             parameters = [one for group in optimizer.param_groups for one in group["params"]]
             weights = list(_plain(parameters))
-            sums = [_checksum(one) for one in (*weights, *_plain(_buffers_beside(parameters)))]
+            sums = [int(bit_sum(one)) for one in (*weights, *_plain(_buffers_beside(parameters)))]
             self._write(checksum=zlib.crc32(repr(sums).encode()), sample=list(_sample(weights)))
         if self._plan.last_step is not None:
             events.notify(Tracker.gauges_wanted, readings)

@@ -14,6 +14,7 @@ import torch
 from oomwise._base.fault_barrier import reraise_if_from_job
 from oomwise._base.sizes import KIB
 from oomwise.evidence.records import Level
+from oomwise.probe.accelerators import spilled
 
 if sys.platform != "win32":
     import resource
@@ -131,12 +132,13 @@ class HostMemory:
         if now >= self._shmem_due:
             self._shmem, self._shmem_due = _status_bytes(b"RssShmem:"), now + _SHMEM_REFRESH_S
         file_backed_before = self._file_backed
-        level = Level(None if allocated is None else allocated + self._shmem, self._resident_bytes())
+        resident = self._resident_bytes()
+        level = Level(allocated and allocated + self._shmem, resident and max(0, resident - spilled.bytes))
         high_water = _high_water_bytes()
         if high_water <= self._high_water or level.reserved is None:
             return level, level
         self._high_water = high_water
-        peak = high_water - max(self._file_backed, file_backed_before)
+        peak = high_water - max(self._file_backed, file_backed_before) - spilled.most_bytes
         return level, Level(level.allocated, max(level.reserved, peak))
 
     def _resident_bytes(self) -> int | None:

@@ -15,6 +15,7 @@ _ATOMS = frozenset(map(id, (type(None), bool, int, float, str, bytes)))
 _DEEPEST_NESTING = 4
 _PLAIN_DISPATCH = class_attribute(torch.Tensor, "__torch_dispatch__")
 _Tensor: Any = torch.Tensor
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_tensor(value: object) -> bool:
@@ -57,6 +58,17 @@ def storages(tensor: object, depth: int = 0) -> Iterator[torch.UntypedStorage]:
     elif read(tensor, "layout") is not torch.strided:
         for part in private_api.sparse_parts(tensor):
             yield from storages(part, depth + 1)
+
+
+def is_summable(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    return is_dense and not tensor.is_complex()
+
+
+def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """Sums the bits as integers that wrap around, which is exact in any order and needs no temporary."""
+    dtype = _INTEGERS[tensor.element_size()]
+    return tensor.view(dtype).sum(dtype=dtype)
 
 
 def find_tensors(

@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,8 @@ class SimulatedDevice:
         self.capacity_bytes = capacity_bytes
         self.memory = simulation_api.memory_module(self.snapshot)
         self.index = 0
+        # Runs each operator, with its allocations, while the job is ready to spill.
+        self.operator_handler: Callable[..., Any] | None = None
         self.indices_used: set[int] = set()
         self._lock = threading.RLock()
         # For each storage on the device: the weak reference that notices its death, its size and its allocation.

@@ -59,6 +59,8 @@ class DeviceMode(simulation_api.DispatchMode):
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         try:
+            if handler := self.device.operator_handler:
+                return handler(op, args, kwargs, lambda: self.run(op, info, args, kwargs, tensors, is_on_device))
             return self.run(op, info, args, kwargs, tensors, is_on_device)
         except BaseException as error:
             hide_own_frames(error)

@@ -71,12 +71,10 @@ def _python() -> str:
 def run_job(job: Job, out: Path | None, host_limit_bytes: int | None, trace: bool) -> tuple[int, "Recording"]:
     """Runs the job. Returns its exit code (128 + N for signal N) and what this launch recorded."""
     folder, launch_id = prepare_folder(out, job.name), new_launch_id()
-    relay = SignalRelay()
+    relay, variables = SignalRelay(), job.variables | job_variables(str(folder), launch_id, trace, host_limit_bytes)
     try:
         # Descriptors stay open for the job, as they would from a shell: `<(...)` passes files that way.
-        process = subprocess.Popen(
-            job.command, env=os.environ | job.variables | job_variables(str(folder), launch_id, trace), close_fds=False
-        )
+        process = subprocess.Popen(job.command, env=os.environ | variables, close_fds=False)
     except OSError as error:
         raise OomwiseError(
             f"cannot run {job.command[0]} ({error.strerror}): check that it is executable on this machine"

@@ -1,5 +1,8 @@
 """The part of `oomwise.BudgetSampler` that knows no framework."""
 
+import itertools
+import sys
+import weakref
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +12,16 @@ import torch
 
 from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import format_size, parse_size
+from oomwise._torch import private_api
 from oomwise.cures.batches import costs, plan
 from oomwise.cures.batches.lengths import check_each_fits, read_lengths
 from oomwise.cures.guard.distributed import has_process_group
+from oomwise.probe.user_frames import frames_outward
 
 # `costliest_first` covers two steps, since the optimizer's state exists only from the second.
 _COSTLIEST_STEPS = 2
+# Frameworks wrap a batch sampler in others.
+_MOST_WRAPPERS = 4
 
 
 class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -28,6 +35,10 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
     costliest_first: start each epoch with its largest batches, so that a run fails at once or never.
     rank, world_size: by default those of torch.distributed.
     """
+
+    # A DataLoader's iterator that fetches ahead, and how many batches it has handed to the job since `_began_at`.
+    _loader: "tuple[weakref.ref[Any], int] | None" = None
+    _began_at = 0
 
     def __init__(
         self,
@@ -73,6 +84,9 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
         return -(-int(self._cells.batch_counts().sum()) // self._rank_and_size()[1])
 
     def __iter__(self) -> Iterator[list[int]]:
+        return _Batches(self, self._batches())
+
+    def _batches(self) -> Iterator[list[int]]:
         rank, ranks = self._rank_and_size()
         generator = np.random.default_rng([self._seed % 2**64, self._epoch])
         shuffled = generator.permutation(len(self._table))
@@ -84,7 +98,8 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
             batch_costs = np.diff(bounds) * self._cost.at(longest).sum(axis=1)
             first = np.argsort(-batch_costs, kind="stable")[: _COSTLIEST_STEPS * ranks]
             order = np.concatenate([first, order[~np.isin(order, first)]])
-        self._batches_given, self._resume_at = self._resume_at, 0
+        self._batches_given = self._began_at = self._resume_at
+        self._resume_at, self._loader = 0, None
         for batch in order[rank::ranks][self._batches_given :]:
             self._batches_given += 1
             yield samples[bounds[batch] : bounds[batch + 1]].tolist()
@@ -92,17 +107,26 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._epoch:
-            self._epoch, self._batches_given, self._resume_at = int(epoch), 0, 0
+            self._epoch, self._batches_given, self._resume_at, self._loader = int(epoch), 0, 0, None
 
     def _fingerprint(self) -> int:
         return zlib.crc32(plan.batch_bounds(self._cells, self._rank_and_size()[1]), zlib.crc32(self._cells.of_sample))
 
+    def _batches_used(self) -> int:
+        if self._loader is None:
+            return self._batches_given
+        iterator, used = self._loader[0](), self._began_at + self._loader[1]
+        return 0 if used >= len(self) and (iterator is None or private_api.has_shut_down(iterator)) else used
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loader": None, "_batches_given": self._batches_used()}
+
     def state_dict(self) -> dict[str, int]:
-        """Returns the position in the data. Workers fetch ahead, so with them set `batches`, or save between epochs."""
+        """Returns the position in the data, without the batches that workers have only fetched ahead."""
         return {
             "seed": int(self._seed),
             "epoch": self._epoch,
-            "batches": self._batches_given,
+            "batches": self._batches_used(),
             "plan": self._fingerprint(),
         }
 
@@ -113,3 +137,19 @@ class BudgetBatchSampler(torch.utils.data.Sampler[list[int]]):
             )
         self._seed, self._epoch = state["seed"], state["epoch"]
         self._batches_given = self._resume_at = state["batches"]
+        self._loader = None
+
+
+class _Batches(Iterator[list[int]]):
+    """One epoch. Unlike a generator, it also hears of the requests that come after its end."""
+
+    def __init__(self, sampler: BudgetBatchSampler, batches: Iterator[list[int]]) -> None:
+        self._sampler, self._batches = sampler, batches
+
+    def __next__(self) -> list[int]:
+        try:
+            return next(self._batches)
+        finally:
+            callers = itertools.islice(frames_outward(sys._getframe(1)), _MOST_WRAPPERS)
+            if found := next(filter(None, map(private_api.fetching_ahead, callers)), None):
+                self._sampler._loader = weakref.ref(found[0]), found[1]

@@ -38,7 +38,20 @@ def load_checkpoint(
     for key in unused_optimizers:
         message = f"oomwise: the optimizer state in {path} was not loaded, so training would resume without it"
         warnings.warn(f"{message}: pass {key}=...", stacklevel=2)
+    for key in _keys_of_weights(rest):
+        message = f"oomwise: nothing took the weights in {path}, so training would resume without them"
+        warnings.warn(f"{message}: pass {key}=...", stacklevel=2)
     return rest
+
+
+def _keys_of_weights(rest: dict[str, Any]) -> list[str]:
+    """Returns the keys of the entries that are state dicts of models."""
+
+    def has_weights(entry: object) -> bool:
+        entries = entry.items() if isinstance(entry, Mapping) else ()
+        return any(isinstance(one, torch.Tensor) and str(name).endswith("weight") for name, one in entries)
+
+    return [key for key, entry in [("model", rest), *rest.items()] if has_weights(entry)]
 
 
 def _load_objects(

@@ -34,6 +34,8 @@ def prepare_load(
     unchecked = {name: saved[name] for name in unexpected if str(name).startswith(custom)}
     unexpected = [name for name in unexpected if name not in unchecked]
     tied = _tied_to(matched, live)
+    # ZeRO-3 saves empty tensors in place of the weights, and no loading code can make anything of those.
+    checked |= {name: live[name] for name, one in matched.items() if isinstance(one, torch.Tensor) and not one.numel()}
     _check(label, checked, {name: matched[name] for name in matched if name in checked}, unexpected, tied, strict)
 
     def load() -> None:
@@ -164,7 +166,9 @@ def _check(
         if target.is_meta:
             raise OomwiseError(f"the model's {name} is on the meta device: call model.to_empty(device=...) first")
         # Like `load_state_dict`, this lets a tensor of one element fill a scalar.
-        if not isinstance(value, torch.Tensor) or (value.shape != target.shape and value.numel() + target.dim() != 1):
+        if not isinstance(value, torch.Tensor) or (
+            value.shape != target.shape and (value.numel(), target.dim()) != (1, 0)
+        ):
             found = describe_shape(list(value.shape)) if isinstance(value, torch.Tensor) else type(value).__name__
             raise OomwiseError(
                 f"{label} has {name} as {found}, but the model has it as {describe_shape(list(target.shape))}. "

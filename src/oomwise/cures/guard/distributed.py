@@ -233,4 +233,4 @@ def why_unsupported(modules: Iterable[torch.nn.Module]) -> str | None:
 
 
 def describe_unsupported(name: str) -> str:
-    return f"a step under {name} cannot be protected, because one rank cannot retry it without the others"
+    return f"a step under {name} cannot be run again, because one rank cannot do that without the others"

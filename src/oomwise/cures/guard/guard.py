@@ -14,10 +14,11 @@ from oomwise._torch import tree
 from oomwise.cures.guard import distributed
 from oomwise.cures.guard.layouts import CUSTOM, BatchLayout, FailedShapes
 from oomwise.cures.guard.passes import PassRunner, StepCache
-from oomwise.cures.guard.recovery import retry_on_oom
+from oomwise.cures.guard.recovery import add_note
 from oomwise.cures.guard.rescue import BatchRescue
 from oomwise.cures.guard.separability import SeparabilityCheck, SplitOptions
 from oomwise.cures.guard.work import BatchWork, CannotRetry, PassKind, PassResult
+from oomwise.cures.spill.spilling import Spilling, stop_spilling
 from oomwise.probe import events
 from oomwise.probe.models import modules_under
 from oomwise.probe.tracker import Tracker
@@ -29,7 +30,8 @@ class Guard:
     model: what is trained, with its DDP wrapper if it has one.
     weight: `weight(part)` counts what the loss is a mean over, such as the part's tokens. By default, its rows.
     scaler: a `GradScaler`.
-    separable: whether the rows of a batch are independent. By default this is checked before a batch is split.
+    separable: whether the rows of a batch are independent. True splits a batch first. By default it is split
+        last, after a check.
     backward: called in place of `loss.backward()`. With Accelerate, pass `accelerator.backward`.
     count_rows, take_rows: for a batch with a layout of your own. `take_rows(batch, [0, 2])` returns those rows.
     """
@@ -56,7 +58,7 @@ class Guard:
         self._backward = backward or functools.partial(_scaled_backward, scaler)
         self._runner = StepRunner(SplitOptions(weight, separable, layout_of))
         if reason := self._runner.why_unsupported(model):
-            raise OomwiseError(f"{reason}: call backward() yourself, with a smaller batch")
+            raise OomwiseError(f"{reason}: call backward() yourself, after oomwise.protect()")
 
     def backward(self, loss_fn: Callable[[Any], torch.Tensor], batch: Any) -> torch.Tensor:
         """Leaves the gradients of `loss_fn(batch).backward()`, and returns the detached loss.
@@ -135,12 +137,14 @@ class StepRunner:
 
     @contextlib.contextmanager
     def _in_progress(self) -> Iterator[None]:
+        stop_spilling()  # a loop's own protection would hide the OOM, even from a user who wants a split
         StepRunner.steps_in_progress += 1
         try:
             yield
         finally:
             StepRunner.steps_in_progress -= 1
             self._cache.gradients.end_pass()
+            Spilling().bring_state_back()
 
     def _run_on_this_rank(self, passes: PassRunner, batch: Any) -> PassResult:
         rescue, leaves = BatchRescue(passes, self._separability, self._failed_shapes, batch), passes.leaves()
@@ -156,8 +160,6 @@ class StepRunner:
         else:
             if passes.work.is_rescuing:
                 self._report(passes, rescue)
-            elif self._batches.bit_count() == 1:  # at each power of two, so that it costs nothing
-                retry_on_oom(lambda: self._separability.keep_spare(passes.work.identity, rescue.batch))
             return result
         finally:
             if passes.failures:
@@ -189,12 +191,12 @@ class StepRunner:
 def _final_error(passes: PassRunner, reason: str, note: str) -> BaseException:
     """Returns the step's first OOM with the note added. It prints the note where no traceback would show it."""
     error = passes.first_error
-    if not hasattr(error, "add_note"):  # there is no error, or Python is older than 3.11
-        say(note)
     if error is None:
+        say(note)
         return torch.cuda.OutOfMemoryError(f"a batch of this size has run out of memory before, and {reason}")
     where = f"oomwise: memory first ran out here:\n{passes.first_traceback.rstrip()}"
-    vars(error).setdefault("__notes__", []).extend([where, f"oomwise: {note}"])
+    vars(error).setdefault("__notes__", []).append(where)
+    add_note(error, note)
     return error
 
 

@@ -112,6 +112,26 @@ def describe_batch(batch: Any) -> str:
     return f"{tree.name_of(path)} of {describe_shape(list(shape_of(largest)))}"
 
 
+def longest_row(layout: BatchLayout) -> int | None:
+    """Returns the row that the others are padded to, if they are padded."""
+    rows = [[one for _, one in tree.tensors(layout.view([row]))] for row in range(layout.rows)]
+    padding = [
+        sum(_padding_in(one) for one in row if one.layout is torch.strided and not one.is_nested) for row in rows
+    ]
+    is_padded = len({sum(one.numel() for one in row) for row in rows}) == 1 and len(set(padding)) > 1
+    return padding.index(min(padding)) if is_padded else None
+
+
+def _padding_in(row: torch.Tensor) -> int:
+    """Estimates a row's padding: the zeros of a mask, or else how often the value at either end occurs."""
+    if row.is_floating_point() or row.is_complex() or row.numel() < 2:
+        return 0
+    values = row.detach().cpu().flatten()
+    if 0 <= values.min() <= values.max() <= 1:
+        return int((values == 0).sum())
+    return max(int((values == end).sum()) for end in (values[0], values[-1]))
+
+
 class BatchShape(NamedTuple):
     kind: Hashable
     dimensions: tuple[int, ...]

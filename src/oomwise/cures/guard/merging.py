@@ -25,10 +25,8 @@ Rules = dict[tree.Path, str]
 LOSS = (0,)  # its path in a PassResult
 
 _IGNORED_LABEL = -100
-# Relative errors that rounding alone can give, by the least precise type that a pass computed in.
-TF32 = "tf32"
-_TOLERANCES: dict[object, float] = {torch.bfloat16: 3e-2, torch.float16: 5e-3, TF32: 2e-3}
-_FULL_TOLERANCE = 3e-5
+# The relative error that rounding alone can give in float32.
+_TOLERANCE = 3e-5
 # One parameter's gradient is noisier than all together, but a weak coupling may show in it alone.
 _PARAMETER_FACTOR, _LEAST_PARAMETER_SHARE = 10, 1e-3
 _NEAR_ZERO = 1e-4
@@ -134,7 +132,6 @@ class CheckResult(NamedTuple):
 
     result: Any
     projections: dict[int, torch.Tensor]
-    precisions: set[object]
     attribute_shapes: dict[str, object]
 
 
@@ -147,59 +144,28 @@ class Comparison:
 
     def __init__(self, whole: CheckResult, parts: Sequence[CheckResult], weights: Callable[[str], list[float]]) -> None:
         self._whole, self._parts, self._weights = whole, parts, weights
-        self._tolerance = max((_TOLERANCES.get(one, _FULL_TOLERANCE) for one in whole.precisions), default=0)
         for name, shapes in whole.attribute_shapes.items():
             if any(part.attribute_shapes.get(name) != shapes for part in parts):
                 raise NotSeparable(f"the model stores its batch in `{name}`")
         records = set(tree.uneven_lists([check.result for check in (whole, *parts)]))
-        self._values = dict(tree.leaves(whole.result, stop=records))
+        self.values = dict(tree.leaves(whole.result, stop=records))
         self._part_values = [dict(tree.leaves(part.result, stop=records)) for part in parts]
-        if any(values.keys() != self._values.keys() for values in self._part_values):
+        if any(values.keys() != self.values.keys() for values in self._part_values):
             raise NotSeparable("a part of the batch returns or logs other values than the whole")
 
-    def find_rules(self, for_loss: list[str], for_other_numbers: list[str], fraction_of_batch: float) -> Rules:
-        """Returns the first of the given rules that fits each leaf, or raises NotSeparable."""
-        rules: Rules = {}
-        if self._values[LOSS] is not None:
-            rules[LOSS] = self._rule_for_loss(for_loss, fraction_of_batch)
-        # Where several rules fit, a whole number is taken for a count and any other for a mean.
-        means = list(dict.fromkeys(rule for rule in (rules.get(LOSS, SUM), *for_other_numbers) if rule != SUM))
-        for path, value in self._values.items():
-            if path not in rules:
-                choices = [JOINED, SAME]
-                if _is_numeric(value):
-                    choices = [JOINED, ALL_ZERO, *([SUM, *means] if _is_count(value) else [*means, SUM])]
-                rule = next((rule for rule in choices if self._error(path, rule) <= self._tolerance), None)
-                if rule is None:
-                    raise NotSeparable(f"{_name_value(self._values, path)} is neither a mean nor a sum over the rows")
-                rules[path] = rule
-        return rules
+    @property
+    def loss(self) -> torch.Tensor | None:
+        return None if self.values[LOSS] is None else _as_tensor(self.values[LOSS])
 
-    def _rule_for_loss(self, choices: list[str], fraction_of_batch: float) -> str:
-        loss = _as_tensor(self._values[LOSS])
-        if not all(one.isfinite().all() for one in (loss, *self._whole.projections.values())):
-            raise Inconclusive("the loss or its gradients are not finite on the rows that were checked")
-        errors = {rule: max(self._error(LOSS, rule), self._gradient_error(rule)) for rule in choices}
-        rule = min(errors, key=errors.__getitem__)
-        scale = 1 / fraction_of_batch if rule == SUM else 1
-        if float(loss.abs().max()) * scale < _NEAR_ZERO:
-            raise Inconclusive("the loss is too near zero to show whether the rows are independent")
-        if errors[rule] > self._tolerance:
-            raise NotSeparable("the losses and gradients of a batch's parts do not add up to the whole's")
-        return rule
+    @property
+    def is_finite(self) -> bool:
+        return all(one is None or one.isfinite().all() for one in (self.loss, *self._whole.projections.values()))
 
-    def loss_adds_up(self, rules: Rules) -> bool:
-        """Whether the loss and its gradients add up under their rule."""
-        rule = rules.get(LOSS, SAME)
-        return rule == SAME or max(self._error(LOSS, rule), self._gradient_error(rule)) <= self._tolerance
+    def loss_error(self, rule: str) -> float:
+        return max(self.error(LOSS, rule), self._gradient_error(rule))
 
-    def confirms(self, rules: Rules) -> bool:
-        return rules.keys() == self._values.keys() and all(
-            self._error(path, rule) <= self._tolerance for path, rule in rules.items()
-        )
-
-    def _error(self, path: tree.Path, rule: str) -> float:
-        whole, parts = self._values[path], [values[path] for values in self._part_values]
+    def error(self, path: tree.Path, rule: str) -> float:
+        whole, parts = self.values[path], [values[path] for values in self._part_values]
         if not all(map(_is_numeric, (whole, *parts))):
             return 0.0 if self._is_equal(whole, parts, rule) else math.inf
         whole, parts = _as_tensor(whole), [_as_tensor(part) for part in parts]
@@ -228,7 +194,7 @@ class Comparison:
             return (values[0] == values[1]) is True
         first, second = map(_as_tensor, values)
         # One number can be near 0 by chance, where its own size says nothing about its rounding.
-        return first.shape == second.shape and _distance(first, [second], [1.0])[0] <= self._tolerance * (
+        return first.shape == second.shape and _distance(first, [second], [1.0])[0] <= _TOLERANCE * (
             1 + first.float().norm()
         )
 
@@ -240,6 +206,39 @@ class Comparison:
         distance, size = (math.hypot(*(entry[index] for entry in distances)) for index in (0, 1))
         notable = (_relative(*entry) for entry in distances if entry[1] >= _LEAST_PARAMETER_SHARE * size)
         return max(_relative(distance, size), max(notable, default=0) / _PARAMETER_FACTOR)
+
+
+def find_rules(comparisons: list[Comparison], weights: PartWeights) -> Rules:
+    """Returns, for each leaf, the first rule that fits in every comparison, or raises NotSeparable."""
+    rules: Rules = {}
+    values = comparisons[0].values
+    if any(one.values.keys() != values.keys() for one in comparisons):
+        raise NotSeparable("a part of the batch returns or logs other values than the whole")
+    if values[LOSS] is not None:
+        rules[LOSS] = _rule_for_loss(comparisons, weights.for_loss)
+    # Where several rules fit, a whole number is taken for a count and any other for a mean.
+    means = list(dict.fromkeys(rule for rule in (rules.get(LOSS, SUM), *weights.for_other_numbers) if rule != SUM))
+    for path, value in values.items():
+        if path not in rules:
+            choices = [JOINED, SAME]
+            if _is_numeric(value):
+                choices = [JOINED, ALL_ZERO, *([SUM, *means] if _is_count(value) else [*means, SUM])]
+            fitting = (rule for rule in choices if all(one.error(path, rule) <= _TOLERANCE for one in comparisons))
+            if (rule := next(fitting, None)) is None:
+                raise NotSeparable(f"{_name_value(values, path)} is neither a mean nor a sum over the rows")
+            rules[path] = rule
+    return rules
+
+
+def _rule_for_loss(comparisons: list[Comparison], choices: list[str]) -> str:
+    if not all(one.is_finite for one in comparisons):
+        raise Inconclusive("the loss or its gradients are not finite on some of the rows")
+    if all(one.loss is None or one.loss.abs().max() < _NEAR_ZERO for one in comparisons):
+        raise Inconclusive("the loss is too near zero to show whether the rows are independent")
+    errors = {rule: max(one.loss_error(rule) for one in comparisons) for rule in choices}
+    if errors[rule := min(errors, key=errors.__getitem__)] > _TOLERANCE:
+        raise NotSeparable("the losses and gradients of a batch's parts do not add up to the whole's")
+    return rule
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

@@ -1,8 +1,8 @@
 """Runs one pass at a time over a batch or some of its rows. A pass that fails leaves no trace but its error."""
 
 import contextlib
-import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,19 +11,22 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomwise._torch import private_api, tree
-from oomwise.cures.guard import distributed
+from oomwise.cures.guard import distributed, offloading
+from oomwise.cures.guard.check_conditions import CheckConditions
 from oomwise.cures.guard.gradients import Additions, GradientProjection, PartialGradients, leaves_under
-from oomwise.cures.guard.merging import TF32, CheckResult
+from oomwise.cures.guard.merging import CheckResult
 from oomwise.cures.guard.recompute import Recomputation, uncompiled
 from oomwise.cures.guard.recovery import drain_autograd, drop_traceback, is_oom, retry_on_oom
 from oomwise.cures.guard.rollback import RollbackPoint, buffers_of, host_copy, tensors_of_batch
 from oomwise.cures.guard.work import BatchWork, CannotRetry, NotSeparable, PassKind, PassResult
+from oomwise.cures.spill import spilling
 from oomwise.probe import events
 from oomwise.probe.tracker import Tracker
 
 Take = Callable[[], Any]
 _OPTIMIZER_STEPPED = "an optimizer steps during the forward or backward pass, which cannot be undone"
-_DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
+# A pass has W windows. With 0 it runs as it is, and from 1 it may spill. With more, 1/W of its activations are kept.
+AS_IS, SPILLING = 0, 1
 
 
 @dataclass
@@ -38,6 +41,8 @@ class StepCache:
     stateful_modules: weakref.WeakSet[torch.nn.Module] = field(default_factory=weakref.WeakSet)
     # Tensors that get gradients without being parameters of the model.
     outside_leaves: weakref.WeakValueDictionary[int, torch.Tensor] = field(default_factory=weakref.WeakValueDictionary)
+    # Those of the last pass that spilled.
+    ceilings: dict[str, int] = field(default_factory=dict)
 
 
 class FailedPass(NamedTuple):
@@ -52,11 +57,19 @@ class PassRunner:
         self._parameters = {id(one): one for one in private_api.own_parameters(*modules)}
         self._with_buffers = list(filter(private_api.own_buffers, modules))
         self._devices = {one.device for one in self._parameters.values()}
+        parallel = [one for one in modules if isinstance(one, torch.nn.DataParallel) and len(one.device_ids) > 1]
+        self._devices |= {torch.device(one.src_device_obj.type, index) for one in parallel for index in one.device_ids}
+        self.is_threaded = bool(parallel)
+        self.spilled_bytes = Counter[str]()
         self._loss: torch.Tensor | None = None
         self._has_stepped = False
         self.first_error: BaseException | None = None
         self.first_traceback = ""
         self.failures = 0
+
+    @property
+    def can_spill(self) -> bool:
+        return spilling.has_device() and not (self.is_threaded or spilling.why_unavailable())
 
     def leaves(self) -> list[torch.Tensor]:
         """Returns the tensors that are known to get gradients."""
@@ -70,7 +83,8 @@ class PassRunner:
         gradients, point = self._cache.gradients, None
         gradients.start_pass(self.leaves())
         try:
-            with self._pass_context(windows), gradients.skipping(already_added, self.leaves() if already_added else []):
+            skipping = gradients.skipping(already_added, self.leaves() if already_added else [])
+            with self._pass_context(windows, kind), skipping:
                 point = self._rollback_point(kind is PassKind.WHOLE)
                 result = self._forward(take, kind, windows, point)
                 if self._loss is not None and loss_weight:
@@ -106,19 +120,20 @@ class PassRunner:
             retry_on_oom(point.restore)
         return FailedPass(additions, reached_backward)
 
-    def run_check(self, take: Take, with_gradients: bool, windows: int) -> CheckResult | None:
-        """Runs a pass with dropout off, and undoes all that it did. Returns None if it does not fit."""
+    def run_check(self, take: Take, windows: int) -> CheckResult | None:
+        """Runs a pass under the check's conditions, and undoes all that it did. Returns None if it does not fit."""
         point = retry_on_oom(lambda: self._rollback_point(False))
-        projection, mode = GradientProjection(), _WithoutDropout()
+        projection, conditions = GradientProjection(), CheckConditions()
         result, objection = None, None
         try:
             projection.divert(self.leaves())
-            with events.unobserved(), self._pass_context(windows=1), mode, torch.set_grad_enabled(with_gradients):
+            with events.unobserved(), self._pass_context(SPILLING, PassKind.CHECK), conditions.applied():
                 result = tree.transform(self._forward(take, PassKind.CHECK, windows, point), _to_host)
-                if self._loss is not None and with_gradients:
+                if self._loss is not None:
                     self._find_outside_leaves(self._loss)
                     projection.divert(self.leaves())
                     self.work.backward(self._loss, is_real=False)
+            objection = conditions.objection
             if buffer := point.changed_buffer():
                 objection = f"each forward pass changes {buffer}"
         except Exception as error:
@@ -135,7 +150,7 @@ class PassRunner:
         retry_on_oom(point.restore)
         if objection:
             raise NotSeparable(objection)
-        return None if result is None else CheckResult(result, projection.result(), mode.precisions, attribute_shapes)
+        return None if result is None else CheckResult(result, projection.result(), attribute_shapes)
 
     def _forward(self, take: Take, kind: PassKind, windows: int, point: RollbackPoint) -> PassResult:
         def rerun() -> None:
@@ -146,7 +161,9 @@ class PassRunner:
             finally:
                 retry_on_oom(later.restore)
 
-        with Recomputation(windows, rerun, self._model_tensors()).recording() if windows else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if windows > SPILLING:
+                stack.enter_context(Recomputation(windows, rerun, self._model_tensors()).recording())
             result = self.work.forward(take(), kind)
         detached: PassResult = tree.detached(result)
         self._loss = result.loss if self.work.trains else None
@@ -163,17 +180,34 @@ class PassRunner:
         if with_batch:
             tensors += tensors_of_batch(self.work.identity, self._batch)
         owners += [leaf for _, leaf in tree.leaves(self._batch) if tree.is_opaque(leaf)]
-        return RollbackPoint(tensors, owners, self._devices, self._cache.read_only, self.work.save_state())
+        undos = [*self.work.save_state(), *offloading.save_state()]
+        return RollbackPoint(tensors, owners, self._devices, self._cache.read_only, undos)
 
     @contextlib.contextmanager
-    def _pass_context(self, windows: int) -> Iterator[None]:
+    def _pass_context(self, windows: int, kind: PassKind) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(self._on_optimizer_step))
-            if windows:
+            if windows or kind is not PassKind.WHOLE:  # a CUDA graph would overwrite the gradients of the last part
                 stack.enter_context(uncompiled())
+            if windows and self.can_spill:
+                stack.enter_context(self._spilling(kind))
             if self.work.is_rescuing:
                 stack.enter_context(distributed.forbid_collectives())
             yield
+
+    @contextlib.contextmanager
+    def _spilling(self, kind: PassKind) -> Iterator[None]:
+        spiller = spilling.Spilling()
+        if self.first_error is None and kind is PassKind.WHOLE:  # it is known to be too large
+            spiller.expect(self._cache.ceilings)
+        spiller.start()
+        try:
+            yield
+        finally:
+            spiller.stop()
+        if kind is not PassKind.CHECK:
+            self.spilled_bytes += spiller.moved_bytes
+            self._cache.ceilings = spiller.ceilings if kind is PassKind.WHOLE else self._cache.ceilings
 
     def _on_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if any(id(one) in self._parameters for group in optimizer.param_groups for one in group["params"]):
@@ -209,51 +243,3 @@ class PassRunner:
 
 def _to_host(_: tree.Path, leaf: Any) -> Any:
     return host_copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-
-class _WithoutDropout(private_api.CompilerFriendlyMode):
-    """Turns every dropout off, and notes the precisions that the operators compute in.
-
-    `eval()` would miss functional dropout, and hide what makes the rows depend on each other in training.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.precisions: set[object] = set()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
-        name, rates = _dropout_of(op)
-        if name == "aten::bernoulli_":
-            return args[0].fill_(1)
-        for index, argument in rates:
-            if index < len(args):
-                args = (*args[:index], 0.0, *args[index + 1 :])
-            elif argument in kwargs:
-                kwargs[argument] = 0.0
-        result = op(*args, **kwargs)
-        first = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(first, torch.Tensor):
-            self.precisions.add(TF32 if _may_use_tf32(name, first) else first.dtype)
-        return result
-
-
-def _may_use_tf32(name: str, result: torch.Tensor) -> bool:
-    """Whether the operator may have computed in TF32: cuDNN does by default, and matrix products when allowed to."""
-    if not (result.is_cuda and result.dtype is torch.float32):
-        return False
-    matmul = torch.backends.cuda.matmul
-    has_new_switch = hasattr(torch.backends, "fp32_precision")
-    return (
-        "convolution" in name
-        or "cudnn" in name
-        or bool(matmul.fp32_precision == TF32 if has_new_switch else matmul.allow_tf32)
-    )
-
-
-@functools.cache
-def _dropout_of(op: Any) -> tuple[str, list[tuple[int, str]]]:
-    """Returns the operator's name, and the positions and names of its dropout rates."""
-    name, arguments = private_api.signature_of(op)
-    names = ("p",) if name.endswith("dropout") else _DROPOUT_ARGUMENTS
-    return name, [(index, argument) for index, argument in enumerate(arguments) if argument in names]

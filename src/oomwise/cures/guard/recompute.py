@@ -20,6 +20,7 @@ from oomwise.cures.guard.work import CannotRetry
 # One node of the graph saves several tensors, and asks for them in rising order.
 _MOST_SAVED_BY_A_NODE = 16
 _SAMPLES_PER_DIMENSION = 3
+_MAY_BE_UNWRITTEN = (torch.uint8, torch.uint64)
 _DIFFERS = "a second forward pass gave other values than the first, so activations cannot be recomputed"
 
 
@@ -123,8 +124,8 @@ def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
     if first is None or second is None or first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not first.is_floating_point():
-        # An RNN kernel's workspace is bytes, of which some are never written.
-        return first.is_complex() or first.dtype is torch.uint8 or torch.equal(first, second)
+        # Some of an RNN kernel's workspace is never written, nor is flash attention's seed when it has no dropout.
+        return first.is_complex() or first.dtype in _MAY_BE_UNWRITTEN or torch.equal(first, second)
     tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
     first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
     return not first.numel() or bool((first - second).abs().max() <= tolerance * first.abs().max())

@@ -10,6 +10,7 @@ import torch
 
 from oomwise._base.code_origin import is_own_file
 from oomwise._base.devices import SHARED_MEMORY
+from oomwise._base.errors import say
 from oomwise._base.oom_messages import oom_of
 from oomwise.probe import accelerators
 
@@ -28,6 +29,13 @@ def drop_traceback(error: BaseException) -> str:
     frames = [entry for entry in traceback.extract_tb(error.__traceback__) if not is_own_file(entry.filename)]
     error.__traceback__ = error.__context__ = error.__cause__ = None
     return "".join(traceback.format_list(frames))
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Before Python 3.11 no traceback shows a note, so there it is also printed."""
+    if not hasattr(error, "add_note"):
+        say(note)
+    vars(error).setdefault("__notes__", []).append(f"oomwise: {note}")
 
 
 def drain_autograd() -> None:

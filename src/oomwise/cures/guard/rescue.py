@@ -1,20 +1,21 @@
-"""Gets one batch through in the cheapest way that is still right: as it is, again, in parts, or recomputed."""
+"""Gets one batch through in the cheapest way that is still right: again, spilled, recomputed, or in parts."""
 
 import functools
+import time
 from collections import deque
 from typing import Any, NamedTuple
 
 from oomwise._torch import tree
 from oomwise.cures.guard.gradients import Additions
-from oomwise.cures.guard.layouts import BatchShape, FailedShapes, batch_shape, describe_batch
+from oomwise.cures.guard.layouts import BatchShape, FailedShapes, batch_shape, describe_batch, longest_row
 from oomwise.cures.guard.merging import LOSS, SAME, merge
-from oomwise.cures.guard.passes import FailedPass, PassRunner
+from oomwise.cures.guard.passes import AS_IS, SPILLING, FailedPass, PassRunner
 from oomwise.cures.guard.recovery import release_caches, retry_on_oom
-from oomwise.cures.guard.separability import CheckRows, SeparabilityCheck, Split
+from oomwise.cures.guard.separability import SeparabilityCheck, Split
 from oomwise.cures.guard.work import CannotRetry, NotSeparable, PassKind, PassResult
+from oomwise.cures.spill.spilling import describe_moved
 from oomwise.evidence.records import Rescue
 
-# With W windows, 1/W of the activations is in memory at a time. 0 windows means no recomputation.
 _WINDOWS = (3, 8, 24, 72)
 # More windows do nothing for a forward pass, which keeps no activations under any of them.
 _MOST_FORWARD_FAILURES = 2
@@ -37,11 +38,13 @@ class BatchRescue:
         self._split: Split | None = None
         self._why_not_split: str | None = None
         self._averaged_unchecked: list[str] = []
+        self._began_s = time.perf_counter()
 
     def run(self) -> PassResult:
         """Returns the whole batch's result, or raises CannotRetry when no way is left."""
+        ways = [self._keep_less, self._divide][:: -1 if self._separability.is_vouched_for else 1]
         while self._pending:
-            if self._run_as_is() or self._halve() or self._recompute():
+            if self._run_as_is() or any(way() for way in ways):
                 continue
             if not self._has_skipped:
                 raise CannotRetry(self._describe_what_does_not_fit())
@@ -52,19 +55,19 @@ class BatchRescue:
         return self._done[0][1] if self._split is None else retry_on_oom(self._merge)
 
     def _run_as_is(self) -> bool:
-        if self._is_known_to_fail(0):
+        if self._is_known_to_fail(AS_IS):
             return False
-        if self._attempt(0):
+        if self._attempt(AS_IS):
             return True
         if not self._has_retried:
             self._has_retried = True
             release_caches(thoroughly=False)
-            if self._attempt(0) or (release_caches() and self._attempt(0)):
+            if self._attempt(AS_IS) or (release_caches() and self._attempt(AS_IS)):
                 return True
-        self._failed_shapes.add(self._shape(), 0)
+        self._failed_shapes.add(self._shape(), AS_IS)
         return False
 
-    def _halve(self) -> bool:
+    def _divide(self) -> bool:
         if self._split is None and self._why_not_split is None:
             try:
                 self._split = self._separability.find_split(self._passes, self.batch)
@@ -75,16 +78,21 @@ class BatchRescue:
             return False
         part = self._pending[0]
         rows = range(self._split.layout.rows) if part.rows is None else part.rows
-        if len(rows) == 1:
+        # Only the parts that were checked are known to add up.
+        size = self._split.rows_in_part or -(-len(rows) // 2)
+        if len(rows) <= size:
             return False
-        middle = -(-len(rows) // 2)
-        self._pending[0] = part._replace(rows=rows[middle:])
-        self._pending.appendleft(part._replace(rows=rows[:middle]))
+        self._pending.popleft()
+        starts = reversed(range(0, len(rows), size))
+        self._pending.extendleft(part._replace(rows=rows[start : start + size]) for start in starts)
         return True
 
-    def _recompute(self) -> bool:
-        self._forward_failures = 0
-        for windows in _WINDOWS if self._passes.work.trains else ():
+    def _keep_less(self) -> bool:
+        """Spills, and then recomputes as well."""
+        passes = self._passes
+        for windows in [SPILLING] * passes.can_spill + [*_WINDOWS] * (passes.work.trains and not passes.is_threaded):
+            if windows <= _WINDOWS[0]:
+                self._forward_failures = 0
             if self._forward_failures < _MOST_FORWARD_FAILURES and not self._is_known_to_fail(windows):
                 self._windows_tried = max(self._windows_tried, windows)
                 if self._attempt(windows):
@@ -141,16 +149,22 @@ class BatchRescue:
         return PassResult(*merged)
 
     def as_record(self) -> Rescue:
-        return Rescue(0, 0, len(self._done), self._windows_used, self._passes.failures, not self._passes.work.trains)
+        passes, windows = self._passes, self._windows_used * (self._windows_used > SPILLING)
+        return Rescue(
+            0, 0, len(self._done), windows, passes.failures, not passes.work.trains, passes.spilled_bytes.total()
+        )
 
     def describe(self) -> str:
         """Says how large the batch was and what got it through."""
-        ways = [f"split its {self._split.layout.rows:,} rows into {len(self._done):,} parts"] if self._split else []
-        if self._windows_used:
+        ways = [describe_moved(self._passes.spilled_bytes)] * bool(self._passes.spilled_bytes)
+        if self._windows_used > SPILLING:
             ways.append(f"recomputed activations, keeping 1/{self._windows_used} of them at a time")
+        if self._split:
+            ways.append(f"split its {self._split.layout.rows:,} rows into {len(self._done):,} parts")
         text = f"{describe_batch(self.batch)}; {' and '.join(ways) or 'released caches and ran it again'}"
-        if self._windows_used and self._split is None:
-            text += f" ({self._why_not_split})"
+        text += f", in {time.perf_counter() - self._began_s:.1f} s" + ". A split is not bit-identical" * bool(
+            self._split
+        )
         if names := list(dict.fromkeys(self._averaged_unchecked)):
             verb = "was" if len(names) == 1 else "were"
             text += f"; {' and '.join(names)} {verb} averaged over the parts, which is wrong for a ratio"
@@ -158,9 +172,11 @@ class BatchRescue:
 
     def describe_attempts(self) -> str:
         """Returns sentences on what was tried in vain, each with a space before it."""
-        tried = ["releasing caches"] * (self._passes.failures > 1) + ["splitting it"] * (self._split is not None)
-        if self._windows_tried:
+        tried = ["releasing caches"] * (self._passes.failures > 1)
+        tried += ["spilling to the host"] * (bool(self._windows_tried) and self._passes.can_spill)
+        if self._windows_tried > SPILLING:
             tried.append(f"recomputing activations with as little as 1/{self._windows_tried} of them in memory")
+        tried += ["splitting it"] * (self._split is not None)
         text = f" Tried: {', '.join(tried)}." if tried else ""
         return f"{text} {why[0].upper()}{why[1:]}." if (why := self._why_not_split) else text
 
@@ -168,7 +184,9 @@ class BatchRescue:
         rows = self._pending[0].rows
         size = describe_batch(retry_on_oom(lambda: self._view(rows)))
         layout = self._split.layout if self._split else next(iter(self._separability.layouts(self.batch)), None)
-        longest = retry_on_oom(lambda: CheckRows(layout).longest_row()) if layout else None
+        longest = retry_on_oom(lambda: longest_row(layout)) if layout else None
+        if rows is not None and len(rows) > 1:
+            return f"samples {rows[0]} to {rows[-1]} of the batch, counting from 0, do not fit together ({size})"
         if rows is not None:
             padded = f"; it is padded to the length of sample {longest}" if longest not in (None, rows[0]) else ""
             return f"sample {rows[0]} of the batch, counting from 0, does not fit alone ({size}){padded}"

@@ -72,7 +72,7 @@ def _at_limit(view: ProcessView, device: str) -> Finding | None:
         f"The logits and the loss over them need about {format_size(size_bytes)}.",
         [*remedies.smaller_evaluation(view.setup), _LAST_POSITION]
         if is_evaluation
-        else [remedies.SPLIT_BATCH, Advice(comment, _CHUNKED_LOSS, changes_results=True, reason=ROUNDING)],
+        else [remedies.RESCUE_BATCH, Advice(comment, _CHUNKED_LOSS, changes_results=True, reason=ROUNDING)],
         bytes=size_bytes,
         location=death.location if death and death.location else batch.location,
         step=death.steps_done + 1 if death else None,

@@ -178,7 +178,7 @@ def _finding(
     return CAUSE.finding(
         view.where(device),
         f"{when} is {ratio:,.1f} times the usual size.",
-        [*_make_room(view, batch), _BATCH_BY_TOKENS, _crop(variable, _caps(name, shape, usual, ordinary))],
+        [*_make_room(view, device, batch), _BATCH_BY_TOKENS, _crop(variable, _caps(name, shape, usual, ordinary))],
         bytes=size_bytes,
         holder=variable,
         location=batch.location,
@@ -202,17 +202,17 @@ def _caps(name: str, shape: list[int], usual: list[int], ordinary: list[StepBloc
     return {axis: cap for axis, (cap, size) in enumerate(zip(largest, shape, strict=False)) if cap < size}
 
 
-def _make_room(view: ProcessView, batch: Batch) -> Fix:
+def _make_room(view: ProcessView, device: str, batch: Batch) -> Fix:
     if batch.evaluation or view.setup.settings:
-        return [remedies.SPLIT_BATCH]
+        return [remedies.RESCUE_BATCH]
     guard = Edit(
-        "Split a batch that does not fit, with the same gradients",
+        "Have such a batch recomputed or split, with the same gradients",
         "loss = oomwise.Guard(model).backward(loss_of, batch)",
         rewrite=partial(calls.guard_backward, batch.location),
         changes_results=True,
         reason=ROUNDING,
     )
-    return [guard]
+    return [guard] if device == HOST else [remedies.RESCUE_BATCH, guard]
 
 
 def _crop(variable: str, caps: dict[int, int]) -> Advice:
@@ -236,7 +236,7 @@ def _from_log(context: FailureContext, reason: Reason) -> Hint | None:
         "each step.",
         [
             Advice("If it fails at the same step each time, it is the batch", changes_results=False),
-            remedies.SPLIT_BATCH,
+            remedies.RESCUE_BATCH,
         ],
     )
 

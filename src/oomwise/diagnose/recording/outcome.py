@@ -20,6 +20,8 @@ _KILLS = {
     "other": "was killed by SIGKILL, though not by the kernel's OOM killer,",
 }
 
+_FEWEST_RESCUES, _MOST_STEPS_SHARE = 3, 0.8
+
 
 def describe_outcome(launch: LaunchLog, views: list[ProcessView]) -> str:
     """Returns how the job ended, and its peaks. `views` are those of every node, the first to fail first."""
@@ -138,6 +140,8 @@ def describe_caveats(launch: LaunchLog, views: list[ProcessView]) -> Iterator[st
             rank = view.process.header.rank
             whose = "" if rank is None else f" on rank {rank}"
             yield f"oomwise rescued {count(rescue.number, 'batch')}{whose} from running out of memory."
+            if rescue.spilled_bytes and rescue.number >= max(_FEWEST_RESCUES, _MOST_STEPS_SHARE * view.steps_done):
+                yield f"Nearly every step{whose} spills to the host, so a smaller batch would be faster."
         elif failures and view.death is None:
             yield f"The job survived {count(len(failures), 'failed allocation')}, the first at {failures[0].location}."
     last_failures = (view.process.last(Failure) for view in views)

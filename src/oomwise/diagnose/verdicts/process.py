@@ -15,7 +15,7 @@ from oomwise.diagnose.recording.kills import was_killed_for_memory
 from oomwise.diagnose.recording.process_view import Death, ProcessView, SilentEnd
 from oomwise.diagnose.registry import CAUSES, cause_of, classify, find_steady_waste
 from oomwise.diagnose.remedies import smaller_step
-from oomwise.evidence.records import Failure, HolderSearch, LaunchEnd, Rescue
+from oomwise.evidence.records import Anatomy, Failure, HolderSearch, LaunchEnd, Rescue
 
 # A holder of this share of a request may be what is being copied.
 _COPIED_SHARE = 0.25
@@ -175,6 +175,7 @@ def _explain_rescues(view: ProcessView) -> dict[str, Finding]:
         finding = _explain_death(earlier, earlier.death, _by_size(detect(earlier)))[0]
         ways = [f"splitting it into {count(rescue.parts, 'part')}"] * (rescue.parts > 1)
         ways += ["recomputing its activations"] * bool(rescue.windows)
+        ways += [f"moving {format_size(rescue.spilled_bytes)} to the host"] * bool(rescue.spilled_bytes)
         how = " and ".join(ways) or "running it again"
         finding.evidence.append(f"oomwise rescued the batch by {how}, and the run went on.")
         findings.setdefault(finding.cause, finding)
@@ -189,7 +190,7 @@ def _find_rescues(view: ProcessView) -> list[tuple[int, Rescue]]:
     for index, record in enumerate(view.process.in_order):
         if isinstance(record, Failure) and (failure is None or failure.step != record.step):
             failure, end = record, index + 1
-        elif isinstance(record, HolderSearch) and index == end:
+        elif isinstance(record, (HolderSearch, Anatomy)) and index == end:
             end += 1
         elif isinstance(record, Rescue):
             if failure is not None and failure.step == record.step and record.failures:

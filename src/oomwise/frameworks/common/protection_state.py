@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from oomwise._base.errors import OomwiseError, say
+from oomwise._base.errors import say
 from oomwise._base.versions import Requirement, require_version
 from oomwise.cures.guard.guard import StepRunner
+from oomwise.cures.guard.separability import SplitOptions
+from oomwise.cures.spill.spilling import stop_spilling
 
 _ATTRIBUTE = "_oomwise_protection"
 
@@ -16,7 +18,7 @@ _ATTRIBUTE = "_oomwise_protection"
 @dataclass
 class _ProcessState:
     protects_everything: bool = False
-    has_said_what_is_unprotected: bool = False
+    separable: bool | None = None
     running_trainers: int = 0
 
     @property
@@ -34,21 +36,27 @@ class ProtectionState:
     It is pickled empty, and calls `install(trainer_module)` when loaded, so that a spawned rank patches its classes.
     """
 
-    def __init__(self, install: Callable[[str], None] | None = None, trainer_module: str = "") -> None:
+    def __init__(
+        self, install: Callable[[str], None] | None = None, trainer_module: str = "", separable: bool | None = None
+    ) -> None:
         if install is not None:
             install(trainer_module)
-        self._arguments = install, trainer_module
-        self.training, self.evaluation = StepRunner(), StepRunner()
+        self._arguments = install, trainer_module, separable
+        self.training, self.evaluation = (StepRunner(SplitOptions(separable=separable)) for _ in range(2))
         self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProtectionState, self._arguments
 
+    @property
+    def separable(self) -> bool | None:
+        return self._arguments[2]
+
     def attach_to(self, owner: object) -> None:
-        vars(owner).setdefault(_ATTRIBUTE, self)
+        if self.separable is not None or _ATTRIBUTE not in vars(owner):
+            vars(owner)[_ATTRIBUTE] = self
 
     def say_once(self, message: str) -> None:
-        process.has_said_what_is_unprotected = True
         if message not in self._said:
             self._said.add(message)
             say(message)
@@ -57,8 +65,9 @@ class ProtectionState:
 def protection_of(trainer: Any) -> ProtectionState | None:
     """Returns the trainer's state if it is protected: by itself, through its model, or by `--protect`."""
     attributes = vars(trainer)
-    if _ATTRIBUTE not in attributes and (process.protects_everything or hasattr(attributes.get("model"), _ATTRIBUTE)):
-        ProtectionState().attach_to(trainer)
+    of_model = getattr(attributes.get("model"), _ATTRIBUTE, None)
+    if _ATTRIBUTE not in attributes and (process.protects_everything or of_model):
+        ProtectionState(separable=(of_model or process).separable).attach_to(trainer)
     found: ProtectionState | None = attributes.get(_ATTRIBUTE)
     return found
 
@@ -71,12 +80,10 @@ def trainer_running(protection: ProtectionState | None) -> Iterator[None]:
         yield
     finally:
         process.running_trainers -= protection is not None
+        if not process.is_protecting:
+            stop_spilling()
 
 
 def require_protectable(module: ModuleType, oldest: tuple[int, int]) -> None:
     """Raises OomwiseError if the module's library is older than `oldest`."""
-    try:
-        require_version(Requirement("protection", module.__name__.partition(".")[0], oldest))
-    except OomwiseError:
-        process.has_said_what_is_unprotected = True
-        raise
+    require_version(Requirement("protection", module.__name__.partition(".")[0], oldest))

@@ -39,7 +39,7 @@ def install(module: ModuleType) -> None:
 
 
 def why_unsupported(trainer: Any) -> str | None:
-    """Returns why this trainer cannot be protected, or None if it can."""
+    """Returns why this trainer's steps cannot be run again, or None if they can."""
     names = (
         _UNSUPPORTED_STRATEGIES[kind.__name__]
         for kind in type(trainer.strategy).__mro__
@@ -55,10 +55,10 @@ def _wrap_run_stage(original: Function) -> Function:
             if protection and (
                 reason := why_unsupported(trainer) or protection.training.why_unsupported(trainer.strategy.model)
             ):
-                protection.say_once(f"{reason}; training goes on without protection")
+                protection.say_once(f"{reason}; it can only be spilled")
             elif protection:
                 if trainer.training and not trainer.lightning_module.automatic_optimization:
-                    protection.say_once("steps under manual optimization are not protected: use oomwise.Guard in them")
+                    protection.say_once("a step under manual optimization cannot be run again; it can only be spilled")
                 loop, strategy = trainer.fit_loop.epoch_loop.automatic_optimization, trainer.strategy
                 patches.set(
                     loop, "_make_closure", functools.partial(_make_closure, protection, loop, loop._make_closure)
@@ -76,7 +76,7 @@ def _make_closure(
 ) -> Any:
     closure = original(kwargs, optimizer, batch_idx)
     if "batch" not in kwargs or closure._backward_fn is None:
-        protection.say_once("a training_step that takes `dataloader_iter` cannot be run again, so it is not protected")
+        protection.say_once("a training_step that takes `dataloader_iter` can only be spilled")
         return closure
 
     def step() -> Any:

@@ -46,7 +46,7 @@ def install(module: ModuleType) -> None:
 
 
 def why_unsupported(trainer: Any) -> str | None:
-    """Returns why this trainer cannot be protected, or None if it can."""
+    """Returns why this trainer's steps cannot be run again, or None if they can."""
     accelerator = trainer.accelerator
     parallelism = getattr(accelerator, "parallelism_config", None)
     in_use = {
@@ -58,7 +58,7 @@ def why_unsupported(trainer: Any) -> str | None:
     if name := next((name for name, is_on in in_use.items() if is_on), None):
         return distributed.describe_unsupported(name)
     if getattr(accelerator, "has_lomo_optimizer", False):
-        return "a step under LOMO cannot be protected, since it changes the weights during the backward pass"
+        return "a step under LOMO cannot be run again, since it changes the weights during the backward pass"
     return None
 
 
@@ -77,7 +77,7 @@ def _usable_protection(trainer: Any, model: torch.nn.Module) -> ProtectionState 
     protection = protection_of(trainer)
     if protection is None or not (reason := why_unsupported(trainer) or protection.training.why_unsupported(model)):
         return protection
-    protection.say_once(f"{reason}; training goes on without protection")
+    protection.say_once(f"{reason}; it can only be spilled")
     return None
 
 
@@ -87,8 +87,7 @@ def _wrap_train(base: type, original: Function) -> Function:
             kinds = type(trainer).__mro__
             for kind in filter(_replaces_training_step, kinds[: kinds.index(base)]):
                 protection.say_once(
-                    f"{kind.__name__}.training_step does not call Trainer's, so its steps are not protected: "
-                    "use oomwise.Guard inside it"
+                    f"{kind.__name__}.training_step does not call Trainer's, so its steps can only be spilled"
                 )
         with trainer_running(protection):
             return original(trainer, *args, **kwargs)

@@ -125,7 +125,8 @@ class RecordedTimeline:
             yield TimelineMark("out of memory", self._x(_time_of_death(view)), "killed")
         for rescue in process.all(Rescue):
             time = rescue.time or _time_of_step(view, rescue.step)
-            yield TimelineMark("rescue", self._x(time), f"{whose}rescued in {count(rescue.parts, 'part')}")
+            parts = f" in {count(rescue.parts, 'part')}" * (rescue.parts > 1)
+            yield TimelineMark("rescue", self._x(time), f"{whose}rescued{parts}")
         if not is_lead_rank:
             return
         yield from self._phase_marks(view, "load")

@@ -1,0 +1,112 @@
+"""Gets under every operator and every saved tensor of this thread, beneath the job's own modes and hooks.
+
+Being at the bottom, either can be switched in the middle of the job's `with` blocks. Autograd's threads inherit both.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oomwise._base.patching import Patches, hide_own_frames
+from oomwise._torch import private_api
+
+# It is given the operator, its arguments, and a function that runs it.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+_C: Any = torch._C
+_KEY_NAME = "Fake"
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+class _SpareKey:
+    """A dispatch key that PyTorch leaves unused. Under a mode, some gradients get formulas that round otherwise."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._key = _C._dispatch_key_parse(_KEY_NAME)
+        self.suspended = suspended = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(self._key))
+
+        def fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with suspended():
+                try:
+                    return handler(op, args, kwargs, lambda: op(*args, **kwargs))
+                except BaseException as error:
+                    hide_own_frames(error)
+                    raise
+
+        self._library: Any = torch.library.Library("_", "IMPL")
+        self._library.fallback(fallback, _KEY_NAME)
+
+    def switch(self, is_on: bool) -> None:
+        _C._dispatch_tls_set_dispatch_key_included(self._key, is_on)
+
+
+class _BottomMode(private_api.CompilerFriendlyMode):
+    """For the versions of PyTorch that have no spare key."""
+
+    suspended = staticmethod(contextlib.nullcontext)
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handler = handler
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
+            return NotImplemented  # the subclass unwraps itself, and its parts come back here
+        return self._handler(op, args, kwargs or {}, lambda: op(*args, **(kwargs or {})))
+
+    def switch(self, is_on: bool) -> None:
+        modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        for mode in [self] * is_on + [one for one in reversed(modes) if one is not self]:
+            _C._push_on_torch_dispatch_stack(mode)
+
+
+def has_spare_key() -> bool:
+    """Whether the key is free, and comes after tensor subclasses have unwrapped themselves."""
+    key = _C._dispatch_key_parse(_KEY_NAME)
+    is_low = _C._dispatch_keyset_full_after(_C.DispatchKey.Python).has(key)
+    return bool(is_low and not _C._dispatch_has_backend_fallback(key))
+
+
+def operator_interceptor(handler: Handler) -> _SpareKey | _BottomMode:
+    """Returns the switch. A process can have only one."""
+    return _SpareKey(handler) if has_spare_key() else _BottomMode(handler)
+
+
+def switch_saved_tensor_hooks(hooks: Hooks, is_on: bool) -> None:
+    autograd, others = _C._autograd, []
+    if autograd._saved_tensors_hooks_is_enabled():  # or else there are none, and there can be none
+        while pair := autograd._top_saved_tensors_default_hooks(True):
+            others += [pair] * (pair[0] is not hooks[0])
+            autograd._pop_saved_tensors_default_hooks()
+        for pair in [hooks] * is_on + others[::-1]:
+            autograd._push_saved_tensors_default_hooks(*pair)
+
+
+def give_way_to_torch_func(patches: Patches, hooks: Hooks) -> None:
+    """Takes the hooks off before `torch.func.grad` and its like, which refuse to run under any."""
+
+    def disable(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        switch_saved_tensor_hooks(hooks, False)
+        original(*args, **kwargs)
+
+    patches.wrap(_C._autograd, "_saved_tensors_hooks_disable", disable)
+
+
+def hand_back_originals(patches: Patches, original_of: Callable[[object], torch.Tensor | None]) -> None:
+    """Under hooks, a custom Function would get a new object for a saved weight, without the attributes set on it."""
+
+    def saved_tensors(context: Any) -> tuple[Any, ...]:
+        unpacked = _C._FunctionBase.saved_tensors.__get__(context)
+        originals = (original_of(raw.data) for raw in context._raw_saved_tensors)
+        return tuple(one if original is None else original for one, original in zip(unpacked, originals, strict=True))
+
+    patches.set(torch.autograd.function.BackwardCFunction, "saved_tensors", property(saved_tensors))
+
+
+def release_pinned_memory() -> None:
+    if private_api.has_started_cuda():
+        _C._host_emptyCache()

@@ -1,0 +1,271 @@
+"""A stretch of the job in which an operator that cannot allocate gets room, and runs again."""
+
+import atexit
+import contextlib
+import functools
+import itertools
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from oomwise._base.devices import HOST, SIMULATED
+from oomwise._base.errors import OomwiseError
+from oomwise._base.oom_messages import oom_of
+from oomwise._base.patching import Patches
+from oomwise._base.sizes import MIB, format_size
+from oomwise._base.versions import SPILLING, require_version
+from oomwise._torch import interception, private_api
+from oomwise.cures.guard.recovery import is_oom, release_caches
+from oomwise.cures.spill import device_memory, saved_tensors, transfer
+from oomwise.cures.spill.operators import StateBefore, effects_of
+from oomwise.cures.spill.optimizer_state import OptimizerState
+from oomwise.cures.spill.saved_tensors import SMALLEST_SPILLED_BYTES, SavedStorage, SavedTensors
+from oomwise.probe import accelerators
+from oomwise.probe.tensors import storages
+
+T = TypeVar("T")
+ACTIVATIONS, OPTIMIZER_STATE = "activations", "optimizer state"
+# An error that gives no size is most often cuBLAS's or cuDNN's own.
+_UNKNOWN_REQUEST_BYTES = 64 * MIB
+# A storage is fetched ahead only if the operators until then would also find room.
+_ROOM_TO_FETCH_AHEAD = 3
+
+# What is spilled can outlive the stretch in which that was done.
+_saved, _state = SavedTensors(), OptimizerState()
+_lock = threading.RLock()  # autograd has a thread for each device
+
+
+def why_unavailable() -> str | None:
+    try:
+        require_version(SPILLING)
+    except OomwiseError as error:
+        return str(error)
+    return None
+
+
+def has_device() -> bool:
+    return accelerators.simulated.device is not None or private_api.has_started_cuda()
+
+
+def has_spilled_activations() -> bool:
+    return _saved.has_spilled
+
+
+class Spilling:
+    """`ceilings` has the bytes in use above which a device is known to run out. Those are spilled ahead of need."""
+
+    current: ClassVar["Spilling | None"] = None
+
+    def __init__(self) -> None:
+        self.ceilings: dict[str, int] = {}
+        # The most that each device would have had in use, if nothing had been spilled.
+        self.peaks = Counter[str]()
+        self.moved_bytes = Counter[str]()
+        self.failures, self.seconds = 0, 0.0
+        self.may_spill_state = True
+        self._is_async = False
+        self._patches = Patches()
+
+    def start(self) -> None:
+        if Spilling.current is not self:
+            stop_spilling()
+            Spilling.current = self
+            interception.give_way_to_torch_func(self._patches, _HOOKS)
+            interception.hand_back_originals(self._patches, saved_tensors.original_of)
+            # FSDP makes room for its gathered weights with this, which is no operator.
+            self._patches.wrap(torch.UntypedStorage, "resize_", self._resize)
+        switch_thread()
+
+    def _resize(self, original: Callable[..., T], *args: Any) -> T:
+        return self.retry(lambda: original(*args))
+
+    def stop(self) -> None:
+        if Spilling.current is self:
+            Spilling.current = None
+            self._patches.close()
+            self._patches = Patches()
+            switch_thread()
+
+    def expect(self, ceilings: dict[str, int]) -> None:
+        """Takes the ceilings of an earlier step like this one. Pinned memory is slow to get, so it pays only now."""
+        self.ceilings, self._is_async = ceilings | self.ceilings, True
+
+    def first_failure(self, error: BaseException) -> None:
+        """Is called before anything is spilled for the first OOM."""
+
+    def gave_up(self, error: BaseException, reason: str) -> None:
+        """Is called before an OOM is raised after all. The reason is a clause."""
+
+    def bring_state_back(self) -> None:
+        if not _state.has_been_searched:
+            return
+        earlier, self.may_spill_state, start_s = self.may_spill_state, False, time.perf_counter()
+        try:
+            self.retry(_state.bring_back)
+        finally:
+            self.may_spill_state = earlier
+            self.seconds += time.perf_counter() - start_s
+
+    def retry(self, call: Callable[[], T], restore: Callable[[], bool] = lambda: True) -> T:
+        """Returns `call()`, and makes room for as long as it runs out. `restore` says whether it may be repeated."""
+        has_collected = False
+        while True:
+            try:
+                with _interceptor().suspended():
+                    return call()
+            except RuntimeError as error:
+                if not is_oom(error) or (oom := oom_of(error)) is None or oom.device == HOST:
+                    raise
+                with _lock, _interceptor().suspended():
+                    # What the failed run has made must go, and a traceback would keep it.
+                    error.__traceback__, start_s = None, time.perf_counter()
+                    if not self.failures:
+                        self.first_failure(error)
+                    self.failures += 1
+                    reason = self._make_room(_device_of(oom.device), oom.requested_bytes or _UNKNOWN_REQUEST_BYTES)
+                    if reason and not has_collected:
+                        reason, has_collected = None, True
+                        release_caches()
+                    if reason is None and not restore():
+                        reason = "the operator may have changed its arguments, so it cannot run again"
+                    self.seconds += time.perf_counter() - start_s
+                    if reason:
+                        self.gave_up(error, reason)
+                        raise
+
+    def _make_room(self, device: str | None, size_bytes: int) -> str | None:
+        """Returns why nothing could be spilled, if nothing was."""
+        if device is not None:
+            ceiling_bytes = device_memory.read_counters(device).allocated_bytes - size_bytes
+            self.ceilings[device] = min(ceiling_bytes, self.ceilings.get(device, ceiling_bytes))
+        earlier_bytes, reason = self.moved_bytes.total(), "all that is left on the device is in use"
+        try:
+            freed_bytes = self._spill(ACTIVATIONS, _saved.spill(device, self._is_async), size_bytes)
+            if self.may_spill_state and not freed_bytes:
+                self._spill(OPTIMIZER_STATE, _state.spill(device), size_bytes)
+        except transfer.HostIsFull:
+            reason = "the host has no room for more"
+        except ImportError as error:
+            reason = f"the job's environment lacks {error.name}, which reads the host's limits"
+        return None if self.moved_bytes.total() > earlier_bytes else reason
+
+    def _spill(self, role: str, sizes: Iterable[int], wanted_bytes: int) -> int:
+        freed_bytes = 0
+        for size_bytes in sizes:
+            self.moved_bytes[role] += size_bytes
+            if (freed_bytes := freed_bytes + size_bytes) >= wanted_bytes:
+                break
+        return freed_bytes
+
+    def run_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        effects = effects_of(op)
+        if not effects.can_repeat:
+            return run()
+        if effects.is_random or effects.updated:
+            result = self.retry(run, self.retry(lambda: StateBefore(effects, args, kwargs)).restore)
+        else:
+            result = self.retry(run)
+        first = result[0] if type(result) in (tuple, list) and result else result
+        if not effects.is_view and type(first) is torch.Tensor:
+            for storage in itertools.islice(storages(first), 1):
+                if storage.nbytes() >= SMALLEST_SPILLED_BYTES:
+                    self._keep_under_ceiling(accelerators.device_of(storage))
+        return result
+
+    def _keep_under_ceiling(self, device: str) -> None:
+        if not device_memory.is_in_use(device):
+            return
+        allocated_bytes = device_memory.read_counters(device).allocated_bytes
+        self.peaks[device] = max(self.peaks[device], allocated_bytes + accelerators.spilled.bytes)
+        if (excess_bytes := allocated_bytes - self.ceilings.get(device, allocated_bytes)) > 0:
+            start_s = time.perf_counter()
+            with _lock, contextlib.suppress(transfer.HostIsFull, ImportError):  # the next operator may fit even so
+                self._spill(ACTIVATIONS, _saved.spill(device, self._is_async), excess_bytes)
+            self.seconds += time.perf_counter() - start_s
+
+    def fetch(self, saved: SavedStorage) -> None:
+        if saved.spilled:
+            start_s, earlier_s = time.perf_counter(), self.seconds
+            self.retry(lambda: _saved.bring_back(saved))
+            self.seconds = earlier_s + time.perf_counter() - start_s
+
+    def fetch_ahead(self, now: SavedStorage) -> None:
+        """Starts to bring back the storage that the backward pass will want next."""
+        if self._is_async and (saved := _saved.next_needed(now)) and saved.device in self.ceilings:
+            room_bytes = self.ceilings[saved.device] - device_memory.read_counters(saved.device).allocated_bytes
+            if room_bytes >= _ROOM_TO_FETCH_AHEAD * saved.size_bytes:
+                with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                    _saved.bring_back(saved)
+
+
+def describe_moved(moved_bytes: Counter[str]) -> str:
+    """Returns, for example, `moved 2 GiB of activations to the host`."""
+    moved = " and ".join(f"{format_size(size)} of {role}" for role, size in moved_bytes.items())
+    return f"moved {moved} to the host" if moved else ""
+
+
+def _device_of(named: str | None) -> str | None:
+    """Returns the device that an error names, or None if it may be any."""
+    if accelerators.simulated.device is not None:
+        return f"{SIMULATED}:0"
+    return named if named and ":" in named and device_memory.is_in_use(named) else None
+
+
+def stop_spilling() -> None:
+    if Spilling.current is not None:
+        Spilling.current.stop()
+
+
+def switch_thread() -> None:
+    """Makes this thread agree with `Spilling.current`. Leaving `inference_mode` undoes what was switched in it."""
+    is_on, simulated = Spilling.current is not None, accelerators.simulated.device
+    interception.switch_saved_tensor_hooks(_HOOKS, is_on)
+    _interceptor().switch(is_on and simulated is None)
+    if simulated is not None:  # its allocations come after the kernel, in a mode of its own
+        simulated.operator_handler = _handle_operator if is_on else None
+
+
+def _handle_operator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+    return run() if (spilling := Spilling.current) is None else spilling.run_operator(op, args, kwargs, run)
+
+
+def _pack(tensor: torch.Tensor) -> object:
+    with _lock, _interceptor().suspended(), private_api.no_torch_function():
+        return _saved.pack(tensor)
+
+
+def _unpack(packed: object) -> torch.Tensor:
+    with _lock, _interceptor().suspended(), private_api.no_torch_function():
+        tensor, saved = saved_tensors.open_packed(packed)
+        if saved is None:
+            return tensor
+        spilling = Spilling.current or Spilling()
+        spilling.fetch(saved)
+        used = tensor.detach()  # as another user of the storage, it keeps that on the device
+        spilling.fetch_ahead(saved)
+        if saved.arrival is not None:
+            used.record_stream(stream := transfer.current_stream(used.device))
+            stream.wait_event(saved.arrival)
+        return used
+
+
+_HOOKS = _pack, _unpack
+
+
+def _forget_in_child() -> None:
+    """A DataLoader's worker has the state of the thread that forked it."""
+    Spilling.current = None
+    switch_thread()
+
+
+@functools.cache
+def _interceptor() -> Any:
+    atexit.register(stop_spilling)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_in_child)
+    return interception.operator_interceptor(_handle_operator)
