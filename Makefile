@@ -50,6 +50,7 @@ bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idl
 	$(BIN)/python benchmarks/replay.py $(VENV)-cuda/bin/python
 	$(BIN)/python benchmarks/fit.py
 	$(BIN)/python benchmarks/guard.py
+	$(BIN)/python benchmarks/spilling.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/trials.py
 	$(BIN)/python benchmarks/shared_records.py

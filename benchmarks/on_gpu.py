@@ -26,8 +26,9 @@ def parts(workers):
     return [
         ("The card", ["-c", DESCRIBE], 40),
         ("Tests that share the card", [*pytest, "-m", "gpu and not whole_card", f"-n{workers}"], 200),
-        ("Tests that need the whole card", [*pytest, "-m", "whole_card"], 300),
-        ("The cost of watching", overhead, 380),
+        ("Tests that need the whole card", [*pytest, "-m", "whole_card"], 280),
+        ("The cost of watching", overhead, 350),
+        ("Spilling, beside checkpointing and offloading", ["benchmarks/spilling.py"], 420),
         ("`fit` against the card", ["benchmarks/fit_on_card.py"], 465),
     ]
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import weakref
 
 import optuna
@@ -10,7 +11,6 @@ import pytest
 import torch
 import transformers
 from guard_harness import Language, error_of, gradients, language_batch, plain_gradients, refusing, tokens_in
-from harness import with_prelude
 from script_parts import LLAMA
 
 import oomwise
@@ -18,29 +18,31 @@ import oomwise
 pytestmark = pytest.mark.filterwarnings("ignore")
 PACKING = [pytest.mark.variant, pytest.mark.needs(trl="1.0")]
 SPLIT, RECOMPUTED, EVALUATED = "rows into", "recomputed activations", "an evaluation batch ran out of memory"
+TRAINING_SPLIT = rf"step \d+ .*{SPLIT}"
 
 
 @pytest.mark.parametrize(
-    ("training", "share", "lines"),
+    ("training", "share", "separable", "lines"),
     [
-        (protected_runs.tagger, 0.2, [SPLIT, EVALUATED]),
-        (protected_runs.sft, 0.45, [SPLIT, EVALUATED]),
-        pytest.param(protected_runs.packed_sft, 0.7, [SPLIT], marks=PACKING),
-        pytest.param(protected_runs.flattened_sft, 0.7, [RECOMPUTED, "only one row"], marks=PACKING),
-        (protected_runs.dpo, 0.85, [RECOMPUTED, "DPOTrainer pairs"]),
-        (protected_runs.sentence_objectives, 0.6, [SPLIT, RECOMPUTED]),
-        (protected_runs.sentence_fit, 0.6, [SPLIT, RECOMPUTED]),
-        (protected_runs.lightning, 0.6, [SPLIT, EVALUATED]),
-        (protected_runs.lightning_with_batch_norm, 0.7, [RECOMPUTED, EVALUATED]),
+        (protected_runs.tagger, 0.2, None, [SPLIT, EVALUATED]),
+        (protected_runs.unevaluated_sft, 0.7, True, [TRAINING_SPLIT]),
+        pytest.param(protected_runs.sft, 0.45, None, [SPLIT, EVALUATED], marks=pytest.mark.variant),
+        pytest.param(protected_runs.packed_sft, 0.7, True, [TRAINING_SPLIT], marks=PACKING),
+        pytest.param(protected_runs.flattened_sft, 0.7, True, [RECOMPUTED], marks=PACKING),
+        pytest.param(protected_runs.dpo, 0.85, True, [RECOMPUTED], marks=pytest.mark.variant),
+        (protected_runs.sentence_objectives, 0.6, True, [TRAINING_SPLIT, RECOMPUTED]),
+        (protected_runs.sentence_fit, 0.6, None, [RECOMPUTED]),
+        (protected_runs.lightning, 0.6, True, [TRAINING_SPLIT, EVALUATED]),
+        (protected_runs.lightning_with_batch_norm, 0.7, None, [RECOMPUTED, EVALUATED]),
     ],
 )
-def test_the_weights_and_the_logs_stay_as_they_were(training, share, lines, capfd):
-    found = protected_runs.compare(training, share)
+def test_the_weights_and_the_logs_stay_as_they_were(training, share, separable, lines, capfd):
+    found = protected_runs.compare(training, share, separable)
 
     assert found.error < 1e-4
     assert found.logs == pytest.approx(found.expected_logs, rel=1e-4, abs=1e-6)
-    said = capfd.readouterr().err
-    assert [line for line in lines if line not in said] == [], said
+    said = "\n".join(re.findall("oomwise: .*", capfd.readouterr().err))
+    assert [line for line in lines if not re.search(line, said)] == [], said
 
 
 @pytest.mark.parametrize("training", [protected_runs.sft, protected_runs.lightning, protected_runs.two_backward_passes])
@@ -111,14 +113,6 @@ Trainer(llama(2000), arguments, DataCollatorForSeq2Seq(word_tokenizer()), data).
     assert "oomwise rescued the batch by splitting it" in result.finding["evidence"][-1]
     said = [line for line in result.stderr.splitlines() if line.startswith("oomwise: step") or "a step, held" in line]
     assert len(said) == 1 and said[0].startswith("oomwise: step 10 ran out of memory")
-    assert "which is in a plain loop" not in result.stderr
-
-
-def test_on_a_plain_loop_the_flag_shows_the_two_lines(project):
-    result = project.run(with_prelude("for _ in range(3): train_step()"), "--protect")
-
-    assert result.stderr.count(f"cannot retry the backward pass at {project.line_of('loss.backward()')}") == 1
-    assert "guard = oomwise.Guard(model)" in result.stderr and "guard.backward(loss_fn, batch)" in result.stderr
 
 
 def test_a_search_holds_one_model_at_a_time(tmp_path):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import os
 import random
@@ -44,7 +45,7 @@ def sentence_parts(name):
         return importlib.import_module(f"sentence_transformers.{name.replace('modules', 'models')}")
 
 
-def compare(training, share):
+def compare(training, share, separable=None):
     """`training(prepare)` gives the model, and a function that trains it and returns what was logged."""
 
     def run(prepare, cap):
@@ -59,7 +60,7 @@ def compare(training, share):
     with in_a_new_folder():
         training(lambda trainer: trainer)  # imports draw random numbers
     expected, expected_logs = run(lambda trainer: trainer, free := Cap())
-    found, logs = run(oomwise.protect, cap := Cap(share * free.peak_bytes))
+    found, logs = run(functools.partial(oomwise.protect, separable=separable), cap := Cap(share * free.peak_bytes))
     return Comparison(float((found - expected).norm() / expected.norm()), cap.failures, logs, expected_logs)
 
 
@@ -164,6 +165,10 @@ def sft(prepare, **options):
         llama(), arguments, train_dataset=data, eval_dataset=data, processing_class=tokenizer(), peft_config=lora()
     )
     return trainer.model, logged_by(prepare(trainer))
+
+
+def unevaluated_sft(prepare):
+    return sft(prepare, max_length=96)
 
 
 def packed_sft(prepare):

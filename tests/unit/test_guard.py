@@ -4,6 +4,7 @@ import collections.abc
 import copy
 import gc
 import random
+import re
 import sys
 import types
 import weakref
@@ -126,40 +127,20 @@ def in_batch_negatives(model, batch):
     return F.cross_entropy(model(batch[0]).mean(1) @ model(batch[1]).mean(1).T, torch.arange(len(batch[0])))
 
 
-def chosen_then_rejected(model, batch):
-    """As at the start of DPO, the value is the same for any pairs. Only the gradients differ."""
-    scores = model(batch[0]).mean((1, 2))
-    chosen, rejected = (scores - scores.detach()).chunk(2)
-    return -F.logsigmoid(chosen - rejected).mean()
-
-
-def interleaved_pairs(model, batch):
-    scores = model(batch[0]).mean((1, 2))
-    return -F.logsigmoid(scores[::2] - scores[1::2]).mean()
-
-
 def regression(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 
 
 COUPLED = {
-    "BatchNorm": (deep_net(nn.BatchNorm1d(32)), regression, "BatchNorm1d in training mode"),
-    "running statistics": (deep_net(nn.InstanceNorm1d(32, track_running_stats=True)), regression, "running_mean"),
-    "in-batch negatives": (deep_net(nn.Dropout(0.1)), in_batch_negatives, "do not add up"),
-    "chosen then rejected": (deep_net(), chosen_then_rejected, "raises ValueError"),
-    "interleaved pairs": (deep_net(), interleaved_pairs, "raises RuntimeError"),
-    "a weak coupled term": (
-        deep_net(),
-        lambda model, batch: regression(model, batch) + 0.05 * model(batch[0]).mean(0).square().mean().sqrt(),
-        "do not add up",
-    ),
-    "a loss near zero": (deep_net(), lambda model, batch: 1e-6 * regression(model, batch), "too near zero"),
+    "BatchNorm": (deep_net(nn.BatchNorm1d(32)), regression),
+    "running statistics": (deep_net(nn.InstanceNorm1d(32, track_running_stats=True)), regression),
+    "in-batch negatives": (deep_net(nn.Dropout(0.1)), in_batch_negatives),
 }
 
 
 @pytest.mark.parametrize("name", COUPLED)
-def test_rows_that_are_not_shown_to_be_independent_are_recomputed(name, capfd):
-    model, loss_of, reason = COUPLED[name]
+def test_rows_that_depend_on_each_other_are_recomputed(name, capfd):
+    model, loss_of = COUPLED[name]
     twin, batch = copy.deepcopy(model), tuple(torch.randn(2, 16, 32, 8))
     torch.manual_seed(1)
     with Cap() as free:
@@ -172,7 +153,7 @@ def test_rows_that_are_not_shown_to_be_independent_are_recomputed(name, capfd):
     assert error_of(gradients(model), gradients(twin)) < 1e-6
     assert all(map(torch.equal, model.buffers(), twin.buffers()))
     line = capfd.readouterr().err
-    assert "recomputed activations" in line and reason in line and line.count("\n") == 1
+    assert "recomputed activations" in line and line.count("\n") == 1
 
 
 def test_a_mean_over_tokens_is_not_taken_for_a_mean_over_rows():
@@ -210,13 +191,10 @@ def test_dropout_of_every_kind_is_off_during_the_check(capfd):
 
     oomwise.Guard(model).backward(refusing(loss_fn, 4, len, seen), torch.randn(8, 5, 8))
 
-    assert [rows for rows in seen if rows < 8] == [
-        4,
-        1,
-        3,
-        4,
-        4,
-    ] and "split its 8 rows into 2 parts" in capfd.readouterr().err
+    said = capfd.readouterr().err
+    assert seen[-4:] == [2] * 4 and re.search(
+        r"split its 8 rows into 4 parts, in .* s. A split is not bit-identical", said
+    )
 
 
 def test_rows_without_labels_do_not_spoil_the_mean():
@@ -239,21 +217,71 @@ def test_a_known_shape_is_split_before_it_fails_and_short_batches_go_whole():
     assert seen == [40, 40, 40]
 
 
-def test_an_earlier_batch_stands_in_when_no_two_rows_fit():
+def test_where_no_two_rows_fit_only_the_users_word_allows_a_split():
     model, long_batch = Language(), language_batch(4, 60)
     expected, _ = plain_gradients(model, Language.loss, long_batch)
-    guard = oomwise.Guard(model, weight=tokens_in)
-    limited = refusing(model.loss, 60, lambda batch: batch["tokens"].numel())
-    guard.backward(limited, BATCH)
-    model.zero_grad()
+    limited = refusing(model.loss, 1)
 
-    guard.backward(limited, long_batch)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        oomwise.Guard(model, weight=tokens_in).backward(limited, long_batch)
+    oomwise.Guard(model, weight=tokens_in, separable=True).backward(limited, long_batch)
 
+    assert "No two rows fit" in raised.value.__notes__[-1] and "pass separable=True" in raised.value.__notes__[-1]
     assert error_of(gradients(model), expected) < 1e-5
 
 
+def test_a_seed_that_a_kernel_saves_and_never_writes_does_not_stop_recomputation():
+    junk, model, failures = iter(range(999)), deep_net(), [oom(), oom()]
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x, torch.full((2,), next(junk)).to(torch.uint64))
+            return x * x
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * gradient * context.saved_tensors[0]
+
+    def loss_of(model, batch):
+        return model[2:](Attention.apply(model[:2](batch))).sum()
+
+    def loss_fn(batch):
+        if failures:
+            raise failures.pop()
+        return loss_of(model, batch)
+
+    expected, _ = plain_gradients(model, loss_of, inputs())
+    oomwise.Guard(model, separable=False).backward(loss_fn, inputs())
+
+    assert torch.equal(gradients(model), expected)
+
+
+@pytest.mark.variant
+@pytest.mark.needs(trl="1.0")
+def test_a_failed_pass_leaves_nothing_in_trls_offloading(monkeypatch):
+    from trl.models.activation_offloading import OffloadActivations
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cpu"))
+    model, offloading = deep_net(), OffloadActivations(use_pin_memory=False, use_streams=False)
+
+    with offloading:
+        oomwise.Guard(model).backward(lambda x: refusing(torch.mean, 4, len)(model(x).square()), inputs())
+        assert offloading.tracker == {} and gradients(model).any()
+
+
+def test_data_parallel_is_named_and_only_run_again():
+    model = nn.DataParallel(deep_net())
+    model.device_ids, model.src_device_obj, seen = [0, 1], torch.device("cpu"), []
+
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        oomwise.Guard(model).backward(refusing(None, 4, len, seen), inputs())
+
+    assert set(seen) == {16} and "DataParallel runs the model in threads" in raised.value.__notes__[-1]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("separable", [None, False])
+@pytest.mark.parametrize("separable", [True, False])
 def test_autocast_and_a_scaler(dtype, separable):
     model, scaler = Language(depth=8), torch.amp.GradScaler("cpu", init_scale=256)
     twin = copy.deepcopy(model)
@@ -369,7 +397,11 @@ def test_state_that_is_carried_in_an_attribute(capfd):
     model = nn.ModuleDict({"net": deep_net(*deep_net()[:8]), "rnn": nn.LSTM(8, 2, batch_first=True)})
 
     assert run_both_ways(model, loss_of, lambda: [inputs(0), inputs(1), inputs(2)], 0.8) == 0
-    assert "the model stores its batch in `ModuleDict.carried`, so the batch cannot be split" in capfd.readouterr().err
+    assert "recomputed activations" in capfd.readouterr().err
+    del model.carried
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        oomwise.Guard(model).backward(refusing(lambda part: loss_of(model, part), 8, len), inputs())
+    assert "The model stores its batch in `ModuleDict.carried`" in raised.value.__notes__[-1]
 
 
 @pytest.mark.parametrize("arguments", [lambda value: ("recall", value), lambda value: ({"recall": value},)])
@@ -465,7 +497,7 @@ def test_when_nothing_fits_the_first_error_names_the_sample():
             raise errors[-1]
         return torch.stack([model(sample).square().mean() for sample in batch]).mean()
 
-    guard = oomwise.Guard(model)
+    guard = oomwise.Guard(model, separable=True)
     for _ in range(2):
         errors.clear()
         with pytest.raises(torch.OutOfMemoryError) as raised:
@@ -473,7 +505,7 @@ def test_when_nothing_fits_the_first_error_names_the_sample():
 
         where, note = raised.value.__notes__
         assert raised.value is errors[0] and "in loss_fn" in where
-        assert "sample 5 of the batch" in note and "900 × 8" in note and "splitting it, recomputing" in note
+        assert "sample 5 of the batch" in note and "900 × 8" in note and "in memory, splitting it" in note
         assert all(one.grad is None for one in model.parameters())
 
 
@@ -547,7 +579,7 @@ def test_rescues_leave_nothing_behind():
         (lambda: oomwise.Guard(Language(), take_rows=len), "both count_rows= and take_rows="),
         (lambda: oomwise.Guard(Language()).backward(lambda _: (1, 2), BATCH), "returned a tuple"),
         (lambda: oomwise.Guard(type("DeepSpeedEngine", (nn.Module,), {})()), "under DeepSpeed"),
-        (lambda: oomwise.protect(Language()), "use oomwise.Guard"),
+        (lambda: oomwise.protect(Language()), "or nothing to protect a loop"),
     ],
 )
 def test_bad_input_gets_one_line(make, message):

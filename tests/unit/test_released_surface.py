@@ -40,14 +40,14 @@ SIGNATURES = {
     "explain": "(source=None)",
     "isolated": "(function, *, fresh=None)",
     "load_checkpoint": "(path, options=None, /, **objects)",
-    "protect": "(trainer)",
+    "protect": "(trainer=None, *, separable=None)",
     "save_checkpoint": "(path, options=None, /, **objects)",
     "share": "(records)",
     "simulated_gpu": "(capacity)",
     "watch": "(out=None, *, trace=False, to_loggers=False)",
 }
 FLAGS = {
-    "run": "--out --host-limit --simulate-gpu --trace --protect --to-loggers --strict",
+    "run": "--out --host-limit --simulate-gpu --trace --protect --separable --to-loggers --strict",
     "explain": "--json --html --follow --all",
     "compare": "--json",
     "replay": "--capacity --conf --json",

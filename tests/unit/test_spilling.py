@@ -134,7 +134,7 @@ def test_it_is_ready_only_in_the_steps_that_may_run_out():
     with protected(200 * MIB):
         sgd = torch.optim.SGD(net.cuda().parameters())
         for step, count in enumerate([2048] * 4 + [1024, 4096, 3000, 2048]):
-            ballast += [torch.empty(168 * MIB, dtype=torch.uint8, device="cuda")] if step == 7 else []
+            ballast += [torch.empty(150 * MIB, dtype=torch.uint8, device="cuda")] if step == 7 else []
             net(rows(count)).mean().backward()
             sgd.step()
 

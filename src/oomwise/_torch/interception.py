@@ -22,23 +22,43 @@ _KEY_NAME = "Fake"
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
+def _may_allocate(name: str) -> bool:
+    """Views do not. A composite operator, or an extension's, is met as the operators that it calls."""
+    if not name.startswith("aten::"):
+        return False
+    if _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"):
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"))
+    schema = _C._dispatch_find_schema_or_throw(*name.partition(".")[::2]).schema()
+    return not any(one.alias_info and not one.alias_info.is_write for one in schema.returns)
+
+
+@functools.cache
+def _operator(name: str) -> Any:
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
 class _SpareKey:
     """A dispatch key that PyTorch leaves unused. Under a mode, some gradients get formulas that round otherwise."""
 
     def __init__(self, handler: Handler) -> None:
         self._key = _C._dispatch_key_parse(_KEY_NAME)
-        self.suspended = suspended = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(self._key))
+        self.suspended = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(self._key))
+        self._handler = handler
+        # A fallback in Python would do, but PyTorch fails to find it under a subclass or a mode that is disabled.
+        self._libraries: list[Any] = [torch.library.Library(name, "IMPL") for name in ("_", "aten")]
+        self._libraries[0].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for name in filter(_may_allocate, _C._dispatch_get_all_op_names()):
+            self._libraries[1].m.impl(name, _KEY_NAME, functools.partial(self._run, name), False)
 
-        def fallback(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with suspended():
-                try:
-                    return handler(op, args, kwargs, lambda: op(*args, **kwargs))
-                except BaseException as error:
-                    hide_own_frames(error)
-                    raise
-
-        self._library: Any = torch.library.Library("_", "IMPL")
-        self._library.fallback(fallback, _KEY_NAME)
+    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        op = _operator(name)
+        with self.suspended():
+            try:
+                return self._handler(op, args, kwargs, lambda: op(*args, **kwargs))
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
 
     def switch(self, is_on: bool) -> None:
         _C._dispatch_tls_set_dispatch_key_included(self._key, is_on)
@@ -105,6 +125,19 @@ def hand_back_originals(patches: Patches, original_of: Callable[[object], torch.
         return tuple(one if original is None else original for one, original in zip(unpacked, originals, strict=True))
 
     patches.set(torch.autograd.function.BackwardCFunction, "saved_tensors", property(saved_tensors))
+
+
+def expand_segments(patches: Patches) -> None:
+    """Turns expandable segments on for a while. Or a small gradient may pin the large block that an activation left.
+
+    It leaves the user's own choice alone. To change `max_split_size_mb` in the middle of a run would abort it.
+    """
+    if private_api.has_started_cuda() and hasattr(_C, "_accelerator_getAllocatorSettings"):
+        settings = _C._accelerator_getAllocatorSettings()
+        if "expandable_segments" not in settings:
+            patches.callback(_C._accelerator_setAllocatorSettings, settings)
+            patches.callback(_C._accelerator_setAllocatorSettings, f"{settings},expandable_segments:False".lstrip(","))
+            _C._accelerator_setAllocatorSettings(f"{settings},expandable_segments:True".lstrip(","))
 
 
 def release_pinned_memory() -> None:

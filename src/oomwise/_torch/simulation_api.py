@@ -33,6 +33,11 @@ def memory_module(snapshot: Function) -> object:
     return SimpleNamespace(_snapshot=snapshot)
 
 
+def is_faking() -> bool:
+    """Whether PyTorch is working out shapes with tensors that have no data, as DTensor does."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 

@@ -38,6 +38,8 @@ class DeviceMode(simulation_api.DispatchMode):
         self.predictor = ShapePredictor()
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if simulation_api.is_faking():
+            return op(*args, **kwargs or {})
         if types and any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
             return NotImplemented  # the subclass unwraps itself, and its parts come back here
         kwargs, info = kwargs or {}, op_info(op)

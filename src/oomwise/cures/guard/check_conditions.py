@@ -20,9 +20,11 @@ GRADIENT_HOOK = "a hook on a gradient would see each part's, and not the batch's
 class CheckConditions(private_api.CompilerFriendlyMode):
     """`eval()` would miss functional dropout, and hide what makes the rows depend on each other in training."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_float32: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._in_float32 = in_float32
         self.objection: str | None = None
+        self.result_shapes: set[tuple[str, tuple[int, ...]]] = set()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -55,14 +57,17 @@ class CheckConditions(private_api.CompilerFriendlyMode):
             return args[0].fill_(1)
         if not rates and torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             self.objection = _NOISE
-        if kwargs.get("dtype") in _16_BITS:  # as autocast asks for
+        if self._in_float32 and kwargs.get("dtype") in _16_BITS:  # as autocast asks for
             kwargs["dtype"] = torch.float32
         for index, argument in rates:
             if index < len(args):
                 args = (*args[:index], 0.0, *args[index + 1 :])
             elif argument in kwargs:
                 kwargs[argument] = 0.0
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and not result.is_nested:
+            self.result_shapes.add((name, tuple(result.shape)))
+        return result
 
 
 def _other_random_state() -> bytes:

@@ -136,6 +136,7 @@ def _project(gradient: torch.Tensor) -> torch.Tensor:
     dense = gradient.detach().to_dense()
     flat = (torch.view_as_real(dense) if dense.is_complex() else dense).flatten()
     width = math.isqrt(len(flat))
-    direction = torch.randn(width, generator=torch.Generator().manual_seed(width), device="cpu") / math.sqrt(width)
+    with private_api.no_torch_dispatch():  # or the check would take it for the step's own noise
+        direction = torch.randn(width, generator=torch.Generator().manual_seed(width), device="cpu") / math.sqrt(width)
     square, rest = flat[: width * width].view(width, width), flat[width * width :]
     return host_copy(torch.cat([(square @ direction.to(flat)).float(), rest.float() / math.sqrt(width)]))

@@ -71,6 +71,8 @@ class Guard:
 
 
 class _LossFunction(BatchWork):
+    is_known_mean = True
+
     def __init__(self, loss_fn: Callable[[Any], torch.Tensor], backward: Callable[[torch.Tensor], object]) -> None:
         self._loss_fn, self._backward = loss_fn, backward
         self.identity = _code_of(loss_fn)

@@ -113,13 +113,13 @@ def describe_batch(batch: Any) -> str:
 
 
 def longest_row(layout: BatchLayout) -> int | None:
-    """Returns the row that the others are padded to, if they are padded."""
+    """Returns the largest row, or the one that the others are padded to, if the rows differ."""
     rows = [[one for _, one in tree.tensors(layout.view([row]))] for row in range(layout.rows)]
     padding = [
         sum(_padding_in(one) for one in row if one.layout is torch.strided and not one.is_nested) for row in rows
     ]
-    is_padded = len({sum(one.numel() for one in row) for row in rows}) == 1 and len(set(padding)) > 1
-    return padding.index(min(padding)) if is_padded else None
+    lengths = [sum(one.numel() for one in row) - unused for row, unused in zip(rows, padding, strict=True)]
+    return lengths.index(max(lengths)) if len(set(lengths)) > 1 else None
 
 
 def _padding_in(row: torch.Tensor) -> int:

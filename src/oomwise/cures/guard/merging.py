@@ -25,8 +25,8 @@ Rules = dict[tree.Path, str]
 LOSS = (0,)  # its path in a PassResult
 
 _IGNORED_LABEL = -100
-# The relative error that rounding alone can give in float32.
-_TOLERANCE = 3e-5
+# The relative error that rounding alone can give in float32, and one that is enough to tell a mean from a sum.
+STRICT_TOLERANCE, LOOSE_TOLERANCE = 3e-5, 5e-2
 # One parameter's gradient is noisier than all together, but a weak coupling may show in it alone.
 _PARAMETER_FACTOR, _LEAST_PARAMETER_SHARE = 10, 1e-3
 _NEAR_ZERO = 1e-4
@@ -133,6 +133,7 @@ class CheckResult(NamedTuple):
     result: Any
     projections: dict[int, torch.Tensor]
     attribute_shapes: dict[str, object]
+    result_shapes: set[tuple[str, tuple[int, ...]]]  # with the name of each operator
 
 
 class Inconclusive(NotSeparable):
@@ -142,8 +143,10 @@ class Inconclusive(NotSeparable):
 class Comparison:
     """Compares what some rows gave together with what they gave in parts."""
 
-    def __init__(self, whole: CheckResult, parts: Sequence[CheckResult], weights: Callable[[str], list[float]]) -> None:
-        self._whole, self._parts, self._weights = whole, parts, weights
+    def __init__(
+        self, whole: CheckResult, parts: Sequence[CheckResult], weights: Callable[[str], list[float]], tolerance: float
+    ) -> None:
+        self._whole, self._parts, self._weights, self.tolerance = whole, parts, weights, tolerance
         for name, shapes in whole.attribute_shapes.items():
             if any(part.attribute_shapes.get(name) != shapes for part in parts):
                 raise NotSeparable(f"the model stores its batch in `{name}`")
@@ -194,7 +197,7 @@ class Comparison:
             return (values[0] == values[1]) is True
         first, second = map(_as_tensor, values)
         # One number can be near 0 by chance, where its own size says nothing about its rounding.
-        return first.shape == second.shape and _distance(first, [second], [1.0])[0] <= _TOLERANCE * (
+        return first.shape == second.shape and _distance(first, [second], [1.0])[0] <= self.tolerance * (
             1 + first.float().norm()
         )
 
@@ -223,7 +226,7 @@ def find_rules(comparisons: list[Comparison], weights: PartWeights) -> Rules:
             choices = [JOINED, SAME]
             if _is_numeric(value):
                 choices = [JOINED, ALL_ZERO, *([SUM, *means] if _is_count(value) else [*means, SUM])]
-            fitting = (rule for rule in choices if all(one.error(path, rule) <= _TOLERANCE for one in comparisons))
+            fitting = (rule for rule in choices if all(one.error(path, rule) <= one.tolerance for one in comparisons))
             if (rule := next(fitting, None)) is None:
                 raise NotSeparable(f"{_name_value(values, path)} is neither a mean nor a sum over the rows")
             rules[path] = rule
@@ -236,7 +239,7 @@ def _rule_for_loss(comparisons: list[Comparison], choices: list[str]) -> str:
     if all(one.loss is None or one.loss.abs().max() < _NEAR_ZERO for one in comparisons):
         raise Inconclusive("the loss is too near zero to show whether the rows are independent")
     errors = {rule: max(one.loss_error(rule) for one in comparisons) for rule in choices}
-    if errors[rule := min(errors, key=errors.__getitem__)] > _TOLERANCE:
+    if errors[rule := min(errors, key=errors.__getitem__)] > comparisons[0].tolerance:
         raise NotSeparable("the losses and gradients of a batch's parts do not add up to the whole's")
     return rule
 

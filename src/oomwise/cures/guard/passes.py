@@ -18,7 +18,7 @@ from oomwise.cures.guard.merging import CheckResult
 from oomwise.cures.guard.recompute import Recomputation, uncompiled
 from oomwise.cures.guard.recovery import drain_autograd, drop_traceback, is_oom, retry_on_oom
 from oomwise.cures.guard.rollback import RollbackPoint, buffers_of, host_copy, tensors_of_batch
-from oomwise.cures.guard.work import BatchWork, CannotRetry, NotSeparable, PassKind, PassResult
+from oomwise.cures.guard.work import BatchWork, CannotRecompute, CannotRetry, NotSeparable, PassKind, PassResult
 from oomwise.cures.spill import spilling
 from oomwise.probe import events
 from oomwise.probe.tracker import Tracker
@@ -59,7 +59,7 @@ class PassRunner:
         self._devices = {one.device for one in self._parameters.values()}
         parallel = [one for one in modules if isinstance(one, torch.nn.DataParallel) and len(one.device_ids) > 1]
         self._devices |= {torch.device(one.src_device_obj.type, index) for one in parallel for index in one.device_ids}
-        self.is_threaded = bool(parallel)
+        self.is_threaded, self.can_recompute = bool(parallel), work.trains and not parallel
         self.spilled_bytes = Counter[str]()
         self._loss: torch.Tensor | None = None
         self._has_stepped = False
@@ -91,6 +91,8 @@ class PassRunner:
                     if self._find_outside_leaves(self._loss):
                         gradients.start_pass(self.leaves())
                     self.work.backward(self._loss if loss_weight == 1 else self._loss * loss_weight, is_real=True)
+        except CannotRecompute:
+            self.can_recompute = False
         except Exception as error:
             if not self.record_if_oom(error):
                 raise
@@ -120,10 +122,10 @@ class PassRunner:
             retry_on_oom(point.restore)
         return FailedPass(additions, reached_backward)
 
-    def run_check(self, take: Take, windows: int) -> CheckResult | None:
+    def run_check(self, take: Take, windows: int, is_strict: bool) -> CheckResult | None:
         """Runs a pass under the check's conditions, and undoes all that it did. Returns None if it does not fit."""
         point = retry_on_oom(lambda: self._rollback_point(False))
-        projection, conditions = GradientProjection(), CheckConditions()
+        projection, conditions = GradientProjection(), CheckConditions(in_float32=is_strict)
         result, objection = None, None
         try:
             projection.divert(self.leaves())
@@ -133,12 +135,14 @@ class PassRunner:
                     self._find_outside_leaves(self._loss)
                     projection.divert(self.leaves())
                     self.work.backward(self._loss, is_real=False)
-            objection = conditions.objection
-            if buffer := point.changed_buffer():
-                objection = f"each forward pass changes {buffer}"
+            if is_strict:
+                buffer = point.changed_buffer()
+                objection = f"each forward pass changes {buffer}" if buffer else conditions.objection
         except Exception as error:
             result = None
-            if isinstance(error, CannotRetry):
+            if isinstance(error, CannotRecompute):
+                pass
+            elif isinstance(error, CannotRetry):
                 objection = str(error)
             elif not self.record_if_oom(error):
                 objection = f"the step raises {type(error).__name__} on a part of the batch"
@@ -150,7 +154,9 @@ class PassRunner:
         retry_on_oom(point.restore)
         if objection:
             raise NotSeparable(objection)
-        return None if result is None else CheckResult(result, projection.result(), attribute_shapes)
+        if result is None:
+            return None
+        return CheckResult(result, projection.result(), attribute_shapes, conditions.result_shapes)
 
     def _forward(self, take: Take, kind: PassKind, windows: int, point: RollbackPoint) -> PassResult:
         def rerun() -> None:

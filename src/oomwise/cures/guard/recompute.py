@@ -15,7 +15,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from oomwise._torch import private_api
-from oomwise.cures.guard.work import CannotRetry
+from oomwise.cures.guard.work import CannotRecompute, CannotRetry
 
 # One node of the graph saves several tensors, and asks for them in rising order.
 _MOST_SAVED_BY_A_NODE = 16
@@ -105,7 +105,7 @@ class Recomputation:
 
 
 def _refuse(_: Any) -> torch.Tensor:
-    raise CannotRetry("the loss function computes gradients itself, so its activations cannot be recomputed")
+    raise CannotRecompute("the loss function computes gradients itself, so its activations cannot be recomputed")
 
 
 def _storage_key(tensor: torch.Tensor) -> int | None:

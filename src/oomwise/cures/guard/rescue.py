@@ -12,13 +12,14 @@ from oomwise.cures.guard.merging import LOSS, SAME, merge
 from oomwise.cures.guard.passes import AS_IS, SPILLING, FailedPass, PassRunner
 from oomwise.cures.guard.recovery import release_caches, retry_on_oom
 from oomwise.cures.guard.separability import SeparabilityCheck, Split
-from oomwise.cures.guard.work import CannotRetry, NotSeparable, PassKind, PassResult
+from oomwise.cures.guard.work import CannotRetry, NotSeparable, PassKind, PassResult, Unproven
 from oomwise.cures.spill.spilling import describe_moved
 from oomwise.evidence.records import Rescue
 
 _WINDOWS = (3, 8, 24, 72)
 # More windows do nothing for a forward pass, which keeps no activations under any of them.
 _MOST_FORWARD_FAILURES = 2
+_HOW_TO_VOUCH = ". If you know that its rows are independent, pass separable=True or --separable"
 
 
 class _BatchPart(NamedTuple):
@@ -74,6 +75,7 @@ class BatchRescue:
                 self._passes.work.merge_rules = self._split.rules
             except NotSeparable as objection:
                 self._why_not_split = f"{objection}, so the batch cannot be split"
+                self._why_not_split += _HOW_TO_VOUCH * isinstance(objection, Unproven)
         if self._split is None:
             return False
         part = self._pending[0]
@@ -90,7 +92,9 @@ class BatchRescue:
     def _keep_less(self) -> bool:
         """Spills, and then recomputes as well."""
         passes = self._passes
-        for windows in [SPILLING] * passes.can_spill + [*_WINDOWS] * (passes.work.trains and not passes.is_threaded):
+        for windows in [SPILLING] * passes.can_spill + [*_WINDOWS]:
+            if windows > SPILLING and not passes.can_recompute:
+                break
             if windows <= _WINDOWS[0]:
                 self._forward_failures = 0
             if self._forward_failures < _MOST_FORWARD_FAILURES and not self._is_known_to_fail(windows):
@@ -174,7 +178,7 @@ class BatchRescue:
         """Returns sentences on what was tried in vain, each with a space before it."""
         tried = ["releasing caches"] * (self._passes.failures > 1)
         tried += ["spilling to the host"] * (bool(self._windows_tried) and self._passes.can_spill)
-        if self._windows_tried > SPILLING:
+        if self._windows_tried > SPILLING and self._passes.can_recompute:
             tried.append(f"recomputing activations with as little as 1/{self._windows_tried} of them in memory")
         tried += ["splitting it"] * (self._split is not None)
         text = f" Tried: {', '.join(tried)}." if tried else ""

@@ -13,8 +13,16 @@ class CannotRetry(Exception):
     """No further pass could give the right result. The message says why, as a clause."""
 
 
+class CannotRecompute(CannotRetry):
+    """The forward pass itself needs its activations. The batch may still be split."""
+
+
 class NotSeparable(Exception):
     """The batch must not be split. The message says why, as a clause."""
+
+
+class Unproven(NotSeparable):
+    """The check has not shown that the rows are independent, though the user may know that they are."""
 
 
 class PassResult(NamedTuple):
@@ -39,6 +47,8 @@ class BatchWork:
     identity: Hashable = None
     why_not_split: str | None = None
     step: int | None = None
+    # Guard's loss is a mean by contract. A framework's results may be sums, which only a comparison shows.
+    is_known_mean = False
 
     # The runner sets the rest.
     is_rescuing = False  # the batch has run out of memory, or is known to be too large

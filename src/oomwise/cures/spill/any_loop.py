@@ -14,9 +14,11 @@ from oomwise._base.errors import say
 from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Patches, patch
+from oomwise._base.sizes import MIB
 from oomwise._torch import private_api
 from oomwise.cures.guard.recovery import add_note, is_oom
 from oomwise.cures.spill import device_memory, spilling
+from oomwise.cures.spill.device_memory import Counters
 from oomwise.cures.spill.known_inputs import Call, KnownInputs
 from oomwise.cures.spill.spilling import Spilling, describe_moved
 from oomwise.evidence.records import Rescue
@@ -25,6 +27,7 @@ from oomwise.probe.tracker import Tracker
 
 # The rest is for fragmentation and for kernels' workspaces.
 _NEAR_LIMIT_SHARE = 0.85
+_SEGMENT_BYTES = 20 * MIB
 _MOST_CALLS_IN_A_STEP = 256
 _COMPILED = "code from torch.compile allocates outside PyTorch's operators"
 _CAPTURED = "a CUDA graph keeps the addresses of its tensors"
@@ -79,7 +82,7 @@ class LoopProtection:
         self._thread: int | None = None
         self._depth = self._known_rescues = 0
         self._has_optimizer = self._has_gradients = False
-        self._retries: dict[str, int] = {}
+        self._highest: dict[str, tuple[int, int]] = {}  # each device's floor, and its allocator's retries
         self.step: _Step | None = None
         self.steps = 0
         self.devices: set[str] = set()
@@ -157,12 +160,17 @@ class LoopProtection:
     def _may_run_out(self, step: _Step, call: Call) -> bool:
         if (needs := self._inputs.needs(call)) is None or spilling.has_spilled_activations():
             return True
-        for device, start in step.starts.items():
-            # The allocator retries once it has had to empty its cache.
-            has_retried, self._retries[device] = start.retries > self._retries.get(device, 0), start.retries
-            if has_retried or start.allocated_bytes + needs.get(device, 0) > _NEAR_LIMIT_SHARE * step.limits[device]:
-                return True
-        return False
+        tight = [self._is_tight(one, start, needs.get(one, 0), step.limits[one]) for one, start in step.starts.items()]
+        return any(tight)
+
+    def _is_tight(self, device: str, now: Counters, need_bytes: int, limit_bytes: int) -> bool:
+        need_bytes += _SEGMENT_BYTES
+        floor_bytes, retries = self._highest.get(device, (now.allocated_bytes, 0))
+        self._highest[device] = max(floor_bytes, now.allocated_bytes), now.retries
+        # What has come to stay may lie in the cached blocks that the step used to take.
+        may_be_fragmented = now.allocated_bytes > floor_bytes and now.reserved_bytes + need_bytes > limit_bytes
+        is_near_limit = now.allocated_bytes + need_bytes > _NEAR_LIMIT_SHARE * limit_bytes
+        return is_near_limit or may_be_fragmented or now.retries > retries  # it retries after emptying its cache
 
     def _backward_started(self, *_: object) -> None:
         if self._is_on() and (Spilling.current or spilling.has_spilled_activations()):

@@ -79,6 +79,8 @@ class Spilling:
             interception.hand_back_originals(self._patches, saved_tensors.original_of)
             # FSDP makes room for its gathered weights with this, which is no operator.
             self._patches.wrap(torch.UntypedStorage, "resize_", self._resize)
+        if self._is_async:
+            interception.expand_segments(self._patches)
         switch_thread()
 
     def _resize(self, original: Callable[..., T], *args: Any) -> T:
@@ -126,6 +128,8 @@ class Spilling:
                     error.__traceback__, start_s = None, time.perf_counter()
                     if not self.failures:
                         self.first_failure(error)
+                    if Spilling.current is self:
+                        interception.expand_segments(self._patches)
                     self.failures += 1
                     reason = self._make_room(_device_of(oom.device), oom.requested_bytes or _UNKNOWN_REQUEST_BYTES)
                     if reason and not has_collected:
