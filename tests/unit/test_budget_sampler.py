@@ -1,5 +1,7 @@
 """Batches under a budget of tokens or bytes."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -175,3 +177,18 @@ def test_sentence_transformers_trainer_takes_them_and_fit_refuses(tmp_path, monk
     examples = [st.InputExample(texts=list(pair)) for pair in zip(*texts.values(), strict=True)]
     with pytest.raises(oomwise.OomwiseError, match="would ignore the budget"):
         model.fit([(DataLoader(examples, batch_sampler=sampler), loss)])
+
+
+@pytest.mark.parametrize("left", [40, 2, 0])
+def test_a_resume_loses_no_batch_that_workers_have_fetched_ahead(left):
+    sampler, resumed = (oomwise.BudgetSampler(HEAVY_TAIL[:999], 2048) for _ in range(2))
+    batches, loader = (
+        list(resumed),
+        iter(DataLoader(range(999), batch_sampler=sampler, num_workers=1, prefetch_factor=4)),
+    )
+    used = [next(loader).tolist() for _ in batches[: -min(left, len(batches) - 3) or None]]
+
+    resumed.load_state_dict(pickle.loads(pickle.dumps(sampler)).state_dict())
+
+    assert used + list(resumed) == batches
+    assert len(list(loader)) == len(batches) - len(used) and sampler.state_dict()["batches"] == 0

@@ -187,6 +187,28 @@ def test_optimizer_state_that_nobody_takes_is_a_warning(tmp_path):
     assert rest["optimizer"]["state"][0]["exp_avg"].any()
 
 
+@pytest.mark.parametrize(("key", "nest"), [("ema", lambda state: {"ema": state, "step": 3}), ("model", dict)])
+def test_weights_that_nobody_takes_are_a_warning(tmp_path, key, nest):
+    torch.save(nest(nn.Linear(2, 2).state_dict()), tmp_path / "file")
+
+    with pytest.warns(UserWarning, match=f"nothing took the weights in .*pass {key}="):
+        oomwise.load_checkpoint(tmp_path / "file")
+
+
+@pytest.mark.parametrize("has_own_loading", [False, True])
+def test_an_empty_tensor_is_refused_before_any_weight_changes(tmp_path, has_own_loading):
+    model = nn.Linear(2, 2)
+    if has_own_loading:
+        model._register_load_state_dict_pre_hook(lambda *_: None)
+    before = model.weight.clone()
+    torch.save({"weight": torch.zeros(2, 2), "bias": torch.empty(0)}, tmp_path / "file")
+
+    with pytest.raises(oomwise.OomwiseError, match=r"has bias as 0, .* Nothing was changed"):
+        oomwise.load_checkpoint(tmp_path / "file", model=model)
+
+    assert torch.equal(model.weight, before)
+
+
 @pytest.mark.needs(torch="2.6")
 def test_code_in_a_file_runs_only_when_asked(tmp_path):
     path, model = tmp_path / "file", training()["model"]

@@ -78,7 +78,8 @@ def test_checkpoints():
     optimizer, sampler = torch.optim.Adam(model.parameters()), oomwise.BudgetSampler([3, 4, 5, 9] * 3, max_tokens=20)
 
     rest = oomwise.load_checkpoint(FOLDER / "checkpoint.pt", model=model, optimizer=optimizer, sampler=sampler)
-    with_records = oomwise.load_checkpoint(FOLDER / "checkpoint_with_records.pt", {"weights_only": False})
+    with pytest.warns(UserWarning, match="nothing took the weights"):
+        with_records = oomwise.load_checkpoint(FOLDER / "checkpoint_with_records.pt", {"weights_only": False})
 
     assert rest == {"step": 1} and (sampler.state_dict()["seed"], sampler.state_dict()["epoch"]) == (1, 2)
     assert optimizer.state[model.weight]["exp_avg"].tolist() == [pytest.approx([0.1, 0.1])]

@@ -15,6 +15,7 @@ from torch import nn
 import oomwise
 from oomwise._torch import interception
 from oomwise.cures.spill import host_room, spilling, transfer
+from oomwise.cures.spill.any_loop import LoopProtection
 from oomwise.frameworks import protect
 from oomwise.frameworks.common.protection_state import ProtectionState, trainer_running
 from oomwise.probe import accelerators
@@ -241,6 +242,19 @@ def test_operators_are_met_beneath_the_jobs_modes_and_the_key_changes_no_formula
     assert torch.ops.aten.prod.default in seen and own.count == 0
     assert torch.equal(found, expected) if has_key else torch.allclose(found, expected)
     assert torch.equal(gradient(), expected) and len(seen) == count
+
+
+@pytest.mark.parametrize("name", ["DeepSpeedEngine", "DataParallel"])
+def test_what_it_cannot_follow_is_named_once(name, capfd):
+    base = nn.DataParallel if name == "DataParallel" else nn.Sequential
+    model, loop = type(name, (base,), {})(nn.Linear(2, 2)), LoopProtection(lambda: True)
+    model.device_ids = [0, 1]
+
+    with oomwise.simulated_gpu("1GiB"):
+        for _ in range(2):
+            loop.call_started(model, (), {})
+
+    assert capfd.readouterr().err.count(f"oomwise: {name.removesuffix('Engine')} ") == 1 and loop.step is None
 
 
 def test_guard_spills_before_it_recomputes_or_splits(capfd):

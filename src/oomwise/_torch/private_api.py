@@ -1,4 +1,4 @@
-"""Wraps PyTorch's private API for the probe and the cures. tests/unit/test_torch_private.py tests each use."""
+"""Wraps PyTorch's private API for the probe and the cures. tests/unit/test_torch_private.py tests most of it."""
 
 import functools
 import importlib
