@@ -1,4 +1,5 @@
 import collections
+import gc
 import importlib.metadata
 
 import hypothesis
@@ -63,3 +64,12 @@ def project(request, tmp_path):
         return Project(tmp_path)
     fields = {name: value for name, value in mark.kwargs.items() if name != "values"}
     return Project(tmp_path, NullCard(account=tmp_path / "card", **fields))
+
+
+@pytest.fixture
+def quick_collections():
+    """Each rescue collects garbage, and the test process holds every framework."""
+    importlib.import_module("torch._dynamo")  # as the first dispatch mode would
+    gc.freeze()
+    yield
+    gc.unfreeze()

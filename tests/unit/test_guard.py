@@ -2,7 +2,6 @@
 
 import collections.abc
 import copy
-import gc
 import random
 import re
 import sys
@@ -32,16 +31,7 @@ from oomwise.cures.guard.work import BatchWork, PassKind, PassResult
 
 EARLIER, BATCH = language_batch(seed=1), language_batch()
 ACTIVATIONS_DOMINATE = language_batch(rows=8, length=96)
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each rescue collects garbage, and the test process holds every framework."""
-    with FailAt():  # the first dispatch mode imports the compiler
-        torch.ones(1)
-    gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("quick_collections")
 
 
 def guarded_step(fault, reentrant, accumulates, most_rows=99, batch=BATCH, depth=1, **options):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import random
 
 import pytest
@@ -14,13 +13,7 @@ from torch.nn import functional as F
 import oomwise
 
 ROWS = 16
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = pytest.mark.usefixtures("quick_collections")
 
 
 class AddsAuxiliaryLoss(torch.autograd.Function):
@@ -79,6 +72,7 @@ LOSSES = {
     "balanced experts": (balanced_experts, False),
     "mined triplets": (mined_triplets, False),
     "the hardest rows": (lambda out, b: F.cross_entropy(out, b["y"], reduction="none").topk(1)[0].mean(), False),
+    "the hardest 48 values": (lambda out, _: out.square().flatten().topk(min(48, out.numel()))[0].mean(), False),
     "a root of a mean": (lambda out, batch: plain(out, batch).sqrt(), False),
     "chosen then rejected": (lambda out, _: paired(out, lambda scores: scores.chunk(2)), False),
     "interleaved pairs": (lambda out, _: paired(out, lambda scores: (scores[::2], scores[1::2])), False),

@@ -1,5 +1,6 @@
 """Under `protect()`, a loop on a simulated GPU that is too small for it gives the very same numbers."""
 
+import concurrent.futures
 import contextlib
 import functools
 import gc
@@ -20,16 +21,7 @@ from oomwise.frameworks import protect
 from oomwise.frameworks.common.protection_state import ProtectionState, trainer_running
 from oomwise.probe import accelerators
 
-pytestmark = pytest.mark.needs(torch="2.9")
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    with FailAt():  # the first dispatch mode imports the compiler
-        torch.ones(1)
-    gc.freeze()
-    yield
-    gc.unfreeze()
+pytestmark = [pytest.mark.needs(torch="2.9"), pytest.mark.usefixtures("quick_collections")]
 
 
 @contextlib.contextmanager
@@ -188,6 +180,83 @@ def test_it_gives_way_to_torch_func_and_to_hooks_and_keeps_a_weights_attributes(
         assert torch.func.grad(torch.square)(torch.tensor(2.0)) == 4 and net.bias.grad.tolist() == [3, 3]
         assert len(packed) == count > 0
         sgd.step()
+
+
+def test_a_saved_input_keeps_its_attributes_and_follows_its_data_also_after_the_step():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * context.saved_tensors[0].scale
+
+    def gradient():
+        torch.manual_seed(0)
+        net, other = nn.Linear(64, 64).cuda(), torch.optim.SGD([torch.zeros(1)])
+        hidden = net(rows())
+        hidden.scale = 3
+        loss = Scaled.apply(hidden).sin().sum() + hidden.square().sum()
+        hidden.data = hidden.data.sign()
+        other.step()
+        del hidden
+        return torch.autograd.grad(loss, net.bias)[0].cpu()
+
+    expected, _ = with_room(gradient)
+    with protected(2**30):
+        assert torch.equal(gradient(), expected)
+
+
+def grows(change):
+    """After five small steps the inputs stay the same, and the need is ten times as large."""
+    net = Tower(12 if change == "unfreezes" else 1).cuda()
+    net.blocks[:-1].requires_grad_(False)
+    sgd = torch.optim.SGD(net.parameters())
+    for step in range(6):
+        if step == 5:
+            net.requires_grad_(True)
+        for retries in (1, 0) if (change, step) == ("adds a loss", 5) else (0,):
+            with contextlib.suppress(*[torch.OutOfMemoryError] * retries):
+                x = None  # frees the failed try
+                x = rows()
+                for _ in range(30 if (change, step) == ("unrolls", 5) else 1):
+                    x = net(x)
+                for _ in range(90 if (change, step) == ("adds a loss", 5) else 0):
+                    x = x.tanh()
+                x.mean().backward()
+        sgd.step()
+
+
+@pytest.mark.parametrize("change", ["unfreezes", "unrolls", "adds a loss"])
+def test_a_need_that_grows_on_the_same_input_is_met_in_any_thread(change, capfd):
+    def train():
+        with protected(48 * MIB):
+            grows(change)
+
+    with protected(2**30), torch.no_grad():
+        nn.Linear(2, 2).cuda()(torch.ones(2).cuda())
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(train).result()
+
+    assert "of activations to the host" in capfd.readouterr().err
+
+
+def test_the_spilled_state_of_a_deleted_optimizer_goes_with_it():
+    with protected(160 * MIB):
+        net = nn.Linear(2560, 2560, bias=False).cuda()
+        adam = torch.optim.Adam(net.parameters(), fused=True)
+        net(torch.ones(2560).cuda()).sum().backward()
+        adam.step()
+        with pytest.raises(torch.OutOfMemoryError):
+            net(torch.ones(2560).cuda().expand(2**16, -1))
+        assert accelerators.spilled.bytes == 50 * MIB
+
+        del adam
+        gc.collect()
+
+        assert accelerators.spilled.bytes == 0
 
 
 def test_a_full_host_gives_the_oom_with_what_was_tried(monkeypatch):

@@ -116,15 +116,26 @@ def give_way_to_torch_func(patches: Patches, hooks: Hooks) -> None:
     patches.wrap(_C._autograd, "_saved_tensors_hooks_disable", disable)
 
 
-def hand_back_originals(patches: Patches, original_of: Callable[[object], torch.Tensor | None]) -> None:
-    """Under hooks, a custom Function would get a new object for a saved weight, without the attributes set on it."""
+@functools.cache
+def hand_back_originals(as_saved: Callable[[object, torch.Tensor], torch.Tensor]) -> None:
+    """Under hooks, a custom Function gets new objects for what it saved, without their attributes. This is for good."""
 
     def saved_tensors(context: Any) -> tuple[Any, ...]:
         unpacked = _C._FunctionBase.saved_tensors.__get__(context)
-        originals = (original_of(raw.data) for raw in context._raw_saved_tensors)
-        return tuple(one if original is None else original for one, original in zip(unpacked, originals, strict=True))
+        return tuple(as_saved(raw.data, one) for raw, one in zip(context._raw_saved_tensors, unpacked, strict=True))
 
-    patches.set(torch.autograd.function.BackwardCFunction, "saved_tensors", property(saved_tensors))
+    Patches().set(torch.autograd.function.BackwardCFunction, "saved_tensors", property(saved_tensors))
+
+
+def follow_data_assignments(patches: Patches, assigning: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Calls `assigning(tensor, data)` before each `tensor.data = data`."""
+    field = _C.TensorBase.data
+
+    def assign(tensor: torch.Tensor, data: torch.Tensor) -> None:
+        assigning(tensor, data)
+        field.__set__(tensor, data)
+
+    patches.set(torch.Tensor, "data", property(field.__get__, assign))
 
 
 def expand_segments(patches: Patches) -> None:

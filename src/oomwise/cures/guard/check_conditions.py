@@ -12,6 +12,7 @@ from oomwise._base.patching import Function, Patches
 from oomwise._torch import private_api, random_state
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
+_SELECTIONS = ("aten::topk", "aten::sort", "aten::kthvalue", "aten::median")
 _16_BITS = (torch.float16, torch.bfloat16)
 _NOISE = "the step draws random numbers other than dropout's, which each part would draw anew"
 GRADIENT_HOOK = "a hook on a gradient would see each part's, and not the batch's"
@@ -25,6 +26,7 @@ class CheckConditions(private_api.CompilerFriendlyMode):
         self._in_float32 = in_float32
         self.objection: str | None = None
         self.result_shapes: set[tuple[str, tuple[int, ...]]] = set()
+        self.selection_sizes: set[int] = set()
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -64,6 +66,10 @@ class CheckConditions(private_api.CompilerFriendlyMode):
                 args = (*args[:index], 0.0, *args[index + 1 :])
             elif argument in kwargs:
                 kwargs[argument] = 0.0
+        if name in _SELECTIONS and args[0].dim():
+            given = dict(zip(private_api.signature_of(op)[1], args, strict=False)) | kwargs
+            is_flat = "dim" not in private_api.signature_of(op)[1]
+            self.selection_sizes.add(args[0].numel() if is_flat else args[0].shape[given.get("dim", -1)])
         result = op(*args, **kwargs)
         if isinstance(result, torch.Tensor) and not result.is_nested:
             self.result_shapes.add((name, tuple(result.shape)))

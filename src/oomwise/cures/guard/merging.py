@@ -134,6 +134,7 @@ class CheckResult(NamedTuple):
     projections: dict[int, torch.Tensor]
     attribute_shapes: dict[str, object]
     result_shapes: set[tuple[str, tuple[int, ...]]]  # with the name of each operator
+    selection_sizes: set[int]  # among how many values each `topk` or `sort` chose
 
 
 class Inconclusive(NotSeparable):

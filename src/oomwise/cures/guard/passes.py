@@ -156,7 +156,9 @@ class PassRunner:
             raise NotSeparable(objection)
         if result is None:
             return None
-        return CheckResult(result, projection.result(), attribute_shapes, conditions.result_shapes)
+        return CheckResult(
+            result, projection.result(), attribute_shapes, conditions.result_shapes, conditions.selection_sizes
+        )
 
     def _forward(self, take: Take, kind: PassKind, windows: int, point: RollbackPoint) -> PassResult:
         def rerun() -> None:

@@ -132,6 +132,9 @@ def _compare(
             return []
         if is_strict and _pairs_rows(together, len(first) + len(part), alone[first], len(first)):
             raise NotSeparable("the step compares each row with every other")
+        # Two parts may have fewer than the k values that it keeps.
+        if is_strict and together.selection_sizes - alone[first].selection_sizes - alone[part].selection_sizes:
+            raise NotSeparable("the step ranks values across its rows")
         shares = functools.partial(_shares, weights, first, part)
         comparisons.append(Comparison(together, [alone[first], alone[part]], shares, tolerance))
     return comparisons

@@ -18,7 +18,6 @@ from oomwise._base.sizes import MIB
 from oomwise._torch import private_api
 from oomwise.cures.guard.recovery import add_note, is_oom
 from oomwise.cures.spill import device_memory, spilling
-from oomwise.cures.spill.device_memory import Counters
 from oomwise.cures.spill.known_inputs import Call, KnownInputs
 from oomwise.cures.spill.spilling import Spilling, describe_moved
 from oomwise.evidence.records import Rescue
@@ -45,7 +44,7 @@ def _why_unsupported(model: torch.nn.Module) -> str | None:
 
 
 class _Step(Spilling):
-    """From a model's call to the optimizer's step, or to the end of a call without gradients."""
+    """From a model's call to the optimizer's step, or from a call without gradients to the next call."""
 
     def __init__(self, loop: "LoopProtection", is_evaluation: bool) -> None:
         super().__init__()
@@ -79,7 +78,7 @@ class LoopProtection:
         self._applies, self._patches = applies, Patches()
         self._barrier = FaultBarrier("protecting steps by spilling")
         self._inputs = KnownInputs()
-        self._thread: int | None = None
+        self._thread = threading.current_thread()
         self._depth = self._known_rescues = 0
         self._has_optimizer = self._has_gradients = False
         self._highest: dict[str, tuple[int, int]] = {}  # each device's floor, and its allocator's retries
@@ -109,13 +108,19 @@ class LoopProtection:
             say(f"{reason}, so steps cannot be protected by spilling. The job goes on without that")
 
     def _is_on(self) -> bool:
-        """Only the thread that trains is followed. What runs in a backward pass is part of the step in progress."""
+        """One thread is followed at a time. What runs in a backward pass is part of the step in progress."""
         is_outside = not _is_tracing() and private_api.current_backward_id() == -1
-        return is_outside and self._barrier.is_on and self._thread in (None, threading.get_ident()) and self._applies()
+        is_free = not self._depth and (self.step is None or self.step.is_evaluation or not self._thread.is_alive())
+        return (
+            is_outside
+            and self._barrier.is_on
+            and (is_free or self._thread == threading.current_thread())
+            and self._applies()
+        )
 
     def call_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Arguments:
         if self._depth:
-            self._depth += self._thread == threading.get_ident()
+            self._depth += self._thread == threading.current_thread()
         elif self._is_on() and spilling.has_device() and not private_api.is_jit_tracing():
             with self._barrier, private_api.no_torch_function():
                 if next(module.parameters(), None) is not None:  # and not a loss or a transform
@@ -123,26 +128,29 @@ class LoopProtection:
         return args, kwargs
 
     def call_ended(self, has_failed: bool) -> None:
-        if not self._depth or self._thread != threading.get_ident():
+        if not self._depth or self._thread != threading.current_thread():
             return
         self._depth -= 1
         if not self._depth and (step := self.step):
             if has_failed and Spilling.current is None and (error := sys.exc_info()[1]) and is_oom(error):
                 self._inputs.forget()
                 add_note(error, f"{step.name} was not ready to spill, since earlier inputs of its size had fitted.")
-            if step.is_evaluation or has_failed:
+            if has_failed:
                 step.stop()
-            if step.is_evaluation and not has_failed:
-                step.bring_state_back()
 
     def _model_called(self, model: torch.nn.Module, arguments: Any) -> None:
         if reason := _why_unsupported(model):
             self._refuse(reason)
             return
         is_main = threading.current_thread() is threading.main_thread()
-        if self._thread is None and not (is_main or torch.is_grad_enabled()):  # it may only prepare batches
+        if self._thread != threading.current_thread() and not (
+            is_main or torch.is_grad_enabled()
+        ):  # it may only prepare batches
             return
-        self._thread, self._depth = threading.get_ident(), 1
+        # An evaluation has lasted until now for the sake of its loss.
+        if self.step and (self.step.is_evaluation or not self._thread.is_alive()):
+            self.step.stop()
+        self._thread, self._depth = threading.current_thread(), 1
         if self.step is None:
             self.devices = self.devices or device_memory.devices_in_use()
             self.step = _Step(self, is_evaluation=not torch.is_grad_enabled())
@@ -160,20 +168,23 @@ class LoopProtection:
     def _may_run_out(self, step: _Step, call: Call) -> bool:
         if (needs := self._inputs.needs(call)) is None or spilling.has_spilled_activations():
             return True
-        tight = [self._is_tight(one, start, needs.get(one, 0), step.limits[one]) for one, start in step.starts.items()]
+        tight = [self._is_tight(step, device, needs.get(device, 0)) for device in step.starts]
         return any(tight)
 
-    def _is_tight(self, device: str, now: Counters, need_bytes: int, limit_bytes: int) -> bool:
+    def _is_tight(self, step: _Step, device: str, need_bytes: int) -> bool:
+        start, now, limit_bytes = step.starts[device], device_memory.read_counters(device), step.limits[device]
         need_bytes += _SEGMENT_BYTES
-        floor_bytes, retries = self._highest.get(device, (now.allocated_bytes, 0))
-        self._highest[device] = max(floor_bytes, now.allocated_bytes), now.retries
+        floor_bytes, retries = self._highest.get(device, (start.allocated_bytes, 0))
+        self._highest[device] = max(floor_bytes, start.allocated_bytes), now.retries
         # What has come to stay may lie in the cached blocks that the step used to take.
-        may_be_fragmented = now.allocated_bytes > floor_bytes and now.reserved_bytes + need_bytes > limit_bytes
-        is_near_limit = now.allocated_bytes + need_bytes > _NEAR_LIMIT_SHARE * limit_bytes
-        return is_near_limit or may_be_fragmented or now.retries > retries  # it retries after emptying its cache
+        may_be_fragmented = start.allocated_bytes > floor_bytes and start.reserved_bytes + need_bytes > limit_bytes
+        is_near_limit = start.allocated_bytes + need_bytes > _NEAR_LIMIT_SHARE * limit_bytes
+        is_longer = now.allocated_bytes > start.allocated_bytes + need_bytes  # as when a cell is called more often
+        return is_near_limit or may_be_fragmented or is_longer or now.retries > retries
 
     def _backward_started(self, *_: object) -> None:
         if self._is_on() and (Spilling.current or spilling.has_spilled_activations()):
+            self._thread = threading.current_thread()
             self.step = self.step or _Step(self, is_evaluation=False)
             self.step.start()
 
@@ -193,11 +204,11 @@ class LoopProtection:
         spiller.may_spill_state = False
 
     def _optimizer_started(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Arguments | None:
-        if _is_tracing() or not (spilling.has_device() and self._applies()):
+        if _is_tracing() or not spilling.has_device():
             return None
         self._hold_state()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
+        if not (callable(closure) and self._applies()):
             return None
 
         @functools.wraps(closure)

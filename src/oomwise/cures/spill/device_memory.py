@@ -28,7 +28,8 @@ def read_counters(device: str) -> Counters:
     backend, index = _backend_of(device)
     stats = backend.memory_stats_as_nested_dict(index)
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-    return Counters(allocated["current"], allocated["peak"], reserved["current"], stats["num_alloc_retries"])
+    retries = stats["num_alloc_retries"] + stats["num_ooms"]
+    return Counters(allocated["current"], allocated["peak"], reserved["current"], retries)
 
 
 def devices_in_use() -> set[str]:

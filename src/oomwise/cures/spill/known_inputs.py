@@ -39,6 +39,7 @@ def _is_within(sizes: tuple[int, ...], others: tuple[int, ...]) -> bool:
 class KnownInputs:
     def __init__(self) -> None:
         self._records: dict[int, dict[Hashable, collections.deque[_Record]]] = {}
+        self._weights: dict[int, list[weakref.ref[torch.Tensor]]] = {}  # to walk a model at each call is too slow
 
     def describe(self, model: torch.nn.Module, arguments: Any) -> Call:
         leaves = [leaf for _, leaf in tree.leaves(arguments)]
@@ -46,10 +47,14 @@ class KnownInputs:
         tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
         shapes = [() if one.is_nested else one.shape for one in tensors[:_MOST_SHAPES]]
         if id(model) not in self._records:
-            self._records[id(model)] = {}
-            weakref.finalize(model, self._records.pop, id(model), None)
+            self._records[id(model)], self._weights[id(model)] = {}, list(map(weakref.ref, model.parameters()))
+            for table in (self._records, self._weights):
+                weakref.finalize(model, table.pop, id(model), None)
+        trained = sum(getattr(reference(), "requires_grad", False) for reference in self._weights[id(model)])
         sizes = (sum(one.numel() for one in tensors), *(size for shape in shapes for size in shape))
-        return Call(id(model), (torch.is_grad_enabled(), model.training, *map(len, shapes)), sizes if tensors else ())
+        return Call(
+            id(model), (torch.is_grad_enabled(), model.training, trained, *map(len, shapes)), sizes if tensors else ()
+        )
 
     def _like(self, call: Call) -> collections.deque[_Record]:
         return self._records.get(call.model, {}).setdefault(call.kind, collections.deque(maxlen=_MOST_RECORDS))

@@ -24,12 +24,16 @@ class SavedStorage:
         self.number, self.size_bytes, self.device = number, storage.nbytes(), accelerators.device_of(storage)
         self.spilled: transfer.Spilled | None = None
         self.streams: set[Any] = set()
+        self.has_come_back = False
         self.arrival: Any = None
         self._views: list[weakref.ref[torch.Tensor]] = []
 
     def add(self, view: torch.Tensor) -> None:
         self._views.append(weakref.ref(view))
         self.streams |= {transfer.current_stream(view.untyped_storage().device)} - {None}
+
+    def remove(self, view: torch.Tensor) -> None:
+        self._views = [one for one in self._views if one() is not view]
 
     @property
     def views(self) -> list[torch.Tensor]:
@@ -43,11 +47,26 @@ class _Original(NamedTuple):
     version: int
 
 
+class _Input:
+    """A tensor that operators have saved as their input. Autograd would keep the object itself, and not a view."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.attributes = vars(tensor)
+        self.views: list[weakref.ref[torch.Tensor]] = []
+
+
+class _Note(NamedTuple):
+    version: int
+    storage: SavedStorage | None
+    origin: _Input | None
+
+
 class SavedTensors:
     def __init__(self) -> None:
         self._numbers = itertools.count()
         self._on_device = weakref.WeakValueDictionary[int, SavedStorage]()  # by the storage's key
         self._on_host = weakref.WeakValueDictionary[int, SavedStorage]()  # by number
+        self._inputs = weakref.WeakValueDictionary[int, _Input]()  # by the id of their attributes
 
     def pack(self, tensor: torch.Tensor) -> object:
         version = private_api.write_count(tensor)
@@ -61,8 +80,21 @@ class SavedTensors:
                 saved = self._on_device[key] = SavedStorage(next(self._numbers), storage)
             if saved is not None:
                 saved.add(view)
-        vars(view)[_NOTE] = version, saved
+        origin = None
+        # An output has the node that is being made.
+        if tensor.grad_fn is None or private_api.node_number(tensor.grad_fn) < private_api.next_node_number() - 1:
+            origin = self._inputs.setdefault(id(vars(tensor)), _Input(tensor))
+            origin.views.append(weakref.ref(view))
+        vars(view)[_NOTE] = _Note(version, saved, origin)
         return view
+
+    def data_assigned(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        """Lets the backward pass see the new data of a saved input, as binary networks count on."""
+        origin = self._inputs.get(id(vars(tensor)))
+        for view in (view for reference in (origin.views if origin else ()) if (view := reference()) is not None):
+            if (note := vars(view)[_NOTE]).storage:
+                note.storage.remove(view)
+            view.data, vars(view)[_NOTE] = data, note._replace(storage=None)
 
     def _idle(self, device: str | None) -> Iterator[tuple[int, SavedStorage]]:
         """Yields the oldest first, since the backward pass needs those last."""
@@ -79,7 +111,7 @@ class SavedTensors:
 
     def bring_back(self, saved: SavedStorage) -> None:
         if saved.spilled is not None and (views := saved.views):
-            saved.arrival, saved.spilled = saved.spilled.bring_back(views), None
+            saved.arrival, saved.spilled, saved.has_come_back = saved.spilled.bring_back(views), None, True
             self._on_device[private_api.storage_key_of(views[0])] = self._on_host.pop(saved.number)
 
     def next_needed(self, now: SavedStorage) -> SavedStorage | None:
@@ -90,13 +122,18 @@ class SavedTensors:
         return bool(self._on_host)
 
 
-def original_of(packed: object) -> torch.Tensor | None:
-    return packed.tensor if isinstance(packed, _Original) else None
+def as_saved(packed: object, unpacked: torch.Tensor) -> torch.Tensor:
+    """Returns the object that was saved, or one with its attributes."""
+    if isinstance(packed, _Original):
+        return packed.tensor
+    if isinstance(packed, torch.Tensor) and (note := vars(packed).get(_NOTE)) and note.origin:
+        vars(unpacked).update(note.origin.attributes)
+    return unpacked
 
 
 def open_packed(packed: Any) -> tuple[torch.Tensor, SavedStorage | None]:
     """Makes the check of the version that autograd leaves out under hooks."""
-    tensor, version, saved = (*packed, None) if isinstance(packed, _Original) else (packed, *vars(packed)[_NOTE])
+    tensor, version, saved = (*packed, None) if isinstance(packed, _Original) else (packed, *vars(packed)[_NOTE][:2])
     if (now := private_api.write_count(tensor)) != version:
         raise RuntimeError(
             "one of the variables needed for gradient computation has been modified by an inplace operation: "

@@ -76,7 +76,8 @@ class Spilling:
             stop_spilling()
             Spilling.current = self
             interception.give_way_to_torch_func(self._patches, _HOOKS)
-            interception.hand_back_originals(self._patches, saved_tensors.original_of)
+            interception.hand_back_originals(saved_tensors.as_saved)
+            interception.follow_data_assignments(self._patches, _saved.data_assigned)
             # FSDP makes room for its gathered weights with this, which is no operator.
             self._patches.wrap(torch.UntypedStorage, "resize_", self._resize)
         if self._is_async:
@@ -252,9 +253,10 @@ def _unpack(packed: object) -> torch.Tensor:
         spilling.fetch(saved)
         used = tensor.detach()  # as another user of the storage, it keeps that on the device
         spilling.fetch_ahead(saved)
-        if saved.arrival is not None:
-            used.record_stream(stream := transfer.current_stream(used.device))
-            stream.wait_event(saved.arrival)
+        if saved.has_come_back and (stream := transfer.current_stream(used.untyped_storage().device)) is not None:
+            used.record_stream(stream)  # it may have been allocated on another
+            if saved.arrival is not None:
+                stream.wait_event(saved.arrival)
         return used
 
 
