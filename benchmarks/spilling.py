@@ -8,6 +8,7 @@ import gc
 import os
 import statistics
 import time
+import timeit
 
 import psutil
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import oomwise
+from oomwise.cures.spill.spilling import Spilling
 from oomwise.frameworks.common.protection_state import process
 
 PAIRS, RESCUES, STEP_S = 100, 1000, 0.1
@@ -64,6 +66,17 @@ def time_steps_that_fit():
     plain_ms = 1000 * statistics.median(pair[False] for pair in pairs)
     print(f"Steps of {plain_ms:.0f} ms that fit: {median:.3f}× ({low:.3f} to {high:.3f})")
     process.protects_everything = True
+
+
+def time_being_ready():
+    def operator_s():
+        return min(timeit.repeat(lambda: x * x, number=2000)) / 2000
+
+    x, spilling = torch.ones(4, device="cuda" if HAS_CUDA else "cpu", requires_grad=True), Spilling()
+    plain_s = operator_s()
+    spilling.start()
+    print(f"Being ready adds {1e6 * (operator_s() - plain_s):.0f} µs to an operator that saves two tensors")
+    spilling.stop()
 
 
 @contextlib.contextmanager
@@ -127,6 +140,7 @@ def compare_ways():
 def main():
     torch.set_num_threads(1)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":0:0")
+    time_being_ready()
     oomwise.protect()
     with contextlib.nullcontext() if HAS_CUDA else oomwise.simulated_gpu("8GiB"):
         time_steps_that_fit()

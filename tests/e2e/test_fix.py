@@ -82,11 +82,40 @@ def test_what_discards_data_is_written_only_with_unsafe(project):
 
 
 @pytest.mark.variant
+@pytest.mark.parametrize("saved", ["store.FEATURES", "vars(store.bank)"])
+def test_what_another_file_saves_is_not_dropped(project, saved):
+    holder = "FEATURES" if "FEATURES" in saved else "bank.rows"
+    project.write(
+        f"class Bank: pass\nFEATURES, bank = [], Bank()\nbank.rows = []\ndef add(x):\n    {holder}.append(x)",
+        "store.py",
+    )
+    body = f"import store\nfor _ in range(50):\n    train_step(), store.add(torch.ones(2**19))\nlen({saved})"
+
+    assert "it discards data" in project.run(with_prelude(body)).finding["fix"]
+
+
+@pytest.mark.variant
+def test_a_move_to_the_host_that_would_mix_devices_fails(project):
+    source = """
+        net, wide, outputs = net.cuda(), nn.Linear(32, 4096).cuda(), []
+        with torch.no_grad():
+            for _ in range(20):
+                outputs.append(wide(torch.ones(256, 32).cuda()))
+            print(sum((one * wide.bias).sum() for one in outputs))
+    """
+    answer = fix(project, with_prelude(source), "--json", GPU, expect=1)
+
+    assert answer["fixes"][0]["status"] == "failed" and "on the same device" in answer["fixes"][0]["summary"]
+
+
+@pytest.mark.variant
 def test_a_healthy_job_has_nothing_to_fix_and_a_broken_one_is_bad_input(project):
     healthy = fix(project, with_prelude("train_step()"), "--json")
+    cut = fix(project, with_prelude("train_step(), train_step(2**50)"), "--steps=1")
     broken = fix(project, "raise KeyError('lr')", "--steps=1", expect=2)
 
     assert healthy == {"format": 1, "applied": False, "diff": None, "fixes": []}
+    assert "nothing to fix in these steps. What comes after them" in cut.stderr
     assert "not for lack of memory (KeyError: 'lr')" in broken.stderr.splitlines()[-1]
 
 

@@ -69,6 +69,8 @@ def test_on_a_simulated_gpu_the_reference_has_no_cap():
         ("12:01:59 loss 0.5 (3.2s)", "12:02:07 loss 0.5 (14 ms)", True),
         ("{'train_runtime': '1.6', 'loss': 2}", "{'train_runtime': '1.9', 'loss': 2}", True),
         ("peak 1.2 GiB\r\n 5%|#| 1/20\n", "peak 0.4 GiB\n", True),
+        ("peak GPU memory (MB): 126.0, allocated 9", "peak GPU memory (MB): 6.2, allocated 3", True),
+        ("tensor(0.5, device='cuda:0',\n       grad_fn=<DivBackward0>)", "tensor(0.5)", True),
         ("loss 0.5", "loss 0.6", False),
         ("beta 0.5", "beta 0.6", False),
         ("kept 40 samples", "kept 1 samples", False),

@@ -217,6 +217,17 @@ def test_an_edit_reaches_the_users_other_files_and_no_library(tmp_path):
         project.file(torch.nn.modules.linear.__file__)
 
 
+def test_the_diff_of_a_file_above_the_working_folder_has_no_dots(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text("y = net(x)\n")
+    (tmp_path / "run").mkdir()
+    monkeypatch.chdir(tmp_path / "run")
+    project = Project([Path()])
+
+    changed = project.with_changes(holders.delete_after("../train.py:1", "x", project))
+
+    assert diff_between(project, changed).startswith(b"--- a/train.py\n")
+
+
 # Code that nobody here wrote, in the ways that editors save it.
 SAMPLES = [textwrap.dedent, difflib.unified_diff, contextlib.ExitStack, torch.nn.MultiheadAttention, torch.optim.SGD]
 ODD = 'class A:\n    @f\n    def g(s): a; b  # é\n\x0c\nif a: b = """x\n  y"""\nelif c:\n    d = 1 + \\\n  2\nelse: e'

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 _NUMBER = r"\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?"
 _CLOCK = r"\d{4}-\d\d-\d\d[T ]?|\d+:\d\d:\d\d(?:[.,]\d+)?"
 _WITH_UNIT = rf"{_NUMBER} ?(?:[mµn]?s|secs?|seconds|min|minutes|h|\w+/s(?:ec)?|s/\w+|[KMG]i?B)\b"
-_LABELS = r"time|elapsed|runtime|duration|took|per_second|throughput|speed|fps|(?<![a-z])eta|mem(?:ory)?"
-_AFTER_LABEL = rf"(?:{_LABELS})\W{{1,4}}(?:{_CLOCK}|{_NUMBER})"
+_TIME_LABELS = r"time|elapsed|runtime|duration|took|per_second|throughput|speed|fps|(?<![a-z])eta"
+_LABELS = rf"{_TIME_LABELS}|mem(?:ory)?|allocated|reserved|vram|rss"
+_AFTER_LABEL = rf"(?:{_LABELS})(?:[ _]us(?:ed|age))?(?:\W{{1,2}}(?:[KMG]i?B|m?s)\b)?\W{{1,4}}(?:{_CLOCK}|{_NUMBER})"
 _VARIES = re.compile(rf"{_CLOCK}|{_AFTER_LABEL}|{_WITH_UNIT}|\btmp\w{{8}}\b|\b0x[0-9a-f]{{8,}}", re.IGNORECASE)
+# What PyTorch prints after a tensor's values.
+_TENSOR_DETAILS = re.compile(r",\s+(?:grad_fn=<[^>]*>|device='[^']*'|requires_grad=True)")
 _PROGRESS_BAR = re.compile(r"\r|\d%\||it/s")
 # Scripts that use `logging` print their metrics to standard error, among what is no result.
 _DECIMAL = re.compile(r"(?<![\w.])\d+\.\d+(?![\d.])")
@@ -24,7 +27,7 @@ Slot = tuple[str, int]
 
 def printed_results(stdout: str, stderr: str) -> list[str]:
     def lines(text: str) -> Iterable[str]:
-        ended = (line.removesuffix("\r") for line in text.split("\n"))
+        ended = (line.removesuffix("\r") for line in _TENSOR_DETAILS.sub("", text).split("\n"))
         return (_VARIES.sub("…", line) for line in ended if line and not _PROGRESS_BAR.search(line))
 
     logged = lines(stderr.partition(_TRACEBACK)[0])

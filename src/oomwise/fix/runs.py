@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 
 from oomwise._base.devices import HOST
-from oomwise._base.job_environment import FINGERPRINT_VARIABLE, SIMULATE_VARIABLE, job_variables
+from oomwise._base.job_environment import CHECK_DEVICES_VARIABLE, FINGERPRINT_VARIABLE, SIMULATE_VARIABLE, job_variables
 from oomwise._base.sizes import GIB
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.registry import cause_of
@@ -76,6 +76,12 @@ class Runner:
             plan = FingerprintPlan(str(folder), self.last_step)
             variables = self.job.variables | job_variables(str(folder), launch_id, False, limit_bytes)
             variables |= {FINGERPRINT_VARIABLE: json.dumps(plan), "PYTHONHASHSEED": "0"}
+            variables["COLUMNS"] = "1000"  # a progress bar that wraps would look like results
+            if any(
+                new.text.count("cpu") > project.originals[path].text.count("cpu")
+                for path, new in project.edited.items()
+            ):
+                variables[CHECK_DEVICES_VARIABLE] = "1"
             if not is_capped:
                 variables[SIMULATE_VARIABLE] = str(_UNCAPPED_BYTES)
                 limit_bytes = limit_bytes or int(_UNCAPPED_SHARE_OF_RAM * psutil.virtual_memory().available)

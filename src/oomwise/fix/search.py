@@ -52,7 +52,8 @@ class Search:
         project = Project([Path()])
         self.start = State(project, self._run(project, f"{runner.job.name} as it is"))
         if error := self.start.run.error:
-            raise OomwiseError(f"{runner.job.name} failed, and not for lack of memory ({error}): make it run first")
+            way_out = "make it run first, with no standard input"
+            raise OomwiseError(f"{runner.job.name} failed, and not for lack of memory ({error}): {way_out}")
         self.prover = Prover(self.start.run, runner.is_simulated, self._rerun)
 
     def _run(self, project: Project, label: str, is_capped: bool = True) -> Run:

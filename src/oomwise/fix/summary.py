@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -12,6 +13,7 @@ from oomwise.fix.outcome import FixResult, Outcome
 from oomwise.fix.proof import Status
 from oomwise.report.screen import open_console, write_parts
 from oomwise.report.terminal import in_full, row
+from oomwise.source.diff import diff_root
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _NEEDS_UNSAFE = (Status.UNVERIFIED, Status.CHANGES_RESULTS)
@@ -39,6 +41,8 @@ def _peaks(outcome: Outcome, fix: FixResult) -> str:
 
 def _headline(outcome: Outcome) -> tuple[str, str, str]:
     if outcome.proof is None:
+        if not outcome.remaining and outcome.state.run.was_cut:
+            return "nothing to fix in these steps.", "green", "What comes after them, such as evaluation, was not run."
         if not outcome.remaining:
             return "nothing to fix.", "green", outcome.state.run.report.outcome
         return "not fixed.", "red", outcome.state.run.report.outcome
@@ -60,6 +64,8 @@ def _parts(outcome: Outcome, is_unsafe: bool) -> Iterator[RenderableType]:
     if outcome.diff:
         names = ", ".join(file.name for file in outcome.state.project.edited.values())
         yield row("patch", f"Written to {names}." if outcome.is_applied else "Not written. To write it, add --apply.")
+        if (root := diff_root(outcome.state.project)) != Path.cwd():
+            yield row("", f"The diff's paths start at {root}.")
     for fix in (one for one in outcome.fixes if not one.is_in_patch):
         attempt = fix.attempt
         yield from in_full(attempt.finding)

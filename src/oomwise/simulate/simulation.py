@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from oomwise._base.devices import SIMULATED
 from oomwise._base.errors import OomwiseError
+from oomwise._base.job_environment import CHECK_DEVICES_VARIABLE
 from oomwise._base.patching import Patches
 from oomwise._base.versions import SIMULATION, require_version
 from oomwise.evidence.cards import Card
@@ -13,6 +14,7 @@ from oomwise.simulate import cuda_api
 from oomwise.simulate.device import SimulatedDevice
 from oomwise.simulate.dispatch import ComputingMode
 from oomwise.simulate.implicit_placement import ImplicitPlacement
+from oomwise.simulate.mixed_devices import DeviceCheckingMode
 
 
 def simulating(capacity_bytes: int) -> ExitStack:
@@ -21,7 +23,8 @@ def simulating(capacity_bytes: int) -> ExitStack:
         raise OomwiseError("a simulated GPU is already on: use either --simulate-gpu or one `with simulated_gpu()`")
     require_version(SIMULATION)
     hooks.install()  # first, so that the probe's lasting wrappers lie under those that are undone
-    mode = ComputingMode(SimulatedDevice(capacity_bytes))
+    kind = DeviceCheckingMode if os.environ.get(CHECK_DEVICES_VARIABLE) else ComputingMode
+    mode = kind(SimulatedDevice(capacity_bytes))
     with ExitStack() as stack:
         patches = stack.enter_context(Patches())
         cuda_api.install(patches, mode, Card(f"{SIMULATED} GPU", capacity_bytes), is_available=False)

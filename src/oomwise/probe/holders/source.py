@@ -1,17 +1,24 @@
 """Reads the user's source for the line that fills a variable, and for signs that something also empties it."""
 
 import ast
+import contextlib
 import functools
+import os
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
+from oomwise._base.code_origin import is_user_file
 from oomwise.evidence.records import SourceSite
 from oomwise.probe.holders.nodes import Scope
 from oomwise.probe.statements import parse_file, without_literals
-from oomwise.probe.user_frames import format_location
+from oomwise.probe.user_frames import format_location, module_file
 
 _ADDING_METHODS = {"add", "append", "appendleft", "extend", "insert", "put", "setdefault", "update"}
+_READS_ALL_ATTRIBUTES = r"\bvars\(|__dict__|asdict\(|\.(?:save|dumps?)\(\s*[\w.]+\s*[,)]"
 _REMOVING_METHODS = {"clear", "discard", "pop", "popitem", "popleft", "remove"}
 
 
@@ -122,6 +129,25 @@ def _uses(filename: str, name: str) -> list[_Use]:
     return finder.uses
 
 
+@functools.lru_cache(maxsize=4096)
+def _mentions(filename: str, pattern: str) -> bool:
+    with contextlib.suppress(OSError):
+        return re.search(pattern, Path(filename).read_text(errors="replace")) is not None
+    return False
+
+
+def _may_be_read_elsewhere(scope: Scope, own_file: str) -> bool:
+    """Any of the user's files can read a global or an attribute, and can save an object with all its attributes."""
+    if scope.function is not None and not scope.attribute:
+        return False
+    files = {name for module in list(sys.modules) if (name := module_file(module)) and is_user_file(name)}
+    if scope.attribute and any(_mentions(name, _READS_ALL_ATTRIBUTES) for name in {own_file, *files}):
+        return True
+    name = re.escape(scope.name)
+    pattern = rf"\.{name}\b" if scope.attribute else rf"\.{name}\b|import\s[\w\s,(]*\b{name}\b|import \*"
+    return any(_mentions(one, pattern) for one in files if os.path.abspath(one) != os.path.abspath(own_file))
+
+
 def find_site(scope: Scope, user_files: Iterable[str]) -> SourceSite | None:
     """Finds the line that fills a name: in its own file, and for attributes and notebooks also in `user_files`."""
     name = f".{scope.name}" if scope.attribute else scope.name
@@ -140,5 +166,5 @@ def find_site(scope: Scope, user_files: Iterable[str]) -> SourceSite | None:
         use.statement,
         accumulates=use.action == "accumulates",
         trimmed=bool(by_action["trims"]),
-        read=bool(by_action["reads"]),
+        read=bool(by_action["reads"]) or _may_be_read_elsewhere(scope, filename),
     )
