@@ -4,6 +4,7 @@ On a CUDA device it runs all of that. Without one it uses the simulated GPU, and
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 import statistics
@@ -90,15 +91,17 @@ def capped(size_bytes):
 
 
 def grow_over_rescues():
-    """Each step saves 12 MiB, on 8 MiB of the device."""
+    """Each step saves half as much again as the device has room for."""
+    scale = 8 if HAS_CUDA else 1  # cuBLAS takes a segment of its own
     model, levels = nn.Sequential(nn.Linear(1, 256), *[nn.Tanh()] * 12).cuda(), []
     optimizer = torch.optim.SGD(model.parameters())
-    with capped(8 * 2**20):
+    with capped(scale * 8 * 2**20):
         for rescue in range(RESCUES + 100):
-            model(torch.ones(1024, 1, device="cuda")).sum().backward()
+            model(torch.ones(scale * 1024, 1, device="cuda")).sum().backward()
             optimizer.step()
             if rescue in (99, RESCUES + 99):
                 gc.collect()
+                ctypes.CDLL(None).malloc_trim(0)
                 levels.append(
                     (psutil.Process().memory_info().rss, len(gc.get_objects()), torch.cuda.memory_allocated())
                 )

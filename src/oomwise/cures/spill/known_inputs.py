@@ -56,8 +56,10 @@ class KnownInputs:
             id(model), (torch.is_grad_enabled(), model.training, trained, *map(len, shapes)), sizes if tensors else ()
         )
 
-    def _like(self, call: Call) -> collections.deque[_Record]:
-        return self._records.get(call.model, {}).setdefault(call.kind, collections.deque(maxlen=_MOST_RECORDS))
+    def _like(self, call: Call, ran_out: bool = False) -> collections.deque[_Record]:
+        return self._records.get(call.model, {}).setdefault(
+            (call.kind, ran_out), collections.deque(maxlen=_MOST_RECORDS)
+        )
 
     def needs(self, call: Call) -> dict[str, int] | None:
         """Returns the most that such a step adds on each device, or None if that is not known."""
@@ -68,11 +70,14 @@ class KnownInputs:
 
     def ceilings(self, call: Call) -> dict[str, int]:
         """Returns the ceilings of the latest step that ran out on an input no larger."""
-        recent = (one for one in reversed(self._like(call)) if time.monotonic() - one.time_s < _CEILING_LASTS_S)
-        return next((one.ceilings for one in recent if one.ceilings and _is_within(one.sizes, call.sizes)), {})
+        recent = (
+            one for one in reversed(self._like(call, ran_out=True)) if time.monotonic() - one.time_s < _CEILING_LASTS_S
+        )
+        return next((one.ceilings for one in recent if _is_within(one.sizes, call.sizes)), {})
 
     def add(self, call: Call, needs: dict[str, int], ceilings: dict[str, int]) -> None:
-        self._like(call).append(_Record(call.sizes, needs, ceilings, time.monotonic()))
+        for ran_out in {False, bool(ceilings)}:
+            self._like(call, ran_out).append(_Record(call.sizes, needs, ceilings, time.monotonic()))
 
     def forget(self) -> None:
         for records in self._records.values():
