@@ -51,8 +51,10 @@ class Trend:
         self._known_until = read[-1][0].first if read else since
         # The lowest of each window: batches of varied size come and go, and a leak stays.
         width = max(1, (self.end - since) // _WINDOWS)
-        windows = itertools.groupby(floors, key=lambda point: (point[0] - since) // width)
-        self._points = [min(window, key=lambda point: point[1]) for _, window in windows]
+        # A block is in the window of its first step, or a wide one's old floor would hide the next block's.
+        windows = itertools.groupby(read, key=lambda entry: (entry[0].first - since) // width)
+        lowest = (min(window, key=lambda entry: entry[1]) for _, window in windows)
+        self._points = [(block.last, floor) for block, floor in lowest]
         self._floors = floors
 
     @property
