@@ -1,6 +1,8 @@
 """What the null card stands in for, and how it refuses the rest."""
 
 import json
+import os
+import subprocess
 import sys
 import textwrap
 
@@ -161,3 +163,16 @@ def test_what_cannot_work_gets_one_line(project, words, variables, message):
     done = project.call([sys.executable, "-m", "oomwise.null_card", *words], variables)
 
     assert done.returncode == 1 and message in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.gpu
+def test_processes_that_build_at_once_end_up_with_one_library(project):
+    build = (
+        "from oomwise.null_card.build import build_library\n"
+        "print(*{one.stat().st_ino for one in build_library().parent.iterdir()})"
+    )
+    variables = os.environ | {"XDG_CACHE_HOME": str(project.folder)}
+    builders = [subprocess.Popen([sys.executable, "-c", build], env=variables, stdout=subprocess.PIPE) for _ in "ab"]
+
+    first, second = (builder.communicate()[0].split() for builder in builders)
+    assert len(first) == 1 and first == second

@@ -20,7 +20,11 @@ class NullCard:
     memory_bytes: int = 24 * GIB
     # The compute capability, as 80 for 8.0. PyTorch chooses kernels and workspaces by it.
     architecture: int = 80
+    # How many multiprocessors each device has. Some kernels size their buffers by it.
+    processors: int = 108
     devices: int = 1
+    # With 1, no request is refused for lack of memory.
+    overcommits: int = 0
     # What each process takes on each device that it uses, outside PyTorch's allocator.
     context_bytes: int = 0
     # What is held by processes that NVML does not list, as those of another container.

@@ -53,7 +53,7 @@ def build_library() -> Path:
     folder = cache / f"null-card-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     if not (folder / _LIBRARY).exists():
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            cache.mkdir(parents=True, exist_ok=True)
             _compile(folder, [one for one in sources if one.suffix == ".c"], libraries, int(runtime[1]))
         except OSError as error:
             raise OomwiseError(
@@ -72,17 +72,21 @@ def _torch_libraries() -> list[Path]:
 
 
 def _compile(folder: Path, sources: list[Path], libraries: list[Path], major_version: int) -> None:
-    """Builds aside and renames last, since several processes may build at once."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        rest, library = Path(scratch, "rest.c"), Path(scratch, _LIBRARY)
+    """Of several processes that build at once, the first to finish wins. A job must not meet two copies."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (built := Path(scratch, "built")).mkdir()
+        rest, library = Path(scratch, "rest.c"), built / _LIBRARY
         rest.write_text("\n".join(_stubs(libraries)))
         options = f"-I{_SOURCES}", f"-DRUNTIME_VERSION={major_version * 1000 + 80}", f"-Wl,-soname,{_LIBRARY}"
         compiler = shlex.split(os.environ.get("CC", "cc"))
         _run(*compiler, *_FLAGS.split(), *options, *sources, rest, "-o", library, "-ldl", "-pthread")
         for name in _OTHER_NAMES:
-            Path(scratch, name).symlink_to(_LIBRARY)
-        for name in (*_OTHER_NAMES, _LIBRARY):
-            Path(scratch, name).replace(folder / name)
+            (built / name).symlink_to(_LIBRARY)
+        try:
+            built.rename(folder)
+        except OSError:
+            if not (folder / _LIBRARY).exists():
+                raise
 
 
 def _stubs(libraries: list[Path]) -> Iterator[str]:

@@ -34,7 +34,8 @@ static void set_up(void) {
     description = (Card){
         setting("OOMWISE_NULL_MEMORY_BYTES"), setting("OOMWISE_NULL_CONTEXT_BYTES"),
         setting("OOMWISE_NULL_HIDDEN_BYTES"), setting("OOMWISE_NULL_WORKSPACE_BYTES"),
-        setting("OOMWISE_NULL_LAG_LAUNCHES"), setting("OOMWISE_NULL_ARCHITECTURE"), setting("OOMWISE_NULL_DEVICES"),
+        setting("OOMWISE_NULL_LAG_LAUNCHES"), setting("OOMWISE_NULL_ARCHITECTURE"),
+        setting("OOMWISE_NULL_PROCESSORS"), setting("OOMWISE_NULL_DEVICES"), setting("OOMWISE_NULL_OVERCOMMITS"),
     };
     const char *path = getenv("OOMWISE_NULL_ACCOUNT");
     size_t bytes = MOST_PROCESSES * sizeof(Slot);
@@ -127,7 +128,7 @@ size_t used_bytes(int physical) {
 bool take_memory(int device, size_t bytes) {
     pthread_mutex_lock(&mutex);
     lock_byte(WHOLE_ACCOUNT, F_SETLKW, F_WRLCK);
-    bool fits = bytes <= description.memory_bytes - used_bytes(visible[device]);
+    bool fits = description.overcommits || bytes <= description.memory_bytes - used_bytes(visible[device]);
     if (fits) __atomic_add_fetch(&own->bytes[visible[device]], bytes, __ATOMIC_SEQ_CST);
     lock_byte(WHOLE_ACCOUNT, F_SETLK, F_UNLCK);
     pthread_mutex_unlock(&mutex);

@@ -29,7 +29,8 @@ enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_DEV
 
 // The fields of `NullCard` in __init__.py.
 typedef struct {
-    size_t memory_bytes, context_bytes, hidden_bytes, workspace_bytes, lag_launches, architecture, devices;
+    size_t memory_bytes, context_bytes, hidden_bytes, workspace_bytes, lag_launches, architecture, processors, devices,
+        overcommits;
 } Card;
 
 typedef struct { int pid; size_t bytes; } Usage;

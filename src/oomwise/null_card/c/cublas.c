@@ -7,12 +7,12 @@ IGNORE(cublasSetSmCountTarget)
 API int cublasGetMathMode(void *handle, int *mode) { return *mode = 0, OK; }
 ALIAS(cublasGetPointerMode_v2, cublasGetMathMode)
 
-HANDLE(cublasLtMatmulDescCreate)
-IGNORE(cublasLtMatmulDescSetAttribute) IGNORE(cublasLtMatmulDescDestroy) HANDLE(cublasLtMatrixLayoutCreate)
-    IGNORE(cublasLtMatrixLayoutSetAttribute) IGNORE(cublasLtMatrixLayoutDestroy) HANDLE(cublasLtMatmulPreferenceCreate)
-        IGNORE(cublasLtMatmulPreferenceSetAttribute) IGNORE(cublasLtMatmulPreferenceDestroy) LAUNCH(cublasLtMatmul)
+HANDLE(cublasLtMatmulDescCreate) IGNORE(cublasLtMatmulDescSetAttribute) IGNORE(cublasLtMatmulDescDestroy)
+HANDLE(cublasLtMatrixLayoutCreate) IGNORE(cublasLtMatrixLayoutSetAttribute) IGNORE(cublasLtMatrixLayoutDestroy)
+HANDLE(cublasLtMatmulPreferenceCreate) IGNORE(cublasLtMatmulPreferenceSetAttribute)
+IGNORE(cublasLtMatmulPreferenceDestroy) LAUNCH(cublasLtMatmul)
 
-            typedef struct {
+typedef struct {
     uint64_t algorithm[8];
     size_t workspace_bytes;
     int status;

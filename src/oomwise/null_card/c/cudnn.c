@@ -66,39 +66,32 @@ API int cudnnBackendGetAttribute(Descriptor *descriptor, int attribute, int type
     if (count) *count = found;
     return OK;
 }
-IGNORE(cudnnBackendFinalize)
-LAUNCH(cudnnBackendExecute)
+IGNORE(cudnnBackendFinalize) LAUNCH(cudnnBackendExecute)
 // Batch norm and grid sampling. Each of these queries ends with the place for its answer.
 #define NO_BYTES(name, ...) \
     API int name(__VA_ARGS__, size_t *bytes) { return *bytes = 0, OK; }
-    NO_BYTES(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, void *handle, int mode, int operations, void *x,
-             void *z, void *y, void *scale, void *activation)
-        NO_BYTES(cudnnGetBatchNormalizationBackwardExWorkspaceSize, void *handle, int mode, int operations, void *x,
-                 void *y, void *dy, void *dz, void *dx, void *scale, void *activation)
-            NO_BYTES(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, void *handle, int mode, int operations,
-                     void *activation, void *x) LAUNCH(cudnnBatchNormalizationForwardTrainingEx)
-                LAUNCH(cudnnBatchNormalizationForwardInference) LAUNCH(cudnnBatchNormalizationBackwardEx)
-                    IGNORE(cudnnSetSpatialTransformerNdDescriptor) LAUNCH(cudnnSpatialTfGridGeneratorForward)
-                        LAUNCH(cudnnSpatialTfGridGeneratorBackward) LAUNCH(cudnnSpatialTfSamplerForward)
-                            LAUNCH(cudnnSpatialTfSamplerBackward)
+NO_BYTES(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, void *handle, int mode, int operations, void *x,
+         void *z, void *y, void *scale, void *activation)
+NO_BYTES(cudnnGetBatchNormalizationBackwardExWorkspaceSize, void *handle, int mode, int operations, void *x, void *y,
+         void *dy, void *dz, void *dx, void *scale, void *activation)
+NO_BYTES(cudnnGetBatchNormalizationTrainingExReserveSpaceSize, void *handle, int mode, int operations,
+         void *activation, void *x)
+LAUNCH(cudnnBatchNormalizationForwardTrainingEx)
+LAUNCH(cudnnBatchNormalizationForwardInference) LAUNCH(cudnnBatchNormalizationBackwardEx)
+IGNORE(cudnnSetSpatialTransformerNdDescriptor) LAUNCH(cudnnSpatialTfGridGeneratorForward)
+LAUNCH(cudnnSpatialTfGridGeneratorBackward) LAUNCH(cudnnSpatialTfSamplerForward) LAUNCH(cudnnSpatialTfSamplerBackward)
 
-    // RNNs. torch makes its weights views of one buffer, so their places must be cuDNN's: all matrices, then all
-    // biases.
-    API int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) {
-    return *bytes = 512, OK;
-}
-IGNORE(cudnnSetDropoutDescriptor)
-IGNORE(cudnnRestoreDropoutDescriptor) LAUNCH(cudnnRNNForward) LAUNCH(cudnnRNNBackwardData_v8)
-    LAUNCH(cudnnRNNBackwardWeights_v8)
+// RNNs. torch makes its weights views of one buffer, so their places must be cuDNN's: all matrices, then all biases.
+API int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { return *bytes = 512, OK; }
+IGNORE(cudnnSetDropoutDescriptor) IGNORE(cudnnRestoreDropoutDescriptor) LAUNCH(cudnnRNNForward)
+LAUNCH(cudnnRNNBackwardData_v8) LAUNCH(cudnnRNNBackwardWeights_v8)
 
-        API int cudnnSetRNNDescriptor_v8(Descriptor *rnn, int algorithm, int cell, int bias_mode, int is_bidirectional,
-                                         int input_mode, int type, int precision, int math, int inputs, int hidden,
-                                         int outputs, int layers) {
+API int cudnnSetRNNDescriptor_v8(Descriptor *rnn, int algorithm, int cell, int bias_mode, int is_bidirectional,
+                                 int input_mode, int type, int precision, int math, int inputs, int hidden,
+                                 int outputs, int layers) {
     enum { LSTM = 2, GRU = 3 };
     *rnn = (Descriptor){.type = type,
-                        .gates = cell == LSTM  ? 4
-                                 : cell == GRU ? 3
-                                               : 1,
+                        .gates = cell == LSTM ? 4 : cell == GRU ? 3 : 1,
                         .directions = 1 + is_bidirectional,
                         .biases = bias_mode != 0,
                         .inputs = inputs,

@@ -27,7 +27,7 @@ static bool property_of(int device, size_t index, Property *property) {
         {10, 308, 308, 32},                        // warpSize
         {12, 304, 304, 65536},                     // regsPerBlock
         {13, 0, 0, 1410000},                       // clockRate
-        {16, 388, 384, 108},                       // multiProcessorCount
+        {16, 388, 384, card()->processors},        // multiProcessorCount
         {33, 584, 568, physical_of(device)},       // pciBusID
         {36, 0, 0, 1215000},                       // memoryClockRate
         {37, 612, 592, 5120},                      // memoryBusWidth

@@ -35,11 +35,11 @@ API int ncclCommCount(Communicator *communicator, int *size) { return *size = co
 API int ncclCommUserRank(Communicator *communicator, int *rank) { return *rank = communicator->rank, OK; }
 API int ncclCommGetAsyncError(Communicator *communicator, int *status) { return *status = OK, OK; }
 API const char *ncclGetLastError(void) { return last_refusal(); }
-IGNORE(ncclCommDestroy)
-IGNORE(ncclCommAbort) IGNORE(ncclCommFinalize) IGNORE(ncclCommRegister) IGNORE(ncclCommDeregister)
-    IGNORE(ncclGroupStart) IGNORE(ncclGroupEnd) IGNORE(ncclRedOpCreatePreMulSum) IGNORE(ncclRedOpDestroy)
+IGNORE(ncclCommDestroy) IGNORE(ncclCommAbort) IGNORE(ncclCommFinalize) IGNORE(ncclCommRegister)
+IGNORE(ncclCommDeregister) IGNORE(ncclGroupStart) IGNORE(ncclGroupEnd) IGNORE(ncclRedOpCreatePreMulSum)
+IGNORE(ncclRedOpDestroy)
 
-        API int ncclAllGather(const char *from, char *to, size_t items, int type, Communicator *communicator) {
+API int ncclAllGather(const char *from, char *to, size_t items, int type, Communicator *communicator) {
     size_t bytes = bytes_of(items, type);
     for (int rank = 0; rank < communicator->size; rank++) copy_if_small(to + rank * bytes, from, bytes);
     return launch();

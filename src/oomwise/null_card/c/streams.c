@@ -90,8 +90,8 @@ API int cudaStreamGetCaptureInfo(void *stream, int *status, unsigned long long *
 }
 ALIAS(cudaStreamGetCaptureInfo_v2, cudaStreamGetCaptureInfo)
 API int cudaGraphGetNodes(void *graph, void **nodes, size_t *count) { return *count = !nodes, OK; }
-HANDLE(cudaGraphInstantiate) HANDLE(cudaGraphInstantiateWithFlags) HANDLE(cudaUserObjectCreate)
-IGNORE(cudaGraphDestroy) IGNORE(cudaGraphExecDestroy) IGNORE(cudaGraphRetainUserObject) IGNORE(cudaUserObjectRelease)
+HANDLE(cudaGraphInstantiate) HANDLE(cudaGraphInstantiateWithFlags) HANDLE(cudaUserObjectCreate) IGNORE(cudaGraphDestroy)
+IGNORE(cudaGraphExecDestroy) IGNORE(cudaGraphRetainUserObject) IGNORE(cudaUserObjectRelease)
 IGNORE(cudaThreadExchangeStreamCaptureMode) LAUNCH(cudaGraphLaunch)
 
 // What nvcc's code calls to register and launch kernels.
@@ -100,15 +100,14 @@ API int __cudaPopCallConfiguration(Dim3 *grid, Dim3 *block, size_t *shared_bytes
     *grid = *block = (Dim3){1, 1, 1}, *shared_bytes = 0, *stream = NULL;
     return OK;
 }
-IGNORE(__cudaPushCallConfiguration)
-IGNORE(__cudaRegisterFatBinaryEnd) IGNORE(__cudaUnregisterFatBinary) IGNORE(__cudaRegisterFunction)
-    IGNORE(__cudaRegisterVar) IGNORE(__cudaRegisterManagedVar) IGNORE(__cudaInitModule) HANDLE(__cudaGetKernel)
-        LAUNCH(__cudaLaunchKernel) LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchKernelExC)
-            LAUNCH(cudaLaunchCooperativeKernel) LAUNCH(cudaMemcpyToSymbol) IGNORE(cudaFuncSetAttribute)
-                HANDLE(cudaLibraryLoadData) HANDLE(cudaLibraryGetKernel) IGNORE(cudaLibraryUnload)
-                    IGNORE(cudaKernelSetAttributeForDevice) IGNORE(cudaProfilerStart) IGNORE(cudaProfilerStop)
+IGNORE(__cudaPushCallConfiguration) IGNORE(__cudaRegisterFatBinaryEnd) IGNORE(__cudaUnregisterFatBinary)
+IGNORE(__cudaRegisterFunction) IGNORE(__cudaRegisterVar) IGNORE(__cudaRegisterManagedVar) IGNORE(__cudaInitModule)
+HANDLE(__cudaGetKernel) LAUNCH(__cudaLaunchKernel) LAUNCH(cudaLaunchKernel) LAUNCH(cudaLaunchKernelExC)
+LAUNCH(cudaLaunchCooperativeKernel) LAUNCH(cudaMemcpyToSymbol) IGNORE(cudaFuncSetAttribute) HANDLE(cudaLibraryLoadData)
+HANDLE(cudaLibraryGetKernel) IGNORE(cudaLibraryUnload) IGNORE(cudaKernelSetAttributeForDevice) IGNORE(cudaProfilerStart)
+IGNORE(cudaProfilerStop)
 
-                        typedef struct {
+typedef struct {
     size_t shared_bytes, constant_bytes, local_bytes;
     int most_threads, registers, ptx_version, binary_version, cache_mode, most_dynamic_shared_bytes;
 } KernelAttributes;
@@ -126,8 +125,6 @@ API int cuFuncGetAttribute(int *value, int attribute) {
     enum { MOST_THREADS = 0, REGISTERS = 4 };
     return *value = attribute == MOST_THREADS ? 1024 : attribute == REGISTERS ? 32 : 0, OK;
 }
-HANDLE(cuModuleLoad)
-HANDLE(cuModuleLoadData) HANDLE(cuModuleLoadDataEx) HANDLE(cuModuleGetFunction) IGNORE(cuModuleUnload)
-    IGNORE(cuFuncSetAttribute) IGNORE(cuFuncSetCacheConfig) IGNORE(cuTensorMapEncodeTiled)
-        IGNORE(cuTensorMapEncodeIm2col) LAUNCH(cuLaunchKernel) LAUNCH(cuLaunchKernelEx)
-            LAUNCH(cuLaunchCooperativeKernel)
+HANDLE(cuModuleLoad) HANDLE(cuModuleLoadData) HANDLE(cuModuleLoadDataEx) HANDLE(cuModuleGetFunction)
+IGNORE(cuModuleUnload) IGNORE(cuFuncSetAttribute) IGNORE(cuFuncSetCacheConfig) IGNORE(cuTensorMapEncodeTiled)
+IGNORE(cuTensorMapEncodeIm2col) LAUNCH(cuLaunchKernel) LAUNCH(cuLaunchKernelEx) LAUNCH(cuLaunchCooperativeKernel)
