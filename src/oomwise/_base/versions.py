@@ -17,6 +17,7 @@ PROBE = Requirement("watching inside the job", "torch", (2, 3))
 SIMULATION = Requirement("the simulated GPU", "torch", (2, 4))
 SPILLING = Requirement("spilling", "torch", (2, 9))
 FIT = Requirement("`fit`", "torch", (2, 7))
+CUDA_ENGINE = Requirement("the CUDA engine", "torch", (2, 10))
 
 
 def require_version(requirement: Requirement) -> None:

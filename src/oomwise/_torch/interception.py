@@ -34,22 +34,26 @@ def _may_allocate(name: str) -> bool:
 
 @functools.cache
 def _operator(name: str) -> Any:
-    packet, _, overload = name.removeprefix("aten::").partition(".")
-    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+    namespace, _, qualified = name.partition("::")
+    packet, _, overload = qualified.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 class _SpareKey:
     """A dispatch key that PyTorch leaves unused. Under a mode, some gradients get formulas that round otherwise."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, with_collectives: bool) -> None:
         self._key = _C._dispatch_key_parse(_KEY_NAME)
         self.suspended = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(self._key))
         self._handler = handler
         # A fallback in Python would do, but PyTorch fails to find it under a subclass or a mode that is disabled.
-        self._libraries: list[Any] = [torch.library.Library(name, "IMPL") for name in ("_", "aten")]
-        self._libraries[0].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        for name in filter(_may_allocate, _C._dispatch_get_all_op_names()):
-            self._libraries[1].m.impl(name, _KEY_NAME, functools.partial(self._run, name), False)
+        self._libraries: dict[str, Any] = {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d")}
+        self._libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for name in _C._dispatch_get_all_op_names():
+            if _may_allocate(name) or (with_collectives and name.startswith("c10d::")):
+                library = self._libraries[name.partition("::")[0]]
+                library.m.impl(name, _KEY_NAME, functools.partial(self._run, name), False)
+        private_api.hide_from_dynamo(self._run.__code__, with_callees=True)
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         op = _operator(name)
@@ -91,9 +95,9 @@ def has_spare_key() -> bool:
     return bool(is_low and not _C._dispatch_has_backend_fallback(key))
 
 
-def operator_interceptor(handler: Handler) -> _SpareKey | _BottomMode:
+def operator_interceptor(handler: Handler, with_collectives: bool = False) -> _SpareKey | _BottomMode:
     """Returns the switch. A process can have only one."""
-    return _SpareKey(handler) if has_spare_key() else _BottomMode(handler)
+    return _SpareKey(handler, with_collectives) if has_spare_key() else _BottomMode(handler)
 
 
 def switch_saved_tensor_hooks(hooks: Hooks, is_on: bool) -> None:

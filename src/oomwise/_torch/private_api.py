@@ -30,6 +30,11 @@ def has_started_cuda() -> bool:
     return bool(getattr(torch.cuda, "_initialized", False))
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass, such as DTensor, that hands its operators to tensors inside it."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this rank's shard of a DTensor, or any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -39,14 +44,15 @@ def is_jit_tracing() -> bool:
     return _C._get_tracing_state() is not None
 
 
-def hide_from_dynamo(code: CodeType) -> None:
-    """Stops Dynamo from compiling frames of this code on their own. It still compiles what they call."""
+def hide_from_dynamo(code: CodeType, with_callees: bool = False) -> None:
+    """Stops Dynamo from compiling frames of this code on their own, and `with_callees` what they call."""
     frames = _C._dynamo.eval_frame
     if hasattr(frames, "skip_code"):  # before 2.7
         frames.skip_code(code)
     else:
         actions = frames._FrameAction
-        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+        for_callees = actions.SKIP if with_callees else actions.DEFAULT
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(actions.SKIP, for_callees))
 
 
 def storage_key(storage: torch.UntypedStorage) -> int:

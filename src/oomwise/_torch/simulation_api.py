@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,6 +19,8 @@ CUDA_INITIALISER = "_lazy_init"
 CUDA_SNAPSHOT_FUNCTIONS = ("_snapshot", "_dump_snapshot", "_record_memory_history")
 
 _C: Any = torch._C
+# Whether it really is, whatever the simulated GPU makes `is_cuda` say.
+is_on_cuda: Function = _C.TensorBase.is_cuda.__get__
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -36,6 +38,35 @@ def memory_module(snapshot: Function) -> object:
 def is_faking() -> bool:
     """Whether PyTorch is working out shapes with tensors that have no data, as DTensor does."""
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def has_no_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or type(tensor).__name__ == "FakeTensor"
+
+
+def as_host_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a CPU tensor at the same address. It does not keep the memory alive."""
+    storage = tensor.untyped_storage()
+    alias = _C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[arg-type]
+
+
+def keep_whole_history() -> None:
+    """Makes CUDA's allocator record every event, with no stacks. The job can then no longer stop it."""
+    memory: Any = torch.cuda.memory
+    memory._record_memory_history(enabled="all", context=None, stacks="python", max_entries=2**62)
+    memory._record_memory_history = lambda *_, **__: None
+
+
+def stamp_history(text: str) -> None:
+    """Sets the `user_metadata` of the allocator's later events on this thread."""
+    _C._cuda_setMemoryMetadata(text)
+
+
+def allocator_traces() -> list[list[dict[str, Any]]]:
+    traces: list[list[dict[str, Any]]] = torch.cuda.memory._snapshot()["device_traces"]  # type: ignore[no-untyped-call]
+    return traces
 
 
 def schema_of(op: Any) -> Any:
@@ -86,6 +117,11 @@ def accept_device_numbers(patches: Patches) -> None:
         return original(*args, **kwargs)
 
     patches.wrap(_C._nn, "_parse_to", parse)
+
+
+def report_cuda_as_accelerator(patches: Patches, reports_cuda: Callable[[], bool]) -> None:
+    """FSDP asks this where to shard, and would otherwise move the weights back to the host."""
+    patches.wrap(_C, "_get_accelerator", lambda original: torch.device("cuda") if reports_cuda() else original())
 
 
 def turn_compiler_off(patches: Patches) -> None:

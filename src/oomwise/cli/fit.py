@@ -1,6 +1,7 @@
 """`oomwise fit`"""
 
 import os
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,42 +12,67 @@ from oomwise.cli.options import ANY_PATH, JobCommand, job_from, json_option, pri
 from oomwise.cli.progress import showing_progress
 from oomwise.diagnose.policy import USUAL_CONTEXT_BYTES
 
+if TYPE_CHECKING:
+    from oomwise.diagnose.findings import FitReport
+    from oomwise.evidence.cards import Card
+    from oomwise.evidence.rehearsal import Changes, Rehearsal
+    from oomwise.supervise.fit_job import Rehearser
+
 _DOES_NOT_FIT = 1
 _CONTEXT = f"{USUAL_CONTEXT_BYTES // MIB}MiB"
+_MOST_GPUS = 65_536
 
 
 @click.command(cls=JobCommand)
 @click.option("--gpu", metavar="SIZE_OR_NAME", help="The GPU, such as 24GiB or a100-80gb.")
+@click.option(
+    "--gpus", type=click.IntRange(1, _MOST_GPUS), metavar="N", help="Run as one of N ranks, as under torchrun."
+)
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "cuda", "shapes"]),
+    default="auto",
+    help="cuda runs PyTorch's own CUDA code, and needs a CUDA build. shapes runs anywhere.",
+)
+@click.option("--plan", "wants_plans", is_flag=True, help="Search for the changes that make it fit.")
 @click.option("--context", default=_CONTEXT, show_default=True, metavar="SIZE", help="Memory for CUDA's context.")
 @click.option("--steps", type=click.IntRange(1), help="Optimizer steps to run. Default: 3, or 2 if they are slow.")
 @click.option("--show-output", is_flag=True, help="Show the script's own output, on standard error.")
 @json_option
-@click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE) [ARGS]...")
+@click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
 def fit(
-    gpu: str | None, context: str, steps: int | None, show_output: bool, as_json: bool, words: tuple[str, ...]
+    gpu: str | None,
+    gpus: int | None,
+    engine: str,
+    wants_plans: bool,
+    context: str,
+    steps: int | None,
+    show_output: bool,
+    as_json: bool,
+    words: tuple[str, ...],
 ) -> int:
     """Predict whether a script fits on a GPU, without using one.
 
     It exits with 1 if the script does not fit.
     """
     from oomwise.allocator.settings import settings_from_environment
-    from oomwise.diagnose.verdicts.fit import explain_rehearsal
     from oomwise.evidence.cards import find_card
-    from oomwise.supervise.fit_job import rehearse
-    from oomwise.supervise.trial_run import guard_warning
+    from oomwise.evidence.rehearsal import RehearsalPlan
+    from oomwise.supervise.fit_job import Rehearser
+    from oomwise.supervise.trial_run import guard_warning, scratch_folder
 
     card, job = None if gpu is None else find_card(gpu), job_from(words)
     context_bytes = 0 if context == "0" else parse_size(context)
     if card is not None and card.total_memory <= context_bytes:
         raise OomwiseError(f"CUDA's context alone takes {format_size(context_bytes)}: raise --gpu, or lower --context")
+    if wants_plans and card is None:
+        raise OomwiseError("a plan is for one kind of card: add --gpu, such as --gpu a100-80gb")
     settings_from_environment(os.environ)  # rejects bad settings before the script starts
     if warning := guard_warning():
         say(warning)
-    with showing_progress(not show_output):
-        progress.note(f"running {job.name} with tensor shapes only")
-        rehearsal = rehearse(job, card or find_card("a100-80gb"), steps, show_output)
-        progress.note("replaying its allocations on the GPU's allocator")
-        report = explain_rehearsal(rehearsal, job.name, card, context_bytes)
+    with showing_progress(not show_output), scratch_folder() as folder:
+        plan = RehearsalPlan(str(folder), steps, card or find_card("a100-80gb"), engine, gpus)
+        report = _answer(Rehearser(job, plan, show_output), job.name, card, context_bytes, wants_plans)
     if as_json:
         print_json(report.to_dict())
     else:
@@ -54,3 +80,34 @@ def fit(
 
         show_fit(report)
     return _DOES_NOT_FIT if report.out_of_memory else 0
+
+
+def _answer(
+    rehearser: "Rehearser", program: str, card: "Card | None", context_bytes: int, wants_plans: bool
+) -> "FitReport":
+    from oomwise.diagnose.fit.other_runs import add_resume, add_worst_routing
+    from oomwise.diagnose.fit.plans import PlanSearch
+    from oomwise.diagnose.verdicts.fit import explain_rehearsal
+
+    progress.note(f"rehearsing {program}")
+    first = rehearser.first()
+    progress.note("replaying its allocations on the GPU's allocator")
+    report = explain_rehearsal(first, program, card, context_bytes)
+    if rehearser.why_not_cuda:
+        report.notes.append(f"The shapes engine ran, since the CUDA engine could not: {rehearser.why_not_cuda}.")
+    if "experts" in first.features:
+        progress.note("rehearsing it with every token sent to the same experts")
+        add_worst_routing(report, lambda: rehearser.again(skews_choices=True), card, context_bytes)
+    if first.checkpoint and not report.out_of_memory:
+        progress.note("rehearsing a resume from its checkpoint")
+        add_resume(report, lambda: rehearser.again(resume_from=first.checkpoint, steps=2), card, context_bytes)
+    if wants_plans and card is not None:
+
+        def rehearse(changes: "Changes", gpus: int) -> "Rehearsal":
+            return rehearser.again(changes=changes, gpus=rehearser.plan.gpus if gpus == first.gpus else gpus)
+
+        search = PlanSearch(first, rehearse, card, context_bytes)
+        report.plans, report.fewest_gpus = search.run()
+        if search.is_cut_short:
+            report.notes.append("The search for plans ran out of time, so there may be better ones.")
+    return report

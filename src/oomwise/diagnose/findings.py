@@ -131,6 +131,22 @@ class RehearsedDevice(TypedDict):
     capacity: int | None
     context: int
     largest_batch: int | None
+    recommended_batch: int | None
+    nccl: int
+    vllm: int
+    outside: int
+    is_tight: bool
+    resumed_reserved: int | None
+    worst_reserved: int | None
+    host_per_node: int | None
+
+
+class Plan(TypedDict):
+    changes: list[str]
+    gpus: int
+    peak_reserved: int
+    fits: bool
+    changes_results: bool
 
 
 DeviceSummary = RecordedDevice | SnapshotDevice | ReplayedDevice | RehearsedDevice
@@ -191,3 +207,11 @@ class ReplayReport(Report):
 
 class FitReport(Report):
     devices: Mapping[str, RehearsedDevice]
+    engine = "shapes"
+    gpus = 1
+    plans: list[Plan] | None = None
+    fewest_gpus: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        plans = {} if self.plans is None else {"plans": self.plans, "fewest_gpus": self.fewest_gpus}
+        return super().to_dict() | {"engine": self.engine, "gpus": self.gpus} | plans

@@ -1,4 +1,4 @@
-"""What `oomwise fit` and the script's shape-only run pass to each other, through temporary files."""
+"""What `oomwise fit` and the script's rehearsal pass to each other, through temporary files."""
 
 import dataclasses
 import json
@@ -13,14 +13,58 @@ from oomwise.evidence.cards import Card
 EMPTY_CACHE = 0
 RESULT_PATTERN = "result-*.json"
 NO_ROOM_EXIT_CODE = 74  # EX_IOERR
+CUDA, SHAPES = "cuda", "shapes"  # the engines
+
+_MOST_GPUS_PER_NODE = 8
+
+
+class Ranks(NamedTuple):
+    total: int
+    per_node: int
+
+    @classmethod
+    def of(cls, gpus: int) -> "Ranks":
+        return cls(gpus, max(count for count in range(1, _MOST_GPUS_PER_NODE + 1) if gpus % count == 0))
+
+    def variables(self, engine: str) -> dict[str, str]:
+        """Returns what torchrun would give the first rank."""
+        variables = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK"), "0")
+        variables |= {"WORLD_SIZE": str(self.total), "LOCAL_WORLD_SIZE": str(self.per_node)}
+        variables |= {"GROUP_WORLD_SIZE": str(self.total // self.per_node), "TORCHELASTIC_RUN_ID": "none"}
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+        return variables | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.per_node))) * (engine == CUDA)}
+
+
+class Changes(NamedTuple):
+    """What a plan changes in the job."""
+
+    batch_size: int | None = None
+    accumulation: int | None = None
+    lean_step: bool = False  # an optimizer step without a temporary for all weights at once
+    checkpointing: bool = False
+    chunked_loss: bool = False
+    sharding: bool = False
+    small_optimizer: bool = False
+    mixed_precision: bool = False
 
 
 class RehearsalPlan(NamedTuple):
-    """The run's instructions. `folder` takes its results."""
+    """The run's instructions. `folder` takes its results, and a trainer's checkpoint."""
 
     folder: str
     steps: int | None
     card: Card
+    engine: str = SHAPES
+    gpus: int | None = None
+    changes: Changes = Changes()
+    # Every token goes to the same experts.
+    skews_choices: bool = False
+    resume_from: str | None = None
+
+    @classmethod
+    def from_text(cls, text: str) -> "RehearsalPlan":
+        plan = cls(*json.loads(text))
+        return plan._replace(card=Card(*plan.card), changes=Changes(*plan.changes))
 
     def result_path(self) -> Path:
         return Path(self.folder, RESULT_PATTERN.replace("*", str(os.getpid())))
@@ -36,10 +80,11 @@ class Request:
     step: int
     module: str | None = None
     is_per_sample: bool = False
+    stream: int = 0
 
 
 class Guess(NamedTuple):
-    """A place where the script needed a tensor's values, which a shape-only run does not have.
+    """A place where the script needed a tensor's values, which a rehearsal does not have.
 
     `kind` is `branch`, `count` (an integer was read) or `size` (a data-dependent shape was taken at its largest).
     """
@@ -59,7 +104,10 @@ class LoaderScan(NamedTuple):
 
 @dataclass
 class Rehearsal:
-    """The run's result. In `events`, N allocates request N (counted from 1) and -N frees it."""
+    """The run's result. In `events`, N allocates request N (counted from 1) and -N frees it.
+
+    With the `ending` "steps", a `problem` is what kept it from going on to the evaluation and the save.
+    """
 
     requests: list[Request] = field(default_factory=list)
     events: list[int] = field(default_factory=list)
@@ -77,6 +125,20 @@ class Rehearsal:
     optimizer: str | None = None
     can_checkpoint: bool = False
     anatomy: str | None = None  # as a recording's line has it
+    engine: str = SHAPES
+    gpus: int = 1
+    gpus_per_node: int = 1
+    groups: list[str] = field(default_factory=list)  # the process groups that NCCL would serve
+    host_bytes: int | None = None
+    checkpoint: str | None = None
+    framework: str | None = None
+    # For each of `Changes` that can be made, how the user would make it.
+    levers: dict[str, str] = field(default_factory=dict)
+    # A trainer's own settings. Its loader's batches may be larger, as in GRPO.
+    rows_per_batch: int | None = None
+    accumulation: int = 1
+    skips_generation: bool = False
+    vllm_share: float = 0.0
 
     def save(self, path: Path) -> None:
         """Writes the whole result or none. On a full disk it ends the process, whose exit code needs no room."""

@@ -33,8 +33,10 @@ class Adapter(NamedTuple):
 _LOGGER_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
 ADAPTERS = (
     Adapter(FIT, "accelerate", "accelerate", "allow_device_numbers"),
+    Adapter(FIT, "accelerate.commands.launch", "rehearsed_launchers", "follow_accelerate"),
     Adapter(BUDGET, "accelerate.data_loader", "accelerate", "let_sampler_shard_itself"),
     Adapter(FIT, "bitsandbytes.optim.optimizer", "bitsandbytes", "count_paged_state"),
+    Adapter(FIT, "deepspeed.launcher.runner", "rehearsed_launchers", "follow_deepspeed"),
     Adapter(WATCH, "deepspeed.runtime.engine", "deepspeed", "watch"),
     Adapter(TRIAL_RUN, "huggingface_hub.hf_api", "huggingface_hub", "skip_changes"),
     Adapter(TO_LOGGERS, f"lightning.pytorch.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),
@@ -43,6 +45,8 @@ ADAPTERS = (
     Adapter(WATCH, "pytorch_lightning.trainer.trainer", "lightning.watch", "watch"),
     Adapter(PROTECT, "lightning.pytorch.trainer.trainer", "lightning.protect", "install"),
     Adapter(PROTECT, "pytorch_lightning.trainer.trainer", "lightning.protect", "install"),
+    Adapter(FIT, "lightning.pytorch.trainer.trainer", "lightning.rehearse", "shorten_training"),
+    Adapter(FIT, "pytorch_lightning.trainer.trainer", "lightning.rehearse", "shorten_training"),
     Adapter(WATCH, "optuna.study.study", "optuna", "watch"),
     Adapter(PROTECT, "optuna.study.study", "optuna", "protect"),
     Adapter(WATCH, "safetensors.torch", "safetensors", "watch"),
@@ -53,8 +57,10 @@ ADAPTERS = (
     Adapter(TO_LOGGERS, "transformers.trainer_callback", "transformers.watch", "send_metrics"),
     Adapter(PROTECT, "transformers.trainer", "transformers.protect", "install"),
     Adapter(FIT, "torch", "transformers.rehearse", "turn_hub_kernels_off"),  # they are chosen as transformers loads
-    Adapter(FIT, "transformers.generation.utils", "transformers.rehearse", "stop_at_generate"),
-    Adapter(FIT, "transformers.trainer", "transformers.rehearse", "shorten_accumulation"),
+    Adapter(FIT, "transformers.generation.utils", "transformers.generation", "generate_at_its_longest"),
+    Adapter(FIT, "transformers.modeling_utils", "transformers.config_only", "load_shapes_alone"),
+    Adapter(FIT, "transformers.training_args", "transformers.rehearse", "change_arguments"),
+    Adapter(FIT, "transformers.trainer", "transformers.rehearse", "shorten_training"),
 )
 
 
@@ -94,8 +100,14 @@ def attach(folder: str, launch_id: str, trace: bool, to_loggers: bool) -> "Probe
     return probe
 
 
-def adapt_for_rehearsal(*arguments: Any) -> None:
-    """Lets libraries run under `fit`. Each adapter gets the session's patches, its device and a way to give up."""
-    # Without triton, libraries fall back to torch's own operators, whose shapes `fit` can follow.
-    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
-    enable(FIT, *arguments)
+def expect_imports_of(feature: str) -> None:
+    for adapter in ADAPTERS:
+        if adapter.feature == feature:
+            expect(adapter.library_module)
+
+
+def adapt_for_rehearsal(session: Any) -> None:
+    """Lets libraries run under `fit`. Each adapter gets the session."""
+    if session.plan.engine == "shapes":  # without triton, libraries use torch's operators, whose shapes it can follow
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    enable(FIT, session)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oomwise._base.patching import Function, Patches, patch
+from oomwise._base.patching import Function, patch
 
 _RealDevice: Any = torch.device
 
@@ -19,9 +19,10 @@ class _DeviceOrNumber(type):
         return _RealDevice("cuda", *args) if is_index else _RealDevice(*args, **kwargs)
 
 
-def allow_device_numbers(_: ModuleType, patches: Patches, *__: object) -> None:
+def allow_device_numbers(_: ModuleType, session: Any) -> None:
     """Makes `torch.device(0)` work in a build without CUDA, since a device map names GPUs by number."""
-    patches.set(torch, "device", _DeviceOrNumber("device", (), {"__module__": "torch"}))
+    if session.plan.engine == "shapes":
+        session.patches.set(torch, "device", _DeviceOrNumber("device", (), {"__module__": "torch"}))
 
 
 def let_sampler_shard_itself(data_loader: ModuleType, sampler_class: type[Any]) -> None:

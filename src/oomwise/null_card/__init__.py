@@ -12,7 +12,7 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import GIB
 from oomwise.null_card.build import build_library
 
-_MOST_DEVICES = 16  # as in c/card.h
+MOST_DEVICES = 16  # as in c/card.h
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +37,8 @@ class NullCard:
     account: Path | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.devices <= _MOST_DEVICES:
-            raise OomwiseError(f"the null card has 1 to {_MOST_DEVICES} devices, not {self.devices}")
+        if not 1 <= self.devices <= MOST_DEVICES:
+            raise OomwiseError(f"the null card has 1 to {MOST_DEVICES} devices, not {self.devices}")
 
     def environment(self) -> dict[str, str]:
         """Returns the variables that put a new process on this card. The library is built if it is not cached."""

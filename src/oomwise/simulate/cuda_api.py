@@ -1,8 +1,10 @@
 """Replaces the parts of `torch.cuda` that training scripts and frameworks call."""
 
 import contextlib
+import itertools
 import pickle
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ _SAME_NAME_IN_CUDA = (
     *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "memory_stats"),
 )
 _IGNORED = ("synchronize", "init", "ipc_collect", "set_rng_state", "set_rng_state_all", "set_stream")
+_stream_numbers = itertools.count(1)
 
 
 class _Stream(contextlib.nullcontext[Any]):
@@ -34,8 +37,9 @@ class _Stream(contextlib.nullcontext[Any]):
 
     cuda_stream = 0
 
-    def __init__(self, *_: object, **__: object) -> None:
+    def __init__(self, *_: object, number: int | None = None, **__: object) -> None:
         super().__init__(self)
+        self.number = next(_stream_numbers) if number is None else number
         self.record()
 
     def record(self, *_: object) -> "_Stream":
@@ -51,6 +55,16 @@ class _Stream(contextlib.nullcontext[Any]):
     synchronize = wait = wait_stream = wait_event = record_event = record
 
 
+@contextlib.contextmanager
+def _using_stream(device: SimulatedDevice, stream: object) -> Iterator[None]:
+    """Each stream has a cache of its own, so a job that uses several reserves more."""
+    outer, device.stream = device.stream, getattr(stream, "number", device.stream)
+    try:
+        yield
+    finally:
+        device.stream = outer
+
+
 def install(patches: Patches, mode: DeviceMode, card: Card, is_available: bool) -> None:
     """Makes torch act as if it had this card. `is_available` is what the job hears from `cuda.is_available()`."""
     simulation_api.turn_compiler_off(patches)
@@ -61,7 +75,7 @@ def install(patches: Patches, mode: DeviceMode, card: Card, is_available: bool) 
     if is_available:
         _install_accelerator(patches)
     _install_counters(patches, mode.device)
-    _install_distributed(patches)
+    _install_distributed(patches, placement)
 
 
 def _install_device(patches: Patches, placement: Placement, card: Card, is_available: bool) -> None:
@@ -79,7 +93,9 @@ def _install_device(patches: Patches, placement: Placement, card: Card, is_avail
         "is_bf16_supported": lambda *_, including_emulation=True: including_emulation or card.major >= 8,
         "is_current_stream_capturing": lambda _: False,
         "get_rng_state": lambda *_, **__: torch.zeros(16, dtype=torch.uint8, device="cpu"),
-        **dict.fromkeys(("current_stream", "default_stream", "stream"), _Stream),
+        "default_stream": lambda *_, **__: _Stream(number=0),
+        "current_stream": lambda *_, **__: _Stream(number=placement.device.stream),
+        "stream": lambda _, stream=None: _using_stream(placement.device, stream),
         **dict.fromkeys(_IGNORED, lambda *_, **__: None),
     }
     for name, answer in answers.items():
@@ -93,7 +109,8 @@ def _install_device(patches: Patches, placement: Placement, card: Card, is_avail
 
 def _caller_sees_real_cuda() -> bool:
     caller = calling_frame()
-    return caller is None or caller.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES_THAT_SEE_REAL_CUDA
+    module = caller.f_globals.get("__name__", "") if caller else "torch"
+    return module.partition(".")[0] in _PACKAGES_THAT_SEE_REAL_CUDA and not module.startswith("torch.distributed.fsdp")
 
 
 def _install_accelerator(patches: Patches) -> None:
@@ -154,7 +171,7 @@ def _install_counters(patches: Patches, device: SimulatedDevice) -> None:
         patches.wrap(torch.cuda.memory, name, answer, *([torch.cuda] if hasattr(torch.cuda, name) else []))
 
 
-def _install_distributed(patches: Patches) -> None:
+def _install_distributed(patches: Patches, placement: Placement) -> None:
     """Replaces NCCL with gloo, and keeps DDP on the CPU."""
 
     def init_group(original: Function, backend: str | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -165,5 +182,6 @@ def _install_distributed(patches: Patches) -> None:
         original(self, module, **kwargs | {"device_ids": None, "output_device": None})
 
     if torch.distributed.is_available():
+        simulation_api.report_cuda_as_accelerator(patches, lambda: placement.reports_cuda)
         patches.wrap(torch.distributed, "init_process_group", init_group)
         patches.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", init_ddp)

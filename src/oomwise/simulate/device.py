@@ -37,6 +37,7 @@ class SimulatedDevice:
         self.capacity_bytes = capacity_bytes
         self.memory = simulation_api.memory_module(self.snapshot)
         self.index = 0
+        self.stream = 0
         # Runs each operator, with its allocations, while the job is ready to spill.
         self.operator_handler: Callable[..., Any] | None = None
         self.indices_used: set[int] = set()

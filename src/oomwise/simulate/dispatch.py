@@ -18,6 +18,8 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 class _ThreadState(threading.local):
     is_copying_to_host = False
+    # C++ code is running that makes its tensors where the weights are, which to it is the CPU.
+    is_making_buffers = False
     forward_depth = 0
 
 
@@ -57,7 +59,8 @@ class DeviceMode(simulation_api.DispatchMode):
         elif tensors:
             is_on_device = any(map(self.device.holds, tensors))
         else:
-            is_on_device = simulation_api.is_in_backward() or (self.thread.forward_depth > 0 and not self.job_uses_cuda)
+            is_in_forward = self.thread.forward_depth > 0 and not self.job_uses_cuda
+            is_on_device = simulation_api.is_in_backward() or is_in_forward or self.thread.is_making_buffers
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         try:

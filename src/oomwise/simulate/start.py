@@ -1,7 +1,6 @@
 """Prepares a process for `oomwise fit`, before its script has begun. Standard library only."""
 
 import importlib
-import json
 import os
 import sys
 import traceback
@@ -11,14 +10,12 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Function
 from oomwise._base.versions import FIT, require_version
-from oomwise.evidence.cards import Card
 from oomwise.evidence.rehearsal import Rehearsal, RehearsalPlan
 
 
 def arm(plan_text: str, adapt_libraries: Function) -> None:
     """Starts the rehearsal when the script imports torch."""
-    folder, steps, card = json.loads(plan_text)
-    plan = RehearsalPlan(folder, steps, Card(*card))
+    plan = RehearsalPlan.from_text(plan_text)
 
     def begin(_: ModuleType) -> None:
         try:

@@ -1,41 +1,121 @@
-"""Runs a script's shape-only run for `oomwise fit` in a separate process, as a trial run."""
+"""Runs a script's rehearsals for `oomwise fit`, each in a separate process, as a trial run."""
 
+import importlib.metadata
 import json
+import re
 import signal
 import sys
 import tempfile
+from pathlib import Path
 from typing import IO, Any
 
 from oomwise._base.errors import OomwiseError
 from oomwise._base.job_environment import FIT_VARIABLE
-from oomwise.evidence.cards import Card
-from oomwise.evidence.rehearsal import NO_ROOM_EXIT_CODE, RESULT_PATTERN, Rehearsal, RehearsalPlan
+from oomwise._base.versions import CUDA_ENGINE
+from oomwise.evidence.rehearsal import (
+    CUDA,
+    NO_ROOM_EXIT_CODE,
+    RESULT_PATTERN,
+    SHAPES,
+    Ranks,
+    Rehearsal,
+    RehearsalPlan,
+)
+from oomwise.null_card import MOST_DEVICES, NullCard
 from oomwise.supervise.job import Job
-from oomwise.supervise.trial_run import scratch_folder, trial_run
+from oomwise.supervise.trial_run import trial_run
 
 _VARIABLES = {
-    "CUDA_VISIBLE_DEVICES": "",
-    # A dispatch mode does not see other threads, which would really load the weights.
+    # Operators are seen only on the script's own threads. Others would really load the weights.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    # A pool of compiling processes takes longer to start than it saves.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
 _TAIL_BYTES = 4096
+_REFUSAL = re.compile(r"the null card cannot stand in for .*|invalid device ordinal")
 
 
-def rehearse(job: Job, card: Card, steps: int | None, shows_output: bool) -> Rehearsal:
-    with scratch_folder() as folder, tempfile.TemporaryFile(dir=folder) as log:
-        variables = _VARIABLES | {FIT_VARIABLE: json.dumps(RehearsalPlan(str(folder), steps, card))}
-        output: IO[Any] = sys.stderr if shows_output else log
-        with trial_run(job.command, variables, stdout=output, stderr=output, kept=[folder]) as process:
-            exit_code = process.wait() or 0
-        if exit_code == NO_ROOM_EXIT_CODE:
-            raise OomwiseError(f"there is no room for the result in {folder.parent}: free some space, or set TMPDIR")
-        results = [Rehearsal.load(path) for path in folder.glob(RESULT_PATTERN)]
-        rehearsal = max(results, key=lambda one: (one.ending == "unmodelled", len(one.events)), default=None)
-        if exit_code and (rehearsal is None or rehearsal.ending == "finished"):
+def null_card_variables(plan: RehearsalPlan) -> dict[str, str]:
+    """Returns what puts a process on the null card. Raises OomwiseError if the CUDA engine cannot run here."""
+    card = plan.card
+    variables = NullCard(
+        memory_bytes=card.total_memory,
+        architecture=10 * card.major + card.minor,
+        processors=card.multi_processor_count,
+        devices=MOST_DEVICES,  # a script may choose any of them
+        overcommits=1,
+    ).environment()
+    version = importlib.metadata.version("torch")
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < CUDA_ENGINE.oldest:
+        oldest = ".".join(map(str, CUDA_ENGINE.oldest))
+        raise OomwiseError(f"the CUDA engine needs torch {oldest} or later, and this is {version}: upgrade it")
+    return variables
+
+
+class Rehearser:
+    """Rehearses one job, as often as it is asked. With the engine "auto", the first rehearsal settles which runs."""
+
+    def __init__(self, job: Job, plan: RehearsalPlan, shows_output: bool) -> None:
+        self.plan = plan
+        self.why_not_cuda: str | None = None
+        self._job, self._shows_output = job, shows_output
+
+    def first(self) -> Rehearsal:
+        if self.plan.engine not in (CUDA, SHAPES):
+            try:
+                null_card_variables(self.plan)
+            except OomwiseError:
+                self.plan = self.plan._replace(engine=SHAPES)
+                return self.again()
+            self.plan = self.plan._replace(engine=CUDA)
+            try:
+                rehearsal = self.again()
+            except _Refused as refusal:
+                self.why_not_cuda = refusal.reason
+            else:
+                if rehearsal.ending != "refused" and (rehearsal.requests or rehearsal.ending == "failed"):
+                    return rehearsal
+            self.plan = self.plan._replace(engine=SHAPES)
+        return self.again()
+
+    def again(self, **changes: Any) -> Rehearsal:
+        """`changes` are fields of the plan."""
+        folder = Path(tempfile.mkdtemp(dir=self.plan.folder))
+        plan, name = self.plan._replace(folder=str(folder), **changes), self._job.name
+        variables = _VARIABLES | {FIT_VARIABLE: json.dumps(plan), "CUDA_VISIBLE_DEVICES": "0" * (plan.engine == CUDA)}
+        variables |= null_card_variables(plan) if plan.engine == CUDA else {}
+        variables |= Ranks.of(plan.gpus).variables(plan.engine) if plan.gpus else {}
+        with tempfile.TemporaryFile(dir=folder) as log:
+            output: IO[Any] = sys.stderr if self._shows_output else log
+            kept = [folder.parent]
+            with trial_run(self._job.command, variables, stdout=output, stderr=output, kept=kept) as process:
+                exit_code = process.wait() or 0
             log.seek(max(0, log.tell() - _TAIL_BYTES))
-            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2][-200:]
-            how = f"by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"with exit code {exit_code}"
-            raise OomwiseError(f"{job.name} ended {how} ({last_line or 'no output'}): add --show-output to see why")
-    if rehearsal is None:
-        raise OomwiseError(f"{job.name} never imported torch, so there is nothing to fit: pass the training script")
-    return rehearsal
+            tail = log.read().decode(errors="replace").strip()
+        if exit_code == NO_ROOM_EXIT_CODE:
+            raise OomwiseError(
+                f"there is no room for the result in {folder.parents[1]}: free some space, or set TMPDIR"
+            )
+        results = [Rehearsal.load(path) for path in folder.glob(RESULT_PATTERN)]
+        rehearsal = max(results, key=_weight, default=None)
+        if exit_code and not (rehearsal and rehearsal.ending == "steps"):
+            if refusal := _REFUSAL.search(f"{rehearsal and rehearsal.problem}\n{tail}"):
+                raise _Refused(refusal[0])
+            if rehearsal is None or rehearsal.ending == "finished":
+                last_line = tail.rpartition("\n")[2][-200:]
+                how = f"by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"with exit code {exit_code}"
+                raise OomwiseError(f"{name} ended {how} ({last_line or 'no output'}): add --show-output to see why")
+        if rehearsal is None:
+            raise OomwiseError(f"{name} never imported torch, so there is nothing to fit: pass the training script")
+        return rehearsal
+
+
+class _Refused(OomwiseError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the CUDA engine cannot run the script ({reason}): try --engine shapes")
+        self.reason = reason
+
+
+def _weight(rehearsal: Rehearsal) -> tuple[bool, int, bool]:
+    """Tells the process that trained from a launcher and from helpers."""
+    return rehearsal.ending == "unmodelled", len(rehearsal.events), rehearsal.ending != "finished"

@@ -28,7 +28,7 @@ _MAP_FILES = Advice(
     'with config.patch("load.mmap", True):\n    engine.load_checkpoint(...)',
     changes_results=False,
 )
-_PROTECT = Flag("Trainer's checkpoint is streamed into place under", "oomwise run", "--protect", changes_results=False)
+PROTECT = Flag("Trainer's checkpoint is streamed into place under", "oomwise run", "--protect", changes_results=False)
 
 
 def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result]:
@@ -125,7 +125,7 @@ def _finding(
         rewrite, example = partial(checkpoints.load_on_host, load.location), 'torch.load(path, map_location="cpu")'
         fix.append(Edit("Read it onto the host", example, rewrite=rewrite, changes_results=False, is_alternative=True))
     elif load.statement is None and view.setup.value("per_device_train_batch_size"):
-        fix = [_PROTECT, stream_checkpoint(load, "In a loop of your own, stream it yourself")]
+        fix = [PROTECT, stream_checkpoint(load, "In a loop of your own, stream it yourself")]
     return CAUSE.finding(
         view.where(device),
         summary,

@@ -46,7 +46,7 @@ def replay_on_card(
         else:
             request, peak_before = requests[number - 1], allocator.peak_allocated
             size_bytes = request.bytes * scaled // recorded if request.is_per_sample else request.bytes
-            if (block := allocator.allocate(size_bytes)) is None:
+            if (block := allocator.allocate(size_bytes, request.stream)) is None:
                 failure, failed = allocator.figures_of_refusal(size_bytes), request
                 break
             blocks[number] = block
@@ -89,7 +89,7 @@ def live_at(rehearsal: Rehearsal, position: int) -> list[Request]:
     return [rehearsal.requests[number - 1] for number in sorted(numbers) if number > 0 and -number not in numbers]
 
 
-def largest_batch(rehearsal: Rehearsal, capacity: int, settings: Settings) -> int | None:
+def largest_batch(rehearsal: Rehearsal, capacity: int, settings: Settings, may_retry: bool = True) -> int | None:
     """Returns the largest batch that fits, or 0. The live bytes give a ceiling, and replay searches below it."""
     if not rehearsal.batch_size or not any(request.is_per_sample for request in rehearsal.requests):
         return None
@@ -105,7 +105,8 @@ def largest_batch(rehearsal: Rehearsal, capacity: int, settings: Settings) -> in
             ceiling = min(ceiling, (capacity - fixed) * rehearsal.batch_size // per_batch)
 
     def fits(batch_size: int) -> bool:
-        return not batch_size or replay_on_card(rehearsal, capacity, settings, batch_size).failure is None
+        replay = replay_on_card(rehearsal, capacity, settings, batch_size) if batch_size else None
+        return replay is None or (replay.failure is None and (may_retry or not replay.retries))
 
     fitting, failing, stride = ceiling, ceiling + 1, max(1, ceiling // 32)
     while not fits(fitting):

@@ -20,13 +20,14 @@ from oomwise.diagnose.fit.card_replay import (
     setup_of,
 )
 from oomwise.diagnose.fit.caveats import describe_caveats, unconfirmed
+from oomwise.diagnose.fit.room import Room
 from oomwise.diagnose.fixes import render
 from oomwise.diagnose.peak import PeakView
 from oomwise.diagnose.registry import CAUSES, find_steady_waste
 from oomwise.evidence.cards import CARDS, Card
 from oomwise.evidence.reader import decode
 from oomwise.evidence.records import Anatomy
-from oomwise.evidence.rehearsal import Rehearsal
+from oomwise.evidence.rehearsal import CUDA, Rehearsal
 from oomwise.source.project import Project
 
 _MODULES_KEPT = 10
@@ -36,8 +37,10 @@ _CARDS_SHOWN = 4
 
 def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, context_bytes: int) -> FitReport:
     _refuse_if_incomplete(rehearsal, program)
-    capacity, settings = card and card.total_memory - context_bytes, settings_of(rehearsal)
-    scales = not {"kept outputs", "errors"} & set(rehearsal.features)
+    room, settings = Room.of(rehearsal, card, context_bytes), settings_of(rehearsal)
+    capacity, with_spare = room.capacity, room.capacity_with_spare
+    is_compiled = rehearsal.engine == CUDA and "torch.compile" in rehearsal.features  # nothing tells what grows
+    scales = not (is_compiled or {"kept outputs", "errors"} & set(rehearsal.features))
     with gc_paused():
         unlimited = replay_on_card(rehearsal, None, settings)
         on_card = (
@@ -50,11 +53,15 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
                 f"cannot tell: {guess.location} makes a tensor whose size depends on values, and at its largest it "
                 "does not fit; try `oomwise run --simulate-gpu`, which computes them"
             )
-        device = _describe(rehearsal, unlimited if on_card.failure else on_card, unlimited, card, context_bytes)
-        device["largest_batch"] = largest_batch(rehearsal, capacity, settings) if capacity and scales else None
-        report = FitReport(
-            out_of_memory=on_card.failure is not None, devices={"0": device}, notes=list(describe_caveats(rehearsal))
-        )
+        device = _describe(rehearsal, unlimited if on_card.failure else on_card, unlimited, room)
+        if capacity and with_spare:
+            device["is_tight"] = not on_card.failure and unlimited.peak_reserved > with_spare
+            if scales:
+                device["largest_batch"] = largest_batch(rehearsal, capacity, settings)
+                device["recommended_batch"] = largest_batch(rehearsal, with_spare, settings, may_retry=False)
+        notes = list(describe_caveats(rehearsal, on_card.failure is None, device["is_tight"]))
+        report = FitReport(out_of_memory=on_card.failure is not None, devices={"0": device}, notes=notes)
+        report.engine, report.gpus = rehearsal.engine, rehearsal.gpus
         if on_card.failure and on_card.failed_request and capacity:
             report.figures = on_card.failure.to_dict()
             report.findings = [_explain(PredictedFailure(rehearsal, on_card.failed_request, capacity, device))]
@@ -66,8 +73,9 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
         report.findings = [*waste, *report.findings] if is_enough else [*report.findings, *waste]
     else:
         report.notes[:0] = [f"It could need less. {finding.summary}" for finding in waste]
-    needed_bytes = device["peak_reserved"] + context_bytes
+    needed_bytes = device["peak_reserved"] + room.outside_bytes
     report.outcome = f"{program} needs {format_size(needed_bytes)}"
+    report.outcome += f" on each of {rehearsal.gpus:,} GPUs" if rehearsal.gpus > 1 else ""
     if card is not None:
         report.outcome += f", and {card.name if card in CARDS else 'the card'} has {format_size(card.total_memory)}."
     elif names := [one.name for one in CARDS if one.total_memory >= needed_bytes]:
@@ -85,7 +93,8 @@ def _find_waste(rehearsal: Rehearsal, ran_out: bool) -> list[Finding]:
     anatomy = decode(json.loads(rehearsal.anatomy)) if rehearsal.anatomy else None
     if not isinstance(anatomy, Anatomy):
         return []
-    findings = find_steady_waste(PeakView(anatomy, f"{SIMULATED}:0", SIMULATED, setup_of(rehearsal), ran_out))
+    device = "cuda:0" if rehearsal.engine == CUDA else f"{SIMULATED}:0"
+    findings = find_steady_waste(PeakView(anatomy, device, SIMULATED, setup_of(rehearsal), ran_out))
     for finding in findings:
         finding.fix = render(finding._remedies, Project([Path()]))
     return findings
@@ -109,9 +118,7 @@ def _refuse_if_incomplete(rehearsal: Rehearsal, program: str) -> None:
         raise OomwiseError(f"{program} ran no model and put nothing on a GPU: pass the training script and its options")
 
 
-def _describe(
-    rehearsal: Rehearsal, on_card: CardReplay, unlimited: CardReplay, card: Card | None, context_bytes: int
-) -> RehearsedDevice:
+def _describe(rehearsal: Rehearsal, on_card: CardReplay, unlimited: CardReplay, room: Room) -> RehearsedDevice:
     roles: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     for request in live_at(rehearsal, unlimited.peak_at):
@@ -133,9 +140,17 @@ def _describe(
         "input_shape": rehearsal.input_shapes[0] if rehearsal.input_shapes else None,
         "unconfirmed": unconfirmed(rehearsal),
         "simulated": True,
-        "capacity": card.total_memory if card else None,
-        "context": context_bytes,
+        "capacity": room.card.total_memory if room.card else None,
+        "context": room.context_bytes,
+        "nccl": room.nccl_bytes,
+        "vllm": room.vllm_bytes,
+        "outside": room.outside_bytes,
+        "is_tight": False,
         "largest_batch": None,
+        "recommended_batch": None,
+        "resumed_reserved": None,
+        "worst_reserved": None,
+        "host_per_node": rehearsal.host_bytes and rehearsal.host_bytes * rehearsal.gpus_per_node,
     }
 
 

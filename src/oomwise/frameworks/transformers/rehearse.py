@@ -1,35 +1,103 @@
-"""Lets transformers run under `fit`, where tensors have shapes but no values."""
+"""Trainer under `fit`: a few steps, one evaluation and one save, with a plan's settings."""
 
+import dataclasses
 import importlib.util
 import os
-from collections.abc import Callable
+import sys
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from oomwise._base.import_hooks import when_imported
-from oomwise._base.patching import Function, Patches
-from oomwise.simulate.fit.allocations import RehearsalDevice
+from oomwise._base.patching import Function
+from oomwise.evidence.rehearsal import CUDA
+from oomwise.simulate.fit.session import RehearsalSession
 
 # From the second on, each batch of a gradient accumulation needs the same memory.
 _MOST_ACCUMULATION_STEPS = 2
+_SMALL_OPTIMIZERS = ("8bit", "4bit", "adafactor", "sgd", "lomo")
 
 
-def turn_hub_kernels_off(_: ModuleType, __: Patches, device: RehearsalDevice, *___: object) -> None:
+def turn_hub_kernels_off(_: ModuleType, session: RehearsalSession) -> None:
     """Makes models use torch's own operators, and notes that in the result if they would not have."""
     if "USE_HUB_KERNELS" not in os.environ and importlib.util.find_spec("kernels") is not None:
-        when_imported("transformers.modeling_utils", lambda _: device.note_feature("plain kernels"))
+        when_imported("transformers.modeling_utils", lambda _: session.log.note_feature("plain kernels"))
     os.environ["USE_HUB_KERNELS"] = "NO"
 
 
-def stop_at_generate(generation: ModuleType, patches: Patches, _: object, give_up: Callable[[str], NoReturn]) -> None:
-    reason = "generate(), whose length depends on values"
-    patches.wrap(generation.GenerationMixin, "generate", lambda *_, **__: give_up(reason))
+def _settings(arguments: Any, session: RehearsalSession) -> dict[str, dict[str, Any]]:
+    """Returns the settings that make each of a plan's changes, for those that are not in use yet."""
+    names, settings = {field.name for field in dataclasses.fields(arguments)}, {}
+    checkpointing = "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
+    if not (getattr(arguments, checkpointing) or arguments.gradient_checkpointing):
+        settings["checkpointing"] = {checkpointing: True}
+    if session.plan.engine == CUDA and importlib.util.find_spec("liger_kernel") and not arguments.use_liger_kernel:
+        settings["chunked_loss"] = {"use_liger_kernel": True}
+    launcher_shards = any(os.environ.get(f"ACCELERATE_USE_{name}") == "true" for name in ("FSDP", "DEEPSPEED"))
+    if not (arguments.fsdp or arguments.deepspeed or launcher_shards):
+        settings["sharding"] = {"fsdp": True}
+    optimizer = str(getattr(arguments.optim, "value", arguments.optim))
+    if optimizer == "adamw_torch":
+        settings["lean_step"] = {"optim": "adamw_torch_fused"}
+    if not any(word in optimizer for word in _SMALL_OPTIMIZERS):
+        settings["small_optimizer"] = {
+            "optim": "adamw_8bit" if importlib.util.find_spec("bitsandbytes") else "adafactor"
+        }
+    if not (arguments.bf16 or arguments.fp16):
+        settings["mixed_precision"] = {"bf16" if session.plan.card.major >= 8 else "fp16": True}
+    return settings
 
 
-def shorten_accumulation(module: ModuleType, patches: Patches, *_: object) -> None:
-    def train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = trainer.args.gradient_accumulation_steps
-        trainer.args.gradient_accumulation_steps = min(steps, _MOST_ACCUMULATION_STEPS)
-        return original(trainer, *args, **kwargs)
+def _set_up(original: Function, arguments: Any, session: RehearsalSession) -> None:
+    rehearsal, changes = session.rehearsal, session.plan.changes
+    if getattr(arguments, "use_vllm", False):  # TRL's
+        arguments.use_vllm, rehearsal.skips_generation = False, True
+        if arguments.vllm_mode == "colocate":
+            rehearsal.vllm_share = arguments.vllm_gpu_memory_utilization
+    place = f"In the {type(arguments).__name__}, set "
+    batch = {"per_device_train_batch_size": "{batch_size}", "gradient_accumulation_steps": "{accumulation}"}
+    if getattr(arguments.eval_strategy, "value", arguments.eval_strategy) != "no":
+        batch["per_device_eval_batch_size"] = "{batch_size}"
+    rehearsal.levers["batch_size"] = place + ", ".join(f"{name}={value}" for name, value in batch.items())
+    for name, value in batch.items() if changes.batch_size else ():
+        setattr(arguments, name, int(value.format(**changes._asdict())))
+    for lever, values in _settings(arguments, session).items():
+        code = ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in values.items())
+        rehearsal.levers[lever] = place + code
+        if getattr(changes, lever):
+            vars(arguments).update(values)
+    session.observer.loaders.most_rows = None
+    original(arguments)
 
-    patches.wrap(module.Trainer, "train", train)
+
+def change_arguments(module: ModuleType, session: RehearsalSession) -> None:
+    session.patches.wrap(
+        module.TrainingArguments, "__post_init__", lambda original, self: _set_up(original, self, session)
+    )
+
+
+def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
+    rehearsal, plan = session.rehearsal, session.plan
+
+    class Ending(sys.modules["transformers.trainer_callback"].TrainerCallback):  # type: ignore[name-defined,misc]
+        def __init__(self, saves_for_resume: bool) -> None:
+            self._saves_for_resume = saves_for_resume
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if session.observer.has_trained_enough or control.should_training_stop:
+                control.should_training_stop = True
+                control.should_evaluate, control.should_save = args.eval_strategy != "no", args.save_strategy != "no"
+                if control.should_save and self._saves_for_resume:
+                    args.output_dir = os.path.join(plan.folder, "trainer")
+
+        def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            if args.output_dir.startswith(plan.folder) and not args.save_only_model:
+                rehearsal.checkpoint = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+
+    def train(original: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        rehearsal.framework, rehearsal.accumulation = "transformers", trainer.args.gradient_accumulation_steps
+        rehearsal.rows_per_batch = trainer.args.per_device_train_batch_size
+        trainer.args.gradient_accumulation_steps = min(rehearsal.accumulation, _MOST_ACCUMULATION_STEPS)
+        trainer.add_callback(Ending(saves_for_resume=not resume_from_checkpoint))
+        return original(trainer, plan.resume_from or resume_from_checkpoint, *args, **kwargs)
+
+    session.patches.wrap(module.Trainer, "train", train)

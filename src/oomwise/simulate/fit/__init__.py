@@ -1,1 +1,1 @@
-"""The shape-only run behind `oomwise fit`."""
+"""The rehearsal behind `oomwise fit`: the script runs, and what depends on its weights is not computed."""

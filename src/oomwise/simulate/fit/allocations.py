@@ -1,20 +1,14 @@
-"""Logs each allocation and free of a rehearsal, so that they can be replayed for any card and batch size."""
+"""What both engines log about each allocation, so that it can be replayed for any card and batch size."""
 
-import functools
-import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from oomwise.allocator.blocks import Block
-from oomwise.allocator.driver import Driver
-from oomwise.allocator.settings import settings_from_environment
-from oomwise.allocator.tracer import TracedAllocator
-from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal, Request
-from oomwise.simulate.device import SimulatedDevice
-from oomwise.simulate.fit.workspaces import USES_CUBLAS
-from oomwise.simulate.ops import OpInfo
+from oomwise.evidence.rehearsal import Rehearsal, Request
+from oomwise.probe.tensors import storages
+
+USES_CUBLAS = frozenset(("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_addmm_activation"))
 
 _ROLES_BY_PHASE = {
     "forward": "activations",
@@ -24,53 +18,64 @@ _ROLES_BY_PHASE = {
 }
 
 
-class _Allocation(NamedTuple):
+class Allocation(NamedTuple):
     number: int
     request: Request
-    block: Block
+    block: Any = None
 
 
-class RehearsalDevice(SimulatedDevice):
-    """A simulated GPU with no limit, since `fit` asks how much is needed. It logs what each allocation is for."""
+class Moment(NamedTuple):
+    phase: str
+    step: int
+    module: str | None
 
-    def __init__(self, card_bytes: int, rehearsal: Rehearsal) -> None:
-        super().__init__(card_bytes)
+    def request(self, size_bytes: int, is_per_sample: bool = False) -> Request:
+        role = _ROLES_BY_PHASE.get(self.phase, "other")
+        return Request(size_bytes, role, self.phase, self.step, self.module, is_per_sample)
+
+
+class AllocationLog:
+    """An engine's GPU, which has no limit, since `fit` asks how much is needed."""
+
+    device_name: str
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
         self.rehearsal = rehearsal
-        self.phase = "load"
-        self.module: str | None = None
-        self.is_per_sample = False
+        self.moment = Moment("load", 1, None)
 
-    @functools.cached_property
-    def allocator(self) -> TracedAllocator:
-        settings = settings_from_environment(os.environ)
-        self.rehearsal.settings = str(settings)
-        return TracedAllocator(settings, Driver(None), most_events=1)
+    def enter(self, **changes: Any) -> None:
+        """Changes the phase, the step or the module that later allocations belong to."""
+        self.moment = self.moment._replace(**changes)
 
-    def _take_block(self, size_bytes: int) -> Any:
-        rehearsal, role = self.rehearsal, _ROLES_BY_PHASE.get(self.phase, "other")
-        request = Request(size_bytes, role, self.phase, rehearsal.steps + 1, self.module, self.is_per_sample)
-        rehearsal.requests.append(request)
-        rehearsal.events.append(len(rehearsal.requests))
-        block = self.allocator.allocate(size_bytes)
-        assert block is not None
-        return _Allocation(len(rehearsal.requests), request, block)
+    def allocation_of_storage(self, storage: torch.UntypedStorage) -> Allocation | None:
+        raise NotImplementedError
 
-    def _return_block(self, allocation: Any) -> None:
-        self.rehearsal.events.append(-allocation.number)
-        self.allocator.free(allocation.block)
+    def allocation_of(self, tensor: torch.Tensor) -> Allocation | None:
+        raise NotImplementedError
 
-    def empty_cache(self) -> None:
-        super().empty_cache()
-        self.rehearsal.events.append(EMPTY_CACHE)
+    def allocated_bytes(self) -> int:
+        raise NotImplementedError
+
+    def requested_bytes(self) -> int:
+        """Returns what is allocated, without the rounding up that depends on which blocks were free."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Brings the rehearsal's requests and events up to date."""
+        raise NotImplementedError
 
     def set_fraction(self, fraction: float) -> None:
         self.rehearsal.fraction = fraction if fraction < 1 else None
 
     def set_role(self, tensors: Iterable[torch.Tensor | None], role: str) -> None:
-        """Says what these tensors' memory is for. Such memory belongs to no module and does not grow with the batch."""
         for tensor in tensors:
-            if tensor is not None and (allocation := self.allocation_of(tensor)) is not None:
-                allocation.request.role, allocation.request.module, allocation.request.is_per_sample = role, None, False
+            for storage in storages(tensor) if tensor is not None else ():
+                self.set_storage_role(storage, role)
+
+    def set_storage_role(self, storage: torch.UntypedStorage, role: str) -> None:
+        """Says what the memory is for. Such memory belongs to no module and does not grow with the batch."""
+        if (allocation := self.allocation_of_storage(storage)) is not None:
+            allocation.request.role, allocation.request.module, allocation.request.is_per_sample = role, None, False
 
     def note_feature(self, feature: str) -> None:
         """Notes something about the script that the verdict may have to mention."""
@@ -85,8 +90,8 @@ def _sorted_shape(tensor: torch.Tensor) -> tuple[int, ...]:
 class BatchScaling:
     """Tells which tensors grow with the batch: those computed from the model's inputs, except weights' gradients."""
 
-    def __init__(self, device: RehearsalDevice) -> None:
-        self._device = device
+    def __init__(self, log: AllocationLog) -> None:
+        self._log = log
         self._weight_sorted_shapes: set[tuple[int, ...]] = set()
         self._inputs: set[tuple[int, int]] = set()
 
@@ -97,14 +102,14 @@ class BatchScaling:
     def note_inputs(self, tensors: list[torch.Tensor]) -> None:
         """Marks a model's inputs. One that is a slice of a whole dataset does not itself grow with the batch."""
         for tensor in tensors:
-            if (allocation := self._device.allocation_of(tensor)) is None or allocation.request.role == "parameters":
+            if (allocation := self._log.allocation_of(tensor)) is None or allocation.request.role == "parameters":
                 continue
             self._inputs.add((allocation.number, tensor.numel()))
             if allocation.request.bytes == tensor.nbytes:
                 allocation.request.is_per_sample, allocation.request.role = True, "activations"
 
     def _is_per_sample(self, tensor: torch.Tensor) -> bool:
-        allocation = self._device.allocation_of(tensor)
+        allocation = self._log.allocation_of(tensor)
         return allocation is not None and (
             allocation.request.is_per_sample or (allocation.number, tensor.numel()) in self._inputs
         )
@@ -112,15 +117,13 @@ class BatchScaling:
     def sources(self, inputs: list[Any]) -> list[torch.Tensor]:
         return [tensor for tensor in inputs if self._is_per_sample(tensor)]
 
-    def grows_with_batch(
-        self, info: OpInfo, inputs: list[Any], sources: list[torch.Tensor], output: torch.Tensor
-    ) -> bool:
-        phase, batch_size = self._device.phase, self._device.rehearsal.batch_size
+    def grows_with_batch(self, name: str, inputs: list[Any], sources: list[torch.Tensor], output: torch.Tensor) -> bool:
+        phase, batch_size = self._log.moment.phase, self._log.rehearsal.batch_size
         if phase == "optimizer" or not batch_size:
             return False
         if not sources:
             return not inputs and phase != "load" and output.dim() > 1 and len(output) == batch_size > 1
         if phase != "backward" or _sorted_shape(output) not in self._weight_sorted_shapes:
             return True
-        sums_over_samples = info.name in USES_CUBLAS and len(sources) > 1
+        sums_over_samples = name in USES_CUBLAS and len(sources) > 1
         return not sums_over_samples and any(tensor.numel() == output.numel() for tensor in sources)

@@ -2,7 +2,6 @@
 
 import torch
 
-from oomwise._base.devices import SIMULATED
 from oomwise._base.patching import patched
 from oomwise.evidence.records import Anatomy, Level
 from oomwise.evidence.writer import encode
@@ -11,11 +10,12 @@ from oomwise.probe.anatomy.recorder import AnatomyRecorder
 from oomwise.probe.events import state
 from oomwise.probe.models import ModelRegistry
 from oomwise.probe.steps import StepCounter
-from oomwise.simulate.fit.allocations import RehearsalDevice
+from oomwise.simulate.device import SimulatedDevice
+from oomwise.simulate.fit.allocations import AllocationLog
 
 
 class RehearsalAnatomy:
-    def __init__(self, device: RehearsalDevice, steps: StepCounter) -> None:
+    def __init__(self, device: AllocationLog, steps: StepCounter) -> None:
         self._device, self._steps = device, steps
         self._models, rehearsal = ModelRegistry(), device.rehearsal
         self._recorder = AnatomyRecorder(
@@ -40,8 +40,9 @@ class RehearsalAnatomy:
         if self._step == 0 and allocated_bytes >= self._fullest_bytes:
             self._fullest_moment, self._fullest_bytes = self._moments, allocated_bytes
         elif self._step == 1 and (self._moments == self._fullest_moment or self._is_last_chance(phase)):
-            record = Anatomy(self._step, "peak", phase, {f"{SIMULATED}:0": Level(allocated_bytes, None)})
-            with patched(accelerators.simulated, "device", self._device):
+            record = Anatomy(self._step, "peak", phase, {self._device.device_name: Level(allocated_bytes, None)})
+            simulated = self._device if isinstance(self._device, SimulatedDevice) else None
+            with patched(accelerators.simulated, "device", simulated):
                 self._recorder.record(record)
 
     def _is_last_chance(self, phase: str) -> bool:

@@ -12,7 +12,7 @@ import torch
 from oomwise._base.patching import Function, Patches
 from oomwise._torch import simulation_api
 from oomwise.evidence.rehearsal import LoaderScan
-from oomwise.simulate.fit.allocations import RehearsalDevice
+from oomwise.simulate.fit.allocations import AllocationLog
 
 Lengths = dict[Any, list[int]]
 
@@ -91,10 +91,22 @@ def _costliest(batches: list[list[Any]], lengths: Lengths, is_shuffled: bool) ->
 
 
 class LongestBatchLoaders:
-    def __init__(self, device: RehearsalDevice, backward_passes: Callable[[], int]) -> None:
+    def __init__(self, device: AllocationLog, backward_passes: Callable[[], int]) -> None:
         self._device, self._rehearsal, self._backward_passes = device, device.rehearsal, backward_passes
         self._costliest: dict[tuple[int, int], list[Any] | None] = {}
         self.batch_size: int | None = None
+        self.most_rows: int | None = None
+        self._passes_at_starts: dict[object, int] = {}  # for each iterator that is running
+        self._cut: set[object] = set()
+        self.starts = 0
+
+    def training_loops(self) -> set[object]:
+        return {one for one, passes in self._passes_at_starts.items() if passes < self._backward_passes()}
+
+    def end_epoch(self) -> bool:
+        """Ends each loop over a loader that has trained, and returns whether there was any."""
+        self._cut = self.training_loops()
+        return bool(self._cut)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
@@ -105,16 +117,37 @@ class LongestBatchLoaders:
         if isinstance(loader.dataset, torch.utils.data.IterableDataset) or loader.batch_sampler is None:
             self._note(LoaderScan(None, 0, False))
             self.batch_size = loader.batch_size
+            if loader.batch_sampler is not None:  # for a stream, it only counts samples
+                vars(local)["batch_sampler"] = self._until_cut(iter(loader.batch_sampler))
         else:
-            vars(local)["batch_sampler"] = self._batches(loader)
+            vars(local)["batch_sampler"] = self._until_cut(self._batches(loader))
         return simulation_api.iterate_in_process(local)
+
+    def _until_cut(self, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        """Stops at the end of the training steps, or early if the loop neither trains nor keeps memory."""
+        self._passes_at_starts[token := object()] = passes_before = self._backward_passes()
+        self.starts += 1
+        levels, rows = [], 0
+        try:
+            for position, batch in enumerate(batches):
+                levels.append(self._device.allocated_bytes())
+                is_idle = position >= _BATCHES_WITHOUT_TRAINING and self._backward_passes() == passes_before
+                if token in self._cut or (is_idle and levels[-1] <= max(levels[-3:-1])):
+                    return
+                if is_idle and position > 2 * _BATCHES_WITHOUT_TRAINING:
+                    self._device.note_feature("kept outputs")
+                rows = rows or len(batch[: self.most_rows])
+                self.batch_size = rows
+                yield batch[: self.most_rows]
+        finally:
+            del self._passes_at_starts[token]
 
     def _note(self, scan: LoaderScan) -> None:
         if scan not in self._rehearsal.scans:
             self._rehearsal.scans.append(scan)
 
     def _batches(self, loader: Any) -> Iterator[list[Any]]:
-        """Yields the first batch, then the costliest. It stops early if the loop neither trains nor keeps memory."""
+        """Yields the first batch, and then the costliest in place of each of the others."""
         deadline, sampler = time.monotonic() + _SCAN_S, iter(loader.batch_sampler)
         batches = [list(batch) for batch in itertools.takewhile(lambda _: time.monotonic() < deadline, sampler)]
         if not batches:
@@ -122,18 +155,9 @@ class LongestBatchLoaders:
         key = (id(loader.dataset), len(batches[0]))
         if is_first_pass := key not in self._costliest:
             self._costliest[key] = self._search(loader, batches)
-        costliest, passes_before = self._costliest[key], self._backward_passes()
-        levels = []
+        costliest = self._costliest[key]
         for position, batch in enumerate(batches):
-            levels.append(self._device.allocated_bytes())
-            is_idle = position >= _BATCHES_WITHOUT_TRAINING and self._backward_passes() == passes_before
-            if is_idle and levels[-1] <= max(levels[-3:-1]):
-                return
-            if is_idle and position > 2 * _BATCHES_WITHOUT_TRAINING:
-                self._device.note_feature("kept outputs")
-            batch = costliest if costliest and (position or not is_first_pass or len(batches) == 1) else batch
-            self.batch_size = len(batches[0])
-            yield batch
+            yield costliest if costliest and (position or not is_first_pass or len(batches) == 1) else batch
 
     def _search(self, loader: Any, batches: list[list[Any]]) -> list[Any] | None:
         dataset, indices = loader.dataset, list(dict.fromkeys(index for batch in batches for index in batch))

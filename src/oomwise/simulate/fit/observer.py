@@ -1,4 +1,4 @@
-"""Follows a rehearsal's steps and phases, labels its tensors, and ends it once every optimizer has stepped enough."""
+"""Follows a rehearsal's steps and phases, labels its tensors, and ends it after an evaluation and a save."""
 
 import re
 import time
@@ -11,12 +11,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from oomwise._base.patching import Function, Patches
 from oomwise._torch import private_api
+from oomwise.evidence.rehearsal import RehearsalPlan
 from oomwise.probe import hooks, models
 from oomwise.probe.steps import StepCounter, is_evaluation
 from oomwise.probe.tensors import find_tensors
+from oomwise.simulate.dispatch import DeviceMode
+from oomwise.simulate.fit import values
+from oomwise.simulate.fit.allocations import AllocationLog, BatchScaling
 from oomwise.simulate.fit.anatomy import RehearsalAnatomy
+from oomwise.simulate.fit.levers import LoopLevers
 from oomwise.simulate.fit.loaders import LongestBatchLoaders
-from oomwise.simulate.fit.shapes import ShapeOnlyMode
 
 _LONGEST_S = 120.0
 # The second step already has the optimizer's state, so a third is worth waiting for only if steps are quick.
@@ -24,6 +28,8 @@ _SLOW_STEPS_S = 5.0
 _MOST_CALLS_WITHOUT_OPTIMIZER = 200
 # How many times longer to wait for a rare optimizer: a GAN's generator may step once for several of its critic.
 _PATIENCE = 4
+# A loader's wrapper may have fetched ahead, so its loop can take a step after it has been ended.
+_MOST_LATER_STEPS = 2
 _MOST_VALUES = 256
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
@@ -32,48 +38,78 @@ def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, An
     return list(find_tensors([("", args), ("", kwargs)], _MOST_VALUES))
 
 
+def _rows_of(model: torch.nn.Module, tensor: torch.Tensor) -> int:
+    """Returns the batch size in a model's input. PyTorch's attention and recurrent layers put the sequence first."""
+    orders = {vars(module).get("batch_first") for module in model.modules()} - {None}
+    return tensor.shape[1] if orders == {False} and tensor.dim() > 1 else len(tensor)
+
+
 class TrainingObserver:
-    def __init__(self, mode: ShapeOnlyMode, steps: int | None, end: Callable[[str], object]) -> None:
-        self._device, self._rehearsal, self._mode, self._end = mode.device, mode.device.rehearsal, mode, end
-        self._steps, self._wanted_steps = StepCounter(), steps
-        self._anatomy = RehearsalAnatomy(mode.device, self._steps)
-        self._loaders = LongestBatchLoaders(mode.device, lambda: self._backward_passes)
+    """`shapes` is the shapes engine, which takes a script that never names `cuda` to mean it."""
+
+    def __init__(
+        self,
+        log: AllocationLog,
+        scaling: BatchScaling,
+        plan: RehearsalPlan,
+        end: Callable[[str], object],
+        training_ended: Callable[[], object],
+        shapes: DeviceMode | None = None,
+    ) -> None:
+        self._device, self._rehearsal, self._scaling, self._shapes = log, log.rehearsal, scaling, shapes
+        self._plan, self._end, self._training_ended = plan, end, training_ended
+        self._steps = StepCounter()
+        self._anatomy = RehearsalAnatomy(log, self._steps)
+        self.loaders = LongestBatchLoaders(log, lambda: self._backward_passes)
+        self.loaders.most_rows = plan.changes.batch_size
+        self._levers = LoopLevers(plan.changes, log.rehearsal)
+        # The rounds of steps, and the loops over loaders, that there had been when it had trained enough.
+        self._enough_at: tuple[int, int] | None = None
         self._names: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._trained_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._updates: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._outer_modules: list[str | None] = []
         self._calls_without_growth = self._highest_bytes = self._backward_passes = 0
         self._began_s: float | None = None
-        self._largest_input = 0
+        self._largest_input = (0, 0)
         self._has_trained = False
+
+    @property
+    def has_trained_enough(self) -> bool:
+        return self._enough_at is not None
 
     def install(self, patches: Patches) -> None:
         hooks.listen_to_modules(patches, self)
+        for method in (self.call_started, self.call_ended, self._before_step, self._after_step):
+            private_api.hide_from_dynamo(method.__code__, with_callees=True)
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._make_optimizer)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        self._loaders.install(patches)
+        self.loaders.install(patches)
+        self._levers.install(patches)
 
     def call_started(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Arguments:
         device = self._device
-        if not self._outer_modules and device.phase != "backward":
+        if not self._outer_modules and device.moment.phase != "backward":
             if next(module.parameters(), None) is None:  # a loss or a transform
                 return args, kwargs
             self._end_if_too_long()
             args, kwargs = self._start_model(module, args, kwargs)
         if private_api.is_any_autocast_on():
             device.note_feature("autocast")
-        if device.phase == "forward":
+        if device.moment.phase == "forward":
             self._anatomy.moment_passed("forward")
-        self._outer_modules.append(device.module)
-        device.module = self._names.get(module, device.module)
+        self._outer_modules.append(device.moment.module)
+        device.enter(module=self._names.get(module, device.moment.module))
         return args, kwargs
 
     def call_ended(self, has_failed: bool) -> None:
         if self._outer_modules:
-            self._device.module = self._outer_modules.pop()
-            if has_failed:
+            self._device.enter(module=self._outer_modules.pop())
+            # Checkpointing ends its second forward pass with an error of its own.
+            if has_failed and self._device.moment.phase != "backward":
                 self._device.note_feature("errors")
 
     def _end_if_too_long(self) -> None:
@@ -82,39 +118,49 @@ class TrainingObserver:
         self._calls_without_growth += allocated_bytes <= self._highest_bytes
         self._highest_bytes = max(self._highest_bytes, allocated_bytes)
         self._began_s = self._began_s or time.monotonic()
-        if time.monotonic() - self._began_s > _LONGEST_S:
+        is_compiled = "torch.compile" in self._rehearsal.features and self._shapes is None
+        if time.monotonic() - self._began_s > _LONGEST_S * (_PATIENCE if is_compiled else 1):
             self._end("time")
         if not self._updates and self._calls_without_growth > _MOST_CALLS_WITHOUT_OPTIMIZER:
             self._end("calls")
 
     def _start_model(self, model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> hooks.Arguments:
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
-        self._device.phase = "evaluation" if is_evaluation(model, _inputs(args, kwargs), is_trainable) else "forward"
+        evaluates = is_evaluation(model, _inputs(args, kwargs), is_trainable)
+        self._device.enter(phase="evaluation" if evaluates else "forward")
+        if evaluates and not model.training:
+            self._device.note_feature("evaluation")
+        if not self._models:  # those were made to initialise weights
+            values.forget_libraries_guesses()
         if model not in self._models:
             self._describe(model)
+        if model not in self._trained_models and not evaluates:
+            self._trained_models.add(model)
+            self._levers.model_started(model)
         self._anatomy.model_called(model)
         self._device.set_role([*model.parameters(), *model.buffers()], "parameters")
-        if self._mode.job_uses_cuda and not any(map(self._device.holds, model.parameters())):
-            self._device.note_feature("host model")
-        if not self._mode.job_uses_cuda:
+        if self._shapes and not self._shapes.job_uses_cuda:
             self._device.note_feature("adopted")
-        if not self._mode.job_uses_cuda or isinstance(model, torch.nn.DataParallel):
+        elif all(parameter.device.type == "cpu" for parameter in model.parameters()):
+            self._device.note_feature("host model")
+        if self._shapes and (not self._shapes.job_uses_cuda or isinstance(model, torch.nn.DataParallel)):
             args, kwargs = tuple(map(self._upload, args)), {name: self._upload(value) for name, value in kwargs.items()}
         inputs = [tensor for _, tensor in _inputs(args, kwargs) if tensor.dim()]
-        self._mode.scaling.note_inputs(inputs)
+        self._scaling.note_inputs(inputs)
         if torch.is_grad_enabled() and not self._has_trained:  # an earlier validation may have another batch size
-            self._has_trained, self._largest_input = True, 0
+            self._has_trained, self._largest_input = True, (0, 0)
         sets_batch_size = torch.is_grad_enabled() or not self._has_trained
-        if inputs and sets_batch_size and (size := sum(tensor.numel() for tensor in inputs)) >= self._largest_input:
+        size = inputs[0].numel() if inputs else 0, sum(tensor.numel() for tensor in inputs)
+        if inputs and sets_batch_size and size >= self._largest_input:
             self._largest_input, self._rehearsal.input_shapes = size, [list(tensor.shape) for tensor in inputs[:1]]
-            self._rehearsal.batch_size = self._loaders.batch_size or len(inputs[0])
+            self._rehearsal.batch_size = self.loaders.batch_size or _rows_of(model, inputs[0])
         return args, kwargs
 
     def _upload(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or self._device.holds(value):
+        if type(value) is not torch.Tensor or self._shapes is None or self._shapes.device.holds(value):
             return value
         copy = value.clone()
-        self._device.place(copy)
+        self._shapes.device.place(copy)
         return copy
 
     def _describe(self, model: torch.nn.Module) -> None:
@@ -122,15 +168,18 @@ class TrainingObserver:
         for name, module in model.named_modules():
             self._names.setdefault(module, f"{_LAYER_NUMBER.sub('*', name)} {type(module).__name__}".strip())
         for parameter in model.parameters():
-            self._mode.scaling.note_weight(parameter)
+            self._scaling.note_weight(parameter)
         if models.is_low_precision(model):
             self._device.note_feature("low precision")
+        if any(getattr(one, "track_running_stats", False) and one.training for one in model.modules()):
+            self._device.note_feature("batch statistics")
         if models.is_checkpointed(model):
             self._device.note_feature("checkpointing")
         self._rehearsal.can_checkpoint |= models.can_checkpoint(model)
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        outer, self._device.phase = self._device.phase, "backward"
+        outer = self._device.moment.phase
+        self._device.enter(phase="backward")
         if outer != "backward":
             self._anatomy.moment_passed("backward")
         try:
@@ -139,7 +188,7 @@ class TrainingObserver:
             if outer != "backward":
                 self._backward_passes += 1
                 self._steps.backward_ended(has_optimizer=bool(self._updates))
-                self._device.phase = self._steps.phase_after_backward
+                self._device.enter(phase=self._steps.phase_after_backward)
                 leaves = (one for model in self._models for one in model.parameters() if one.is_leaf)
                 self._device.set_role((parameter.grad for parameter in leaves), "gradients")
 
@@ -150,7 +199,10 @@ class TrainingObserver:
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
         self._steps.optimizer_started(optimizer)
-        self._device.phase = "optimizer"
+        self._levers.optimizer_started(optimizer)
+        if self.loaders.training_loops():
+            self._levers.loader_trained()
+        self._device.enter(phase="optimizer")
         trainable = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
         idle_bytes = sum(parameter.nbytes for parameter in trainable if parameter.grad is None)
         if self._backward_passes and idle_bytes > sum(parameter.nbytes for parameter in trainable) / 2:
@@ -164,14 +216,28 @@ class TrainingObserver:
         for state in optimizer.state.values():
             device.set_role((tensor for _, tensor in find_tensors([("", state)], _MOST_VALUES)), "optimizer state")
         self._steps.optimizer_ended(optimizer)
-        device.phase, rehearsal.steps = "other", self._steps.count
+        rehearsal.steps = self._steps.count
+        device.enter(phase="other", step=rehearsal.steps + 1)
         is_8_bit = getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8  # as bitsandbytes says it
         rehearsal.optimizer = type(optimizer).__name__ + "8bit" * is_8_bit
         updates[optimizer] = updates.get(optimizer, 0) + 1
         if updates[optimizer] > len(rehearsal.floors):  # one for each round of all the optimizers, so that they compare
-            rehearsal.floors.append(device.allocated_bytes())
-        is_slow = time.monotonic() - (self._began_s or time.monotonic()) > _SLOW_STEPS_S
-        wanted = self._wanted_steps or (2 if is_slow else 3)
-        have_all_stepped = min(updates.values()) >= min(2, wanted)
-        if len(rehearsal.floors) >= (wanted if have_all_stepped else _PATIENCE * wanted):
+            rehearsal.floors.append(device.requested_bytes())
+        if self._enough_at is None:
+            self._end_training_if_enough()
+        elif (
+            len(rehearsal.floors) >= self._enough_at[0] + _MOST_LATER_STEPS or self.loaders.starts > self._enough_at[1]
+        ):
             self._end("steps")
+
+    def _end_training_if_enough(self) -> None:
+        """Ends the epoch, so that the script goes on to what it does between epochs."""
+        rounds = len(self._rehearsal.floors)
+        is_slow = time.monotonic() - (self._began_s or time.monotonic()) > _SLOW_STEPS_S
+        wanted = self._plan.steps or (2 if is_slow else 3)
+        have_all_stepped = min(self._updates.values()) >= min(2, wanted)
+        if rounds >= (wanted if have_all_stepped else _PATIENCE * wanted):
+            self._enough_at = rounds, self.loaders.starts
+            self._training_ended()
+            if self._plan.resume_from or not (self._rehearsal.framework or self.loaders.end_epoch()):
+                self._end("steps")

@@ -4,6 +4,7 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -11,76 +12,111 @@ from typing import Any, NoReturn
 import torch
 
 from oomwise._base.patching import Function, Patches
-from oomwise.evidence.rehearsal import Rehearsal, RehearsalPlan
+from oomwise.evidence.rehearsal import CUDA, Rehearsal, RehearsalPlan
+from oomwise.probe.host_memory import HostMemory
 from oomwise.probe.user_frames import user_location
-from oomwise.simulate import cuda_api
-from oomwise.simulate.fit import autocast, values
-from oomwise.simulate.fit.allocations import RehearsalDevice
+from oomwise.simulate.fit import ranks, values
+from oomwise.simulate.fit.allocations import AllocationLog, BatchScaling
+from oomwise.simulate.fit.host_operators import HostOperators
 from oomwise.simulate.fit.observer import TrainingObserver
-from oomwise.simulate.fit.shapes import ShapeOnlyMode
 from oomwise.simulate.fit.weights import WeightFiles
-from oomwise.simulate.implicit_placement import ImplicitPlacement
 
-# Their kernels bypass PyTorch's dispatcher, so a rehearsal can neither run them nor see their shapes.
+# Their kernels bypass PyTorch's dispatcher, so the shapes engine can neither run them nor see their shapes.
 _FOREIGN_KERNELS = ("triton", "flash_attn", "xformers", "apex", "deepspeed", "cupy", "liger_kernel", "unsloth")
+_LONGEST_AFTER_TRAINING_S = 90.0
 
 
 class RehearsalSession:
-    def __init__(self, plan: RehearsalPlan) -> None:
-        self._plan = plan
-        self._rehearsal = Rehearsal()
-        self._device = RehearsalDevice(plan.card.total_memory, self._rehearsal)
-        self._patches = Patches()
+    """What the frameworks' adapters are given."""
 
-    def begin(self, adapt_libraries: Callable[[Patches, RehearsalDevice, Callable[[str], NoReturn]], None]) -> None:
-        plan, patches, device = self._plan, self._patches, self._device
-        mode = ShapeOnlyMode(device, plan.card, self._give_up)
-        cuda_api.install(patches, mode, plan.card, is_available=True)
-        ImplicitPlacement(mode).place_called_models(patches)  # first, so that the observer finds a model on the device
-        TrainingObserver(mode, plan.steps, self._end).install(patches)
-        WeightFiles(mode.values, self._end).install(patches)
-        values.watch_reads(patches, mode.values)
-        mode.kernels.install()
-        autocast.install(patches)
+    log: AllocationLog
+
+    def __init__(self, plan: RehearsalPlan) -> None:
+        self.plan, self.patches = plan, Patches()
+        self.rehearsal = Rehearsal(engine=plan.engine)
+        self._host_memory = HostMemory()
+        self._is_saving = threading.RLock()
+
+    def begin(self, adapt_libraries: Callable[["RehearsalSession"], None]) -> None:
+        plan, patches = self.plan, self.patches
+        start_engine = self._start_on_null_card if plan.engine == CUDA else self._start_on_shapes
+        self.observer = start_engine()
+        self.observer.install(patches)
+        WeightFiles(self.values, self.end).install(patches)
+        self.values.install(patches)
+        ranks.install(patches, plan, self.log)
         torch.backends.mha.set_fastpath_enabled(False)  # it makes nested tensors, which have no shape
         patches.wrap(torch, "compile", self._compile)
-        adapt_libraries(patches, device, self._give_up)
+        adapt_libraries(self)
         atexit.register(self._at_exit)
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # a `multiprocessing` child skips `atexit`
-        patches.enter_context(mode)
+
+    def _use(self, log: AllocationLog) -> tuple[HostOperators, BatchScaling]:
+        host = HostOperators(log, self.give_up, self.plan.skews_choices)
+        self.log, self.values = log, host.values
+        return host, BatchScaling(log)
+
+    def _start_on_null_card(self) -> TrainingObserver:
+        from oomwise.simulate.fit.cuda_engine import history, start
+
+        host, scaling = self._use(log := history.CardLog(self.rehearsal))
+        start.start(self.patches, log, host, scaling, self.plan.card)
+        return TrainingObserver(log, scaling, self.plan, self.end, self._training_ended)
+
+    def _start_on_shapes(self) -> TrainingObserver:
+        from oomwise.simulate.fit.shapes_engine import device, mode
+
+        host, scaling = self._use(log := device.RehearsalDevice(self.plan.card.total_memory, self.rehearsal))
+        shapes = mode.ShapeOnlyMode(log, host, scaling, self.plan.card, self.give_up)
+        shapes.install(self.patches)  # first, so that the observer finds a model on the device
+        return TrainingObserver(log, scaling, self.plan, self.end, self._training_ended, shapes)
 
     def _compile(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.nn.Module):
-            self._device.note_feature("torch.compile")
+            self.log.note_feature("torch.compile")
         return original(*args, **kwargs)
 
-    def _save(self) -> None:
-        self._device.apply_frees()
-        if len(self._device.indices_used) > 1:
-            self._device.note_feature("several GPUs")
-        self._rehearsal.guesses = list(values.guesses)
-        self._rehearsal.save(self._plan.result_path())
+    def _training_ended(self) -> None:
+        """What follows is rehearsed if it can be. It may wait for ever, or branch on a metric."""
+        self.rehearsal.guesses = list(values.guesses)
+        timer = threading.Timer(_LONGEST_AFTER_TRAINING_S, self._stop, ("unmodelled", "the script took too long"))
+        timer.daemon = True
+        timer.start()
 
-    def _end(self, ending: str) -> NoReturn:
+    def _save(self, ending: str, problem: str | None) -> None:
+        rehearsal = self.rehearsal
+        with self._is_saving:
+            if self.observer.has_trained_enough:
+                ending = ending if ending == "upload" else "steps"
+                rehearsal.guesses += [one for one in values.guesses if one.kind == "size"]
+            else:
+                rehearsal.guesses = list(values.guesses)
+            rehearsal.ending, rehearsal.problem = ending, problem
+            rehearsal.host_bytes = (self._host_memory.read(False)[1].reserved or 0) + self.values.most_host_bytes
+            self.log.finish()
+            rehearsal.save(self.plan.result_path())
+
+    def _stop(self, ending: str, problem: str | None) -> NoReturn:
         """Saves the result and exits at once, since a `finally` or an exit handler is where scripts save weights."""
-        self._rehearsal.ending = ending
-        self._save()
+        self._save(ending, problem)
         os._exit(0)
 
-    def _give_up(self, kernel: str) -> NoReturn:
-        self._rehearsal.problem = f"{user_location() or 'the script'} uses {kernel}"
-        self._end("unmodelled")
+    def end(self, ending: str) -> NoReturn:
+        self._stop(ending, None)
+
+    def give_up(self, kernel: str) -> NoReturn:
+        self._stop("unmodelled", f"{user_location() or 'the script'} uses {kernel}")
 
     def _at_exit(self) -> None:
-        if (error := getattr(sys, "last_value", None)) is not None:
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            modules = [frame.f_globals.get("__name__", "") for frame in frames]
-            modules += [error.name or ""] if isinstance(error, ImportError) else []
-            packages = (module.partition(".")[0] for module in modules)
-            foreign = next((package for package in packages if package in _FOREIGN_KERNELS), None)
-            place = user_location(reversed(frames)) or "the script"
-            message = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-            self._rehearsal.ending = "unmodelled" if foreign else "failed"
-            problem = f"uses {foreign}'s own GPU kernels" if foreign else f"raised {message}"
-            self._rehearsal.problem = f"{place} {problem}"
-        self._save()
+        if (error := getattr(sys, "last_value", None)) is None:
+            return self._save("finished", None)
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = [frame.f_globals.get("__name__", "") for frame in frames]
+        modules += [error.name or ""] if isinstance(error, ImportError) else []
+        packages = (module.partition(".")[0] for module in modules if self.plan.engine != CUDA)
+        foreign = next((package for package in packages if package in _FOREIGN_KERNELS), None)
+        place = user_location(reversed(frames)) or "the script"
+        if foreign:
+            return self._save("unmodelled", f"{place} uses {foreign}'s own GPU kernels")
+        message = str(error).strip().partition("\n")[0][:200]
+        return self._save("failed", f"{place} raised {type(error).__name__}: {message}")

@@ -1,10 +1,11 @@
 """Makes tensors that have a shape and no values, and notes where the script reads one.
 
-They are ordinary CPU tensors over one mapping that is never written, so parameters, views, copies and subclasses work
-as usual. Tensors that do not depend on weights, such as tokens and masks, keep their values, since scripts decide
-shapes by them.
+On the host they are ordinary tensors over one mapping that is never written, so parameters, views, copies and
+subclasses work as usual. Tensors that do not depend on weights, such as tokens and masks, keep their values, since
+scripts decide shapes by them.
 """
 
+import enum
 import linecache
 import mmap
 import operator
@@ -18,10 +19,11 @@ import torch
 from oomwise._base.code_origin import is_torch_or_own_file, is_user_file
 from oomwise._base.patching import Function, Patches
 from oomwise._base.sizes import GIB
-from oomwise._torch import private_api
+from oomwise._torch import private_api, simulation_api
 from oomwise.evidence.rehearsal import Guess
 from oomwise.probe.tensors import storages
 from oomwise.probe.user_frames import calling_frame, format_location
+from oomwise.simulate.fit.allocations import AllocationLog
 from oomwise.simulate.ops import TensorLayout
 
 # Up to here a tensor has memory of its own, which holds a placeholder value.
@@ -47,14 +49,48 @@ def _map_untouched_pages(size_bytes: int) -> mmap.mmap:
     return mmap.mmap(-1, size_bytes, flags)
 
 
+class Knowledge(enum.IntEnum):
+    """What a tensor's values are worth. A result's are worth as little as any of its inputs'."""
+
+    KNOWN = 0
+    MADE_UP = 1  # computed from a router's choices, which we made for it
+    UNKNOWN = 2
+
+
+def is_one_number(tensor: torch.Tensor) -> bool:
+    """Whether it can hold a placeholder that is worth computing with, even if it is unknown."""
+    return tensor.numel() == 1 and tensor.untyped_storage().nbytes() <= SMALL_BYTES
+
+
 class UnknownValues:
-    def __init__(self) -> None:
-        self._unknown: dict[int, weakref.ref[Any]] = {}
+    """Unless it is marked, a tensor on the host is known, and one on the null card is not."""
+
+    def __init__(self, log: AllocationLog) -> None:
+        self._log = log
+        self._marks: dict[int, tuple[weakref.ref[Any], Knowledge]] = {}
         self._files: dict[int, tuple[weakref.ref[Any], range]] = {}
         self._mapping = _map_untouched_pages(2 * _SPREAD_BYTES)
         self._offset = 0
+        # What the placeholders on the host would take in a real run.
+        self._on_host: dict[int, int] = {}
+        self._host_bytes = self.most_host_bytes = 0
 
-    def placeholder(self, layout: TensorLayout, fill: int = 0) -> torch.Tensor:
+    def install(self, patches: Patches) -> None:
+        for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__index__"):
+            patches.wrap(torch.Tensor, name, self._read)
+        patches.wrap(torch.Tensor, "__float__", self._read_float)
+        patches.wrap(torch.UntypedStorage, "resize_", self._resize)
+
+    def count_on_host(self, storage: torch.UntypedStorage) -> None:
+        self._host_bytes += storage.nbytes()
+        self.most_host_bytes = max(self.most_host_bytes, self._host_bytes)
+        self._on_host[key := private_api.storage_key(storage)] = storage.nbytes()
+        weakref.finalize(storage, self.left_host, key)
+
+    def left_host(self, storage_key: int) -> None:
+        self._host_bytes -= self._on_host.pop(storage_key, 0)
+
+    def placeholder(self, layout: TensorLayout, fill: int, is_on_device: bool) -> torch.Tensor:
         if layout.bytes <= SMALL_BYTES:
             tensor = torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device="cpu")
             tensor.fill_(fill)
@@ -66,30 +102,77 @@ class UnknownValues:
             flat = torch.frombuffer(self._mapping, dtype=torch.uint8, count=layout.bytes, offset=self._offset)
             tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
             tensor.set_(flat.untyped_storage(), 0, layout.size, layout.stride)
-        self.mark_unknown(tensor)
+            if not is_on_device:
+                self.count_on_host(tensor.untyped_storage())
+        self.mark(tensor, Knowledge.UNKNOWN)
         return tensor
 
-    def mark_unknown(self, tensor: torch.Tensor) -> None:
+    def mark(self, tensor: torch.Tensor, knowledge: Knowledge) -> None:
         for storage in storages(tensor):
             key = private_api.storage_key(storage)
-            if key not in self._unknown:
-                self._unknown[key] = weakref.ref(storage, lambda _, key=key: self._unknown.pop(key, None))  # type: ignore[misc]
+            earlier = self._marks.get(key)
+            reference = earlier[0] if earlier else weakref.ref(storage, lambda _, key=key: self._marks.pop(key, None))  # type: ignore[misc]
+            self._marks[key] = reference, knowledge
+
+    def is_unwritten(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor on the null card holds whatever was there before."""
+        return private_api.storage_key_of(tensor) not in self._marks
 
     def note_mapped_file(self, storage: torch.UntypedStorage) -> None:
         """Marks a file's weights as unknown, so that they stay on disk. Its integers may be data, and stay known."""
         key, span = private_api.storage_key(storage), range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
         self._files[key] = weakref.ref(storage, lambda _: self._files.pop(key, None)), span
 
-    def is_unknown(self, tensor: torch.Tensor) -> bool:
+    def knowledge_of(self, tensor: torch.Tensor) -> Knowledge:
+        if private_api.is_wrapper(tensor):
+            return Knowledge.UNKNOWN if tensor.is_floating_point() else Knowledge.KNOWN
         try:
-            if private_api.storage_key_of(tensor) in self._unknown:
-                return True
+            if mark := self._marks.get(private_api.storage_key_of(tensor)):
+                return mark[1]
         except RuntimeError:  # sparse
-            return False
+            return Knowledge.KNOWN
+        return Knowledge.UNKNOWN if simulation_api.is_on_cuda(tensor) or self._is_in_file(tensor) else Knowledge.KNOWN
+
+    def _is_in_file(self, tensor: torch.Tensor) -> bool:
         if not self._files or not (tensor.is_floating_point() or tensor.dtype in _WEIGHT_DTYPES):
             return False
         address = tensor.data_ptr()
         return tensor.dim() > 0 and any(address in span for _, span in list(self._files.values()))
+
+    def is_unknown(self, tensor: torch.Tensor) -> bool:
+        return self.knowledge_of(tensor) is Knowledge.UNKNOWN
+
+    def lets_choices_decide(self) -> bool:
+        """Whether made-up choices may decide a size. Outside a model they are its predictions, and no router's."""
+        if self._log.moment.module is not None:
+            self._log.note_feature("experts")
+        return self._log.moment.module is not None
+
+    def can_decide(self, tensor: torch.Tensor) -> bool:
+        knowledge = self.knowledge_of(tensor)
+        return knowledge is Knowledge.KNOWN or (knowledge is Knowledge.MADE_UP and self.lets_choices_decide())
+
+    def _read(self, original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(tensor, *args, **kwargs)
+        if not self.can_decide(tensor):
+            if tensor.is_floating_point() and type(result) in (float, list):
+                return _as_placeholders(result)
+            note_guess("branch" if type(result) is bool else "count")
+        return result
+
+    def _read_float(self, original: Function, tensor: torch.Tensor) -> Any:
+        """Notes the guess at once, since `float()` can only return a plain float, which cannot be followed."""
+        if not self.can_decide(tensor):
+            note_guess("count")
+        return original(tensor)
+
+    def _resize(self, original: Function, storage: Any, size_bytes: int) -> Any:
+        """FSDP frees a gathered weight by resizing its storage, which a placeholder's can only pretend to do."""
+        if not storage.resizable() and private_api.storage_key(storage) in self._marks:
+            storage.size = storage.nbytes = lambda: size_bytes
+        original(storage, size_bytes)
+        self._log.set_storage_role(storage, "parameters")
+        return storage
 
 
 def note_guess(kind: str) -> None:
@@ -103,6 +186,11 @@ def note_guess(kind: str) -> None:
     elif not _NAN_CHECK.search("".join(linecache.getlines(filename)[line - 1 : line + 3])):
         path_in_library = filename.replace("\\", "/").rpartition("-packages/")[2]
         guesses[Guess(kind, f"{path_in_library}:{line}", is_users=False)] = None
+
+
+def forget_libraries_guesses() -> None:
+    for guess in [guess for guess in guesses if not guess.is_users]:
+        del guesses[guess]
 
 
 class PlaceholderFloat(float):
@@ -140,25 +228,3 @@ for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_CONVERSIONS
     setattr(PlaceholderFloat, f"__{_name}__", _arithmetic_method(f"__{_name}__"))
 for _name in _COMPARISONS:
     setattr(PlaceholderFloat, f"__{_name}__", _comparison_method(_name))
-
-
-def watch_reads(patches: Patches, values: UnknownValues) -> None:
-    """Wraps the methods by which a script reads a tensor's values."""
-
-    def read(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = original(tensor, *args, **kwargs)
-        if values.is_unknown(tensor):
-            if tensor.is_floating_point() and type(result) in (float, list):
-                return _as_placeholders(result)
-            note_guess("branch" if type(result) is bool else "count")
-        return result
-
-    def as_float(original: Function, tensor: torch.Tensor) -> Any:
-        """Notes the guess at once, since `float()` can only return a plain float, which cannot be followed."""
-        if values.is_unknown(tensor):
-            note_guess("count")
-        return original(tensor)
-
-    for name in ("item", "tolist", "numpy", "__bool__", "__int__", "__index__"):
-        patches.wrap(torch.Tensor, name, read)
-    patches.wrap(torch.Tensor, "__float__", as_float)

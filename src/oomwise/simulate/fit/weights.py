@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from oomwise._base.import_hooks import when_imported
-from oomwise._base.patching import Function, Patches
+from oomwise._base.patching import Function, Patches, patched
 from oomwise._base.sizes import MIB
 from oomwise._torch.safetensors_dtypes import CODE_OF_DTYPE
 from oomwise.probe.tensors import find_tensors
-from oomwise.simulate.fit.values import UnknownValues
+from oomwise.simulate.fit.values import Knowledge, UnknownValues
 
 _SMALLEST_MAPPED_BYTES = 16 * MIB
 _MOST_VALUES = 400_000
@@ -26,6 +26,7 @@ _DEEPEST_NESTING = 8
 class WeightFiles:
     def __init__(self, values: UnknownValues, end: Callable[[str], object]) -> None:
         self._values, self._end = values, end
+        self._would_read_file = False
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.serialization, "load", self._load, torch)
@@ -47,12 +48,14 @@ class WeightFiles:
 
     def _on_parameter(self, _: object, __: str, parameter: torch.Tensor | None) -> None:
         if parameter is not None and parameter.is_floating_point():
-            self._values.mark_unknown(parameter)
+            self._values.mark(parameter, Knowledge.UNKNOWN)
 
     def _mapping(self, from_file: Function) -> Function:
         def map_file(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
             storage = from_file(filename, False, nbytes)
             self._values.note_mapped_file(storage)
+            if self._would_read_file:
+                self._values.count_on_host(storage)
             return storage
 
         return map_file
@@ -62,7 +65,9 @@ class WeightFiles:
         if not (isinstance(path, (str, os.PathLike)) and os.path.isfile(path)):
             return original(f, *args, **kwargs)
         if os.path.getsize(path) >= _SMALLEST_MAPPED_BYTES and zipfile.is_zipfile(path):
-            return original(os.fspath(path), *args, **kwargs | {"mmap": True})
+            target = str(args[0] if args else kwargs.get("map_location"))
+            with patched(self, "_would_read_file", not kwargs.get("mmap") and target.startswith("cpu")):
+                return original(os.fspath(path), *args, **kwargs | {"mmap": True})
         return original(f, *args, **kwargs)
 
     def _save(self, original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,22 +80,28 @@ class WeightFiles:
     def _save_safetensors(
         self, original: Function, tensors: Any, filename: Any, metadata: Any = None, **_: Any
     ) -> None:
-        """Writes a sparse file with a hole in place of each unknown tensor, which takes no room on disk."""
-        if not any(map(self._values.is_unknown, tensors.values())):
-            return original(tensors, filename, metadata)  # type: ignore[no-any-return]
-        header, start, known = {"__metadata__": metadata or {}}, 0, {}
-        for name, tensor in sorted(tensors.items(), key=lambda entry: -entry[1].element_size()):
-            span = [start, start + tensor.nbytes]
-            header[name] = {"dtype": CODE_OF_DTYPE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-            if not self._values.is_unknown(tensor):
-                known[start] = bytes(tensor.flatten().contiguous().view(torch.uint8).tolist())
-            start = span[1]
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        with open(filename, "wb") as file:
-            data_start = file.write(struct.pack("<Q", len(text)) + text)
-            file.truncate(data_start + start)
-            for offset, data in known.items():
-                file.seek(data_start + offset)
-                file.write(data)
-        return None
+        if any(map(self._values.is_unknown, tensors.values())):
+            write_sparse_file(filename, tensors, metadata, self._values.is_unknown)
+        else:
+            original(tensors, filename, metadata)
+
+
+def write_sparse_file(
+    filename: Any, tensors: dict[str, torch.Tensor], metadata: Any, is_unknown: Callable[[torch.Tensor], bool]
+) -> None:
+    """Writes a safetensors file with a hole in place of each unknown tensor, which takes no room on disk."""
+    header, start, known = {"__metadata__": metadata or {}}, 0, {}
+    for name, tensor in sorted(tensors.items(), key=lambda entry: -entry[1].element_size()):
+        span = [start, start + tensor.nbytes]
+        header[name] = {"dtype": CODE_OF_DTYPE[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        if not is_unknown(tensor):
+            known[start] = bytes(tensor.cpu().flatten().contiguous().view(torch.uint8).tolist())
+        start = span[1]
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(filename, "wb") as file:
+        data_start = file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(data_start + start)
+        for offset, data in known.items():
+            file.seek(data_start + offset)
+            file.write(data)

@@ -10,7 +10,7 @@ import torch
 from oomwise._base.patching import Function
 from oomwise._torch import simulation_api
 from oomwise.evidence.cards import Card
-from oomwise.simulate.fit.allocations import RehearsalDevice
+from oomwise.simulate.fit.shapes_engine.device import RehearsalDevice
 from oomwise.simulate.ops import Op, tensors_in
 
 _aten: Any = torch.ops.aten
@@ -83,7 +83,6 @@ class CudaKernels:
             and head == value.shape[-1] <= _LARGEST_FLASH_HEAD
             and not (is_causal and query.shape[2] != key.shape[2])
         ):
-            self._device.note_feature("fused attention")
             padded = map(_aligned, parts)
             return _aten._scaled_dot_product_flash_attention(*padded, dropout, is_causal, scale=scale)[0][..., :head]
         if (
@@ -93,7 +92,6 @@ class CudaKernels:
             and (query.dtype != torch.bfloat16 or self._card.major >= 8)
             and all(part.shape[-1] * part.element_size() % 16 == 0 for part in parts)
         ):
-            self._device.note_feature("fused attention")
             if mask is not None:
                 mask = _aligned(mask)[..., : key.shape[2]].expand(*query.shape[:3], key.shape[2])
             keeps_sums = torch.is_grad_enabled() and any(part.requires_grad for part in parts)

@@ -11,8 +11,6 @@ import torch
 from oomwise._base.sizes import KIB, MIB
 from oomwise.evidence.cards import Card
 
-USES_CUBLAS = frozenset(("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_addmm_activation"))
-
 _CUBLAS_BYTES = 2 * 4096 * KIB + 8 * 16 * KIB
 _LARGE_CUBLAS_BYTES = 32 * MIB
 _FLOAT_BYTES = 4

@@ -1,0 +1,53 @@
+"""Lightning under `fit`: one short epoch with its validation and its save, with a plan's settings."""
+
+import os
+from types import ModuleType
+from typing import Any
+
+from oomwise._base.patching import Function
+from oomwise.simulate.fit.session import RehearsalSession
+
+_MOST_ACCUMULATION_STEPS = 2
+_USUAL_STEPS = 3
+
+
+def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
+    rehearsal, plan, changes = session.rehearsal, session.plan, session.plan.changes
+
+    def make(original: Function, trainer: Any, **options: Any) -> None:
+        levers = {}
+        if options.get("strategy", "auto") in ("auto", "ddp"):
+            levers["sharding"] = "strategy", "fsdp"
+        if str(options.get("precision") or 32).startswith("32"):
+            levers["mixed_precision"] = "precision", "bf16-mixed" if plan.card.major >= 8 else "16-mixed"
+        for lever, (name, value) in levers.items():
+            rehearsal.levers[lever] = f'In the Trainer, set {name}="{value}"'
+            options |= {name: value} if getattr(changes, lever) else {}
+        rehearsal.levers["batch_size"] = (
+            "Give the DataLoaders batch_size={batch_size}, and the Trainer accumulate_grad_batches={accumulation}"
+        )
+        if plan.gpus:
+            per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            options |= {"devices": per_node, "num_nodes": plan.gpus // per_node}
+        if changes.accumulation:
+            options["accumulate_grad_batches"] = changes.accumulation
+        original(trainer, **options)
+
+    def fit(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        rehearsal.framework, rehearsal.accumulation = "lightning", trainer.accumulate_grad_batches
+        trainer.accumulate_grad_batches = min(rehearsal.accumulation, _MOST_ACCUMULATION_STEPS)
+        trainer.limit_train_batches = (plan.steps or _USUAL_STEPS) * trainer.accumulate_grad_batches
+        trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
+        return original(trainer, *args, **kwargs | ({"ckpt_path": plan.resume_from} if plan.resume_from else {}))
+
+    def save(
+        original: Function, trainer: Any, filepath: Any, weights_only: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        original(trainer, filepath, weights_only, *args, **kwargs)
+        if not (weights_only or rehearsal.checkpoint or trainer.ckpt_path):
+            original(trainer, path := os.path.join(plan.folder, "lightning.ckpt"), weights_only, *args, **kwargs)
+            rehearsal.checkpoint = path
+
+    session.patches.wrap(module.Trainer, "__init__", make)
+    session.patches.wrap(module.Trainer, "fit", fit)
+    session.patches.wrap(module.Trainer, "save_checkpoint", save)

@@ -1,0 +1,41 @@
+"""`accelerate launch` and `deepspeed` under `fit`: they are asked for the count of ranks, and start only the first."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from oomwise._base.patching import Function
+from oomwise.evidence.rehearsal import Ranks
+from oomwise.simulate.fit.ranks import run_first_rank
+from oomwise.simulate.fit.session import RehearsalSession
+
+
+def follow_accelerate(module: ModuleType, session: RehearsalSession) -> None:
+    """It goes on to torchrun only if it sees several GPUs."""
+
+    def validate(original: Function, arguments: Any) -> Any:
+        count = arguments.num_processes or session.plan.gpus or 1
+        for owner in (torch.cuda, torch.accelerator):
+            session.patches.wrap(owner, "device_count", lambda _: count)
+        return original(arguments)
+
+    session.patches.wrap(module, "_validate_launch_command", validate)
+
+
+def follow_deepspeed(runner: ModuleType, session: RehearsalSession) -> None:
+    def main(_: Function, args: Any = None) -> None:
+        options = runner.parse_args(args)
+        if pool := runner.fetch_hostfile(options.hostfile):
+            slots = list(runner.parse_inclusion_exclusion(pool, options.include, options.exclude).values())
+            nodes, per_node = len(slots), len(slots[0])
+        else:
+            nodes, per_node = 1, options.include.count(",") + 1
+        nodes = options.num_nodes if options.num_nodes > 0 else nodes
+        per_node = options.num_gpus if options.num_gpus > 0 else per_node
+        command = [] if options.no_python else [sys.executable, *["-m"] * options.module]
+        command += [options.user_script, *["--local_rank=0"] * (not options.no_local_rank), *options.user_args]
+        run_first_rank(session.plan, command, Ranks(nodes * per_node, per_node))
+
+    session.patches.wrap(runner, "main", main)

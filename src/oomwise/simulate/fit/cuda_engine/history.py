@@ -1,0 +1,153 @@
+"""Reads the CUDA engine's log off the history that PyTorch's allocator keeps.
+
+The allocator stamps each event with a tick that we set. A tick tells the moment, and with an address it tells which
+allocation a tensor had.
+"""
+
+import collections
+import os
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from oomwise._base.patching import Patches
+from oomwise._torch import private_api, simulation_api
+from oomwise.allocator.settings import settings_from_environment
+from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal, Request
+from oomwise.simulate.fit.allocations import Allocation, AllocationLog, Moment
+
+_RELEASES = ("segment_free", "segment_unmap")
+
+
+class _Label(NamedTuple):
+    """What we know of the allocation that was at `address` when `tick` ended."""
+
+    tick: int
+    address: int
+    request: Request
+
+
+def _counter(name: str) -> int:
+    return torch.cuda.memory_stats_as_nested_dict()[name]["all"]["current"] if private_api.has_started_cuda() else 0
+
+
+class CardLog(AllocationLog):
+    device_name = "cuda:0"
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        super().__init__(rehearsal)
+        self._moments: list[Moment] = [self.moment]
+        # For the ticks of operators: whether their scratch memory grows with the batch.
+        self._operators: dict[int, bool] = {}
+        self._labels: list[_Label] = []
+        self._labelled: dict[int, tuple[weakref.ref[Any], int, Allocation]] = {}
+
+    def install(self, patches: Patches) -> None:
+        private_api.when_started(torch.cuda, self._start)
+        name = "set_per_process_memory_fraction"
+        patches.wrap(torch.cuda.memory, name, lambda _, fraction, *__, **___: self.set_fraction(fraction), torch.cuda)
+
+    def _start(self) -> None:
+        self.rehearsal.settings = str(settings_from_environment(os.environ))
+        simulation_api.keep_whole_history()
+
+    def tick(self) -> int:
+        self._moments.append(self.moment)
+        if private_api.has_started_cuda():
+            simulation_api.stamp_history(str(len(self._moments) - 1))
+        return len(self._moments) - 1
+
+    def enter(self, **changes: Any) -> None:
+        super().enter(**changes)
+        self.tick()
+
+    def operator_ended(self, tick: int, results: list[tuple[torch.Tensor, bool]]) -> None:
+        """Takes the new tensors of the operator that began with `tick`, and whether each grows with the batch."""
+        self._operators[tick] = any(is_per_sample for _, is_per_sample in results)
+        for tensor, is_per_sample in results:
+            storage = tensor.untyped_storage()
+            if self._known(storage) is None:
+                self._label(storage, self.moment.request(storage.nbytes(), is_per_sample))
+        self.tick()
+
+    def _known(self, storage: torch.UntypedStorage) -> Allocation | None:
+        entry = self._labelled.get(private_api.storage_key(storage))
+        return entry[2] if entry and entry[1] == storage.data_ptr() else None
+
+    def _label(self, storage: torch.UntypedStorage, request: Request) -> Allocation:
+        key, address = private_api.storage_key(storage), storage.data_ptr()
+        self._labels.append(_Label(len(self._moments) - 1, address, request))
+        allocation = Allocation(len(self._labels), request)
+        self._labelled[key] = weakref.ref(storage, lambda _: self._labelled.pop(key, None)), address, allocation
+        return allocation
+
+    def forget(self, storage: torch.UntypedStorage) -> None:
+        """Call it when a storage is resized. Its new block may be at the old address."""
+        self._labelled.pop(private_api.storage_key(storage), None)
+
+    def allocation_of_storage(self, storage: torch.UntypedStorage) -> Allocation | None:
+        if storage.device.type != "cuda" or not storage.nbytes():
+            return None
+        if (allocation := self._known(storage)) is None:  # no operator made it, as in compiled code
+            allocation = self._label(storage, self.moment.request(storage.nbytes()))
+            self.tick()
+        return allocation
+
+    def allocation_of(self, tensor: torch.Tensor) -> Allocation | None:
+        try:
+            entry = self._labelled.get(private_api.storage_key_of(tensor))
+        except RuntimeError:  # sparse, or a wrapper around other tensors
+            return None
+        return entry[2] if entry else None
+
+    def allocated_bytes(self) -> int:
+        return _counter("allocated_bytes")
+
+    def requested_bytes(self) -> int:
+        return _counter("requested_bytes")
+
+    def finish(self) -> None:
+        traces = simulation_api.allocator_traces() if private_api.has_started_cuda() else []
+        totals = [sum(entry["size"] for entry in trace if entry["action"] == "alloc") for trace in traces]
+        if sum(map(bool, totals)) > 1:
+            self.note_feature("several GPUs")
+        if any(totals):
+            self.rehearsal.requests, self.rehearsal.events = self._read(traces[totals.index(max(totals))])
+
+    def _read(self, trace: list[dict[str, Any]]) -> tuple[list[Request], list[int]]:
+        requests: list[Request] = []
+        events: list[int] = []
+        live: dict[int, tuple[int, int]] = {}  # the number and the tick, by address
+        labels, streams, tick = collections.deque(self._labels), {(0, (0, 0)): 0}, 0
+
+        def apply_labels(before_tick: float) -> None:
+            while labels and labels[0].tick < before_tick:
+                _, address, known = labels.popleft()
+                if address in live:
+                    request = requests[live[address][0] - 1]
+                    request.role, request.module, request.is_per_sample = known.role, known.module, known.is_per_sample
+
+        for entry in trace:
+            # Each thread has a stamp of its own, which may be an old one.
+            tick, action = max(tick, int(entry.get("user_metadata") or 0)), entry["action"]
+            apply_labels(tick)
+            if action == "alloc":
+                request = self._moments[tick].request(entry["size"])
+                if tick in self._operators:  # a workspace, unless it is soon freed or a label says otherwise
+                    request.role, request.module = "other", None
+                pool = entry["stream"], tuple(entry.get("pool_id", (0, 0)))
+                request.stream = streams.setdefault(pool, len(streams))
+                requests.append(request)
+                events.append(len(requests))
+                live[entry["addr"]] = len(requests), tick
+            elif action == "free_completed" and entry["addr"] in live:
+                number, born = live.pop(entry["addr"])
+                events.append(-number)
+                if born == tick and tick in self._operators:
+                    scratch = self._moments[tick].request(entry["size"], self._operators[tick])
+                    scratch.stream, requests[number - 1] = requests[number - 1].stream, scratch
+            elif action in _RELEASES and events[-1:] != [EMPTY_CACHE]:
+                events.append(EMPTY_CACHE)
+        apply_labels(float("inf"))
+        return requests, events

@@ -1,0 +1,32 @@
+"""Switches the CUDA engine on."""
+
+import torch
+
+from oomwise._base.errors import OomwiseError
+from oomwise._base.patching import Function, Patches
+from oomwise._base.versions import CUDA_ENGINE, require_version
+from oomwise._torch import interception
+from oomwise.evidence.cards import Card
+from oomwise.simulate.fit.allocations import BatchScaling
+from oomwise.simulate.fit.cuda_engine.history import CardLog
+from oomwise.simulate.fit.cuda_engine.operators import CardOperators
+from oomwise.simulate.fit.host_operators import HostOperators
+
+
+def start(patches: Patches, log: CardLog, host: HostOperators, scaling: BatchScaling, card: Card) -> None:
+    require_version(CUDA_ENGINE)
+    if torch.version.cuda is None or not interception.has_spare_key():
+        raise OomwiseError(f"the CUDA engine cannot run on torch {torch.__version__}: use --engine shapes")
+
+    def resize(original: Function, storage: torch.UntypedStorage, size_bytes: int) -> torch.UntypedStorage:
+        if storage.resizable() or storage.nbytes() != size_bytes:
+            original(storage, size_bytes)
+        log.forget(storage)
+        return storage
+
+    log.install(patches)
+    patches.wrap(torch.UntypedStorage, "resize_", resize)
+    patches.wrap(torch.cuda, "get_device_name", lambda *_, **__: card.name)
+    interceptor = interception.operator_interceptor(CardOperators(log, host, scaling).handle, with_collectives=True)
+    interceptor.switch(True)
+    patches.callback(interceptor.switch, False)

@@ -1,0 +1,204 @@
+"""Runs an operator on the CPU if its inputs are known and it is cheap, and otherwise on shapes alone."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from oomwise._base.sizes import MIB
+from oomwise._torch import simulation_api
+from oomwise.probe.user_frames import frames_outward
+from oomwise.simulate.dispatch import may_exceed
+from oomwise.simulate.fit.allocations import AllocationLog
+from oomwise.simulate.fit.values import SMALL_BYTES, Knowledge, UnknownValues, is_one_number, note_guess
+from oomwise.simulate.ops import Alias, Op, OpInfo, ShapePredictor, TensorLayout, layouts_in, tensors_in, written_by
+
+INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+
+_ALWAYS_CHEAP_BYTES = 16 * 1024
+_LARGEST_HOST_BYTES = 256 * MIB
+_LARGEST_DEVICE_BYTES = 160 * MIB
+_LARGEST_DEVICE_FLOAT_BYTES = 4 * MIB
+_MASK_SOURCES = (torch.bool, torch.int64, torch.int32)
+_GUESSED_RESULTS = {"equal": False, "allclose": False}
+# The position of each one's `dim`.
+_CHOOSING = {"topk": 2, "argmax": 1, "max": 1}
+_MOST_EXPERTS = 1024
+
+
+def depends_on_values(op: Op) -> bool:
+    return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
+
+
+def placeholder_number(name: str, dtype: torch.dtype) -> int:
+    """Returns the stand-in for an operator's one unknown number. With it a loss is finite, and checks pass."""
+    return int(name in ("all", "_is_all_true") or dtype.is_floating_point)
+
+
+def compute(op: Op, args: Any, kwargs: Any) -> Any:
+    """Runs an operator on the CPU. Routers count tokens with a histogram of integers, which only CUDA has."""
+    if op is torch.ops.aten.histc.default and not args[0].is_floating_point():
+        return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    return op(*args, **kwargs)
+
+
+def is_cheap(size_bytes: int, dtype: torch.dtype, inputs: list[Any], is_factory: bool, is_on_device: bool) -> bool:
+    """Whether a result of that size is worth computing. On a device, floats and bytes are mostly weights or images."""
+    is_bookkeeping = not dtype.is_floating_point and not (is_on_device and dtype in (torch.uint8, torch.int8))
+    if size_bytes <= _ALWAYS_CHEAP_BYTES or is_bookkeeping:
+        return size_bytes <= (_LARGEST_DEVICE_BYTES if is_on_device else 8 * _LARGEST_HOST_BYTES)
+    if is_factory and (is_on_device or _is_in_constructor()):
+        return False
+    if not is_on_device:
+        return size_bytes <= _LARGEST_HOST_BYTES
+    is_mask = any(tensor.dtype in _MASK_SOURCES for tensor in inputs)
+    return size_bytes <= (_LARGEST_DEVICE_BYTES if is_mask else _LARGEST_DEVICE_FLOAT_BYTES)
+
+
+def _is_in_constructor() -> bool:
+    """Returns whether an `__init__` is running. The floats that a constructor makes are nearly always weights."""
+    return any(frame.f_code.co_name == "__init__" for frame in frames_outward(sys._getframe(1)))
+
+
+class HostOperators:
+    def __init__(self, log: AllocationLog, give_up: Callable[[str], NoReturn], skews_choices: bool) -> None:
+        self.values = UnknownValues(log)
+        self._log, self._give_up, self._skews_choices = log, give_up, skews_choices
+        self._predictor = ShapePredictor()
+
+    @staticmethod
+    def is_factory(info: OpInfo, tensors: list[Any]) -> bool:
+        return not tensors or info.name.endswith("_like") or info.name.startswith("new_")
+
+    def outlook(self, inputs: list[Any]) -> tuple[bool, Knowledge]:
+        """Returns whether these have values to compute with, and what the result's would be worth."""
+        knowledge = max(map(self.values.knowledge_of, inputs), default=Knowledge.KNOWN)
+        return knowledge < Knowledge.UNKNOWN or all(map(is_one_number, inputs)), knowledge
+
+    def result(self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_on_device: bool) -> Any:
+        is_meta = kwargs["device"].type == "meta" if kwargs.get("device") else bool(tensors) and tensors[0].is_meta
+        if is_meta or info.is_view or info.name == "_local_scalar_dense":
+            return op(*args, **kwargs)
+        if info.name == "_pin_memory":
+            return args[0].view_as(args[0])
+        is_factory = self.is_factory(info, tensors)
+        can_compute, knowledge = (True, Knowledge.KNOWN) if is_factory else self.outlook(tensors)
+        if knowledge is Knowledge.UNKNOWN:
+            can_compute = can_compute and not may_exceed(args, [], SMALL_BYTES)
+        elif knowledge is Knowledge.MADE_UP and _takes_size_from_values(op, info, args):
+            can_compute = self.values.lets_choices_decide()
+        if not (can_compute and self._is_cheap(op, info, args, kwargs, tensors, is_factory, is_on_device)):
+            return self._skip(op, info, args, kwargs, tensors, is_on_device)
+        result = compute(op, args, kwargs)
+        for tensor in (*tensors_in((result,)), *written_by(info, args, kwargs)) if knowledge else ():
+            self.values.mark(tensor, knowledge)
+        return result
+
+    def note_operator(self, info: OpInfo, tensors: list[Any]) -> None:
+        """Notes what the verdict may have to say of an operator that ran on the device."""
+        if info.name == "_cudnn_rnn":
+            self._log.note_feature("recurrent layers")
+        elif info.name == "_grouped_mm" and Knowledge.MADE_UP in map(self.values.knowledge_of, tensors):
+            self.values.lets_choices_decide()
+
+    def made_up_choices(self, info: OpInfo, args: Any, kwargs: Any, indices: torch.Tensor) -> torch.Tensor | None:
+        """Returns what a router might choose from unknown scores: each expert in turn, or always the same ones."""
+        if info.name not in _CHOOSING or self._log.moment.module is None or indices.dtype != torch.int64:
+            return None
+        position = _CHOOSING[info.name]
+        default = -1 if info.name == "topk" else None
+        dimension = args[position] if len(args) > position else kwargs.get("dim", default)
+        if type(dimension) is not int or not args[0].dim() or dimension not in (-1, args[0].dim() - 1):
+            return None
+        experts, chosen = args[0].shape[-1], args[1] if info.name == "topk" else 1
+        if not 0 < experts <= _MOST_EXPERTS or not chosen or indices.nbytes > _LARGEST_DEVICE_BYTES:
+            return None
+        turns = torch.arange(indices.numel(), device="cpu")
+        return (turns % (chosen if self._skews_choices else experts)).view(indices.shape)
+
+    def _is_cheap(
+        self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_factory: bool, is_on_device: bool
+    ) -> bool:
+        is_sized_by_a_number = is_factory and not tensors and info.name in ("arange", "eye", "linspace")
+        if info.written or not (is_sized_by_a_number or may_exceed(args, tensors, _ALWAYS_CHEAP_BYTES)):
+            return True
+        try:
+            layouts = list(layouts_in(self._predictor.predict(op, args, kwargs)))
+        except Exception:  # its shape depends on its values, which are known
+            return True
+        size_bytes = max((layout.bytes for layout in layouts), default=0)
+        return not layouts or is_cheap(size_bytes, layouts[0].dtype, tensors, is_factory, is_on_device)
+
+    def _skip(self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_on_device: bool) -> Any:
+        """Returns placeholders in the shape of the operator's result, without running it."""
+        name = info.name
+        for tensor in written_by(info, args, kwargs):
+            self.values.mark(tensor, Knowledge.UNKNOWN)
+        if name in _GUESSED_RESULTS:
+            note_guess("branch")
+            return _GUESSED_RESULTS[name]
+        if info.written and name.endswith("_") and "out" not in kwargs:
+            return args[0] if simulation_api.schema_of(op).returns else None
+        result = self._build(self._predict(op, info, args, kwargs), name, tensors, is_on_device)
+        outputs = tensors_in((result,))
+        if outputs and (choices := self.made_up_choices(info, args, kwargs, outputs[-1])) is not None:
+            self.values.mark(choices, Knowledge.MADE_UP)
+            return choices if len(outputs) == 1 else (outputs[0], choices)
+        return result
+
+    def _predict(self, op: Op, info: OpInfo, args: Any, kwargs: Any) -> Any:
+        name = info.name
+        if name in INDEXING and not info.written:
+            args = (args[0], [part for index in args[1] for part in self._as_positions(index)], *args[2:])
+        elif name == "nonzero":
+            return _dense((self._count(args[0]), args[0].dim()), torch.int64)
+        elif name == "masked_select":
+            tensor, mask = args
+            repeats = torch.broadcast_shapes(tensor.shape, mask.shape).numel() // max(1, mask.numel())
+            return _dense((self._count(mask) * repeats,), tensor.dtype)
+        elif name == "_grouped_mm":  # PyTorch's own rule is for bfloat16 alone
+            left, right, offsets = *args[:2], args[2] if len(args) > 2 else kwargs.get("offs")
+            groups = () if left.dim() != right.dim() else (len(left) if offsets is None else len(offsets),)
+            return _dense((*groups, left.shape[-2], right.shape[-1]), kwargs.get("out_dtype") or left.dtype)
+        try:
+            return self._predictor.predict(op, args, kwargs)
+        except Exception as error:
+            if depends_on_values(op):
+                self._give_up(f"{op.name()}, whose result depends on values that `fit` does not compute")
+            if isinstance(error, NotImplementedError) or "::" in name:
+                self._give_up(f"{op.name()}, whose output shape PyTorch cannot work out without running it")
+            raise
+
+    def _build(self, prediction: Any, name: str, tensors: list[Any], is_on_device: bool) -> Any:
+        if type(prediction) is TensorLayout:
+            is_number = prediction.bytes == prediction.dtype.itemsize
+            fill = placeholder_number(name, prediction.dtype) if is_number else 0
+            return self.values.placeholder(prediction, fill, is_on_device)
+        if type(prediction) is Alias:
+            return tensors[prediction.position]
+        if type(prediction) in (list, tuple):
+            return type(prediction)(self._build(part, name, tensors, is_on_device) for part in prediction)
+        return prediction
+
+    def _count(self, mask: torch.Tensor) -> int:
+        if self.values.can_decide(mask):
+            return int(mask.count_nonzero())
+        note_guess("size")
+        return mask.numel()
+
+    def _as_positions(self, index: torch.Tensor | None) -> list[torch.Tensor | None]:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            return [index]
+        return [torch.empty(self._count(index), dtype=torch.int64, device="meta")] * index.dim()
+
+
+def _takes_size_from_values(op: Op, info: OpInfo, args: Any) -> bool:
+    if info.name == "index":
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return depends_on_values(op)
+
+
+def _dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorLayout:
+    shape_only = torch.empty(size, dtype=dtype, device="meta")
+    return TensorLayout(size, shape_only.stride(), dtype, shape_only.nbytes)

@@ -1,0 +1,86 @@
+"""Makes a plan's changes in a job whose framework has no setting for them, and says how the user would."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from oomwise._base.patching import Function, Patches
+from oomwise.evidence.rehearsal import Changes, Rehearsal
+from oomwise.probe import models
+
+_SMALLEST_SHARE_IN_BLOCKS = 0.25
+
+
+class LoopLevers:
+    def __init__(self, changes: Changes, rehearsal: Rehearsal) -> None:
+        self._changes, self._rehearsal = changes, rehearsal
+
+    def install(self, patches: Patches) -> None:
+        if self._changes.accumulation and self._changes.accumulation > 1:
+            patches.wrap(torch.optim.Optimizer, "zero_grad", self._keep_gradients)
+            patches.wrap(torch.nn.Module, "zero_grad", self._keep_gradients)
+
+    def _keep_gradients(self, original: Function, owner: object, *args: Any, **kwargs: Any) -> Any:
+        """While gradients accumulate, they are there during the forward pass too."""
+        return original(owner, *args, **kwargs) if self._rehearsal.framework else original(owner, set_to_none=False)
+
+    def loader_trained(self) -> None:
+        text = "Give the DataLoaders batch_size={batch_size}, and accumulate gradients over {accumulation} batches"
+        self._rehearsal.levers.setdefault("batch_size", text)
+
+    def optimizer_started(self, optimizer: torch.optim.Optimizer) -> None:
+        """By default a step works on all weights at once, with a temporary as large as they are."""
+        defaults = optimizer.defaults
+        is_batched = defaults.get("foreach", False) is not False and not defaults.get("fused")
+        if is_batched and self._rehearsal.framework != "transformers":
+            self._rehearsal.levers.setdefault("lean_step", f"Give {type(optimizer).__name__} foreach=False")
+            for group in optimizer.param_groups if self._changes.lean_step else ():
+                group["foreach"] = False
+
+    def model_started(self, model: torch.nn.Module) -> None:
+        is_training = torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())
+        if self._rehearsal.framework == "transformers" or not is_training or models.is_checkpointed(model):
+            return
+        path, part = next(((path, one) for path, one in model.named_modules() if _has_switch(one)), ("", None))
+        if part is not None:
+            code = f'{_dotted(path)}.gradient_checkpointing_enable({{"use_reentrant": False}})'
+            if self._changes.checkpointing:
+                part.gradient_checkpointing_enable({"use_reentrant": False})
+        elif found := _repeated_blocks(model):
+            wrapped = "functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)"
+            code = f"for block in {_dotted(found[0])}: block.forward = {wrapped}"
+            for block in found[1] if self._changes.checkpointing else ():
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        else:
+            return
+        self._rehearsal.levers.setdefault("checkpointing", f"Recompute activations: {code}")
+
+
+def _has_switch(module: torch.nn.Module) -> bool:
+    return getattr(type(module), "supports_gradient_checkpointing", None) is True
+
+
+def _dotted(path: str) -> str:
+    """Returns the expression for a submodule, without the names that DDP and `torch.compile` put before it."""
+    names = [name for name in path.split(".") if name and name != "_orig_mod"]
+    return "model" + "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in names[names[:1] == ["module"] :])
+
+
+def _repeated_blocks(model: torch.nn.Module) -> tuple[str, Any] | None:
+    """Returns the list of like blocks that has the most weights, with its path."""
+
+    def weight_count(module: torch.nn.Module) -> int:
+        return sum(one.numel() for one in module.parameters())
+
+    lists = [
+        (path, one)
+        for path, one in model.named_modules()
+        if isinstance(one, (torch.nn.ModuleList, torch.nn.Sequential))
+        and len(one) > 1
+        and len({type(block) for block in one}) == 1
+        and any(True for _ in one[0].children())
+    ]
+    largest = max(lists, key=lambda entry: weight_count(entry[1]), default=None)
+    return largest if largest and weight_count(largest[1]) >= _SMALLEST_SHARE_IN_BLOCKS * weight_count(model) else None

@@ -1,0 +1,69 @@
+"""The shapes engine's GPU, which logs each allocation and free as it is made."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from oomwise._base.devices import SIMULATED
+from oomwise._torch import private_api
+from oomwise.allocator.driver import Driver
+from oomwise.allocator.settings import settings_from_environment
+from oomwise.allocator.tracer import TracedAllocator
+from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal
+from oomwise.simulate.device import SimulatedDevice
+from oomwise.simulate.fit.allocations import Allocation, AllocationLog
+
+
+class RehearsalDevice(SimulatedDevice, AllocationLog):
+    device_name = f"{SIMULATED}:0"
+    set_fraction = AllocationLog.set_fraction
+
+    def __init__(self, card_bytes: int, rehearsal: Rehearsal) -> None:
+        SimulatedDevice.__init__(self, card_bytes)
+        AllocationLog.__init__(self, rehearsal)
+        self.is_per_sample = False
+        self._requested_bytes = 0
+        self.on_arrival: Callable[[int], object] = id
+
+    @functools.cached_property
+    def allocator(self) -> TracedAllocator:
+        settings = settings_from_environment(os.environ)
+        self.rehearsal.settings = str(settings)
+        return TracedAllocator(settings, Driver(None), most_events=1)
+
+    def place_storage(self, storage: torch.UntypedStorage) -> None:
+        super().place_storage(storage)
+        self.on_arrival(private_api.storage_key(storage))
+
+    def allocation_of_storage(self, storage: torch.UntypedStorage) -> Any:
+        entry = self._held.get(private_api.storage_key(storage))
+        return entry and entry[2]
+
+    def _take_block(self, size_bytes: int) -> Any:
+        rehearsal, request = self.rehearsal, self.moment.request(size_bytes, self.is_per_sample)
+        request.stream = self.stream
+        self._requested_bytes += size_bytes
+        rehearsal.requests.append(request)
+        rehearsal.events.append(len(rehearsal.requests))
+        return Allocation(len(rehearsal.requests), request, self.allocator.allocate(size_bytes))
+
+    def _return_block(self, allocation: Any) -> None:
+        self.rehearsal.events.append(-allocation.number)
+        self._requested_bytes -= allocation.request.bytes
+        self.allocator.free(allocation.block)
+
+    def requested_bytes(self) -> int:
+        self.apply_frees()
+        return self._requested_bytes
+
+    def empty_cache(self) -> None:
+        super().empty_cache()
+        self.rehearsal.events.append(EMPTY_CACHE)
+
+    def finish(self) -> None:
+        self.apply_frees()
+        if len(self.indices_used) > 1:
+            self.note_feature("several GPUs")
