@@ -42,17 +42,16 @@ def _operator(name: str) -> Any:
 class _SpareKey:
     """A dispatch key that PyTorch leaves unused. Under a mode, some gradients get formulas that round otherwise."""
 
-    def __init__(self, handler: Handler, with_collectives: bool) -> None:
+    def __init__(self, handler: Handler, is_wanted: Callable[[str], bool]) -> None:
         self._key = _C._dispatch_key_parse(_KEY_NAME)
         self.suspended = functools.partial(_C._ExcludeDispatchKeyGuard, _C.DispatchKeySet(self._key))
         self._handler = handler
         # A fallback in Python would do, but PyTorch fails to find it under a subclass or a mode that is disabled.
         self._libraries: dict[str, Any] = {name: torch.library.Library(name, "IMPL") for name in ("_", "aten", "c10d")}
         self._libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        for name in _C._dispatch_get_all_op_names():
-            if _may_allocate(name) or (with_collectives and name.startswith("c10d::")):
-                library = self._libraries[name.partition("::")[0]]
-                library.m.impl(name, _KEY_NAME, functools.partial(self._run, name), False)
+        for name in filter(is_wanted, _C._dispatch_get_all_op_names()):
+            library = self._libraries[name.partition("::")[0]]
+            library.m.impl(name, _KEY_NAME, functools.partial(self._run, name), False)
         private_api.hide_from_dynamo(self._run.__code__, with_callees=True)
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,9 +94,19 @@ def has_spare_key() -> bool:
     return bool(is_low and not _C._dispatch_has_backend_fallback(key))
 
 
-def operator_interceptor(handler: Handler, with_collectives: bool = False) -> _SpareKey | _BottomMode:
+def operator_interceptor(handler: Handler) -> _SpareKey | _BottomMode:
     """Returns the switch. A process can have only one."""
-    return _SpareKey(handler, with_collectives) if has_spare_key() else _BottomMode(handler)
+    return _SpareKey(handler, _may_allocate) if has_spare_key() else _BottomMode(handler)
+
+
+def rehearsal_interceptor(handler: Handler) -> _SpareKey:
+    """Returns a switch that meets collectives too, and meets a gradient that is made of other operators as those."""
+
+    def is_wanted(name: str) -> bool:
+        is_made_of_others = "_backward" in name and not _C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
+        return name.startswith("c10d::") or (_may_allocate(name) and not is_made_of_others)
+
+    return _SpareKey(handler, is_wanted)
 
 
 def switch_saved_tensor_hooks(hooks: Hooks, is_on: bool) -> None:

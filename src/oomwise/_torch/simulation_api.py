@@ -52,6 +52,11 @@ def as_host_memory(tensor: torch.Tensor) -> torch.Tensor:
     return empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[arg-type]
 
 
+def upload_literals_visibly() -> None:
+    """Makes `torch.tensor(…, device="cuda")` on this thread go through an operator that can be intercepted."""
+    _C._set_only_lift_cpu_tensors(True)
+
+
 def keep_whole_history() -> None:
     """Makes CUDA's allocator record every event, with no stacks. The job can then no longer stop it."""
     memory: Any = torch.cuda.memory

@@ -129,7 +129,7 @@ class Rehearsal:
     gpus: int = 1
     gpus_per_node: int = 1
     groups: list[str] = field(default_factory=list)  # the process groups that NCCL would serve
-    host_bytes: int | None = None
+    host_bytes: int | None = None  # for a whole node
     checkpoint: str | None = None
     framework: str | None = None
     # For each of `Changes` that can be made, how the user would make it.

@@ -33,10 +33,11 @@ class Adapter(NamedTuple):
 _LOGGER_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
 ADAPTERS = (
     Adapter(FIT, "accelerate", "accelerate", "allow_device_numbers"),
-    Adapter(FIT, "accelerate.commands.launch", "rehearsed_launchers", "follow_accelerate"),
+    Adapter(FIT, "accelerate.commands.launch", "first_rank", "follow_accelerate"),
     Adapter(BUDGET, "accelerate.data_loader", "accelerate", "let_sampler_shard_itself"),
     Adapter(FIT, "bitsandbytes.optim.optimizer", "bitsandbytes", "count_paged_state"),
-    Adapter(FIT, "deepspeed.launcher.runner", "rehearsed_launchers", "follow_deepspeed"),
+    Adapter(FIT, "deepspeed.launcher.runner", "first_rank", "follow_deepspeed"),
+    Adapter(FIT, "deepspeed.ops.op_builder.builder", "deepspeed_kernels", "skip_optimizer_kernels"),
     Adapter(WATCH, "deepspeed.runtime.engine", "deepspeed", "watch"),
     Adapter(TRIAL_RUN, "huggingface_hub.hf_api", "huggingface_hub", "skip_changes"),
     Adapter(TO_LOGGERS, f"lightning.pytorch.{_LOGGER_CONNECTOR}", "lightning.loggers", "send_metrics"),

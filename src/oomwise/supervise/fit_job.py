@@ -28,7 +28,8 @@ from oomwise.supervise.trial_run import trial_run
 _VARIABLES = {
     # Operators are seen only on the script's own threads. Others would really load the weights.
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
-    # A pool of compiling processes takes longer to start than it saves.
+    # Inductor's kernels are not built, so it needs no pool of processes, and no cache may keep what it makes.
+    "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
 _TAIL_BYTES = 4096

@@ -31,9 +31,7 @@ def add_worst_routing(
     try:
         _, reserved_bytes, on_card = _replayed(rehearse, card, context_bytes)
     except OomwiseError as error:
-        report.notes.append(
-            f"It spread tokens evenly over the experts, and could not rehearse the worst case: {error}."
-        )
+        report.notes.append(f"It spread tokens evenly over the experts, and the worst case failed: {error}.")
         return
     report.devices["0"]["worst_reserved"] = max(reserved_bytes, report.devices["0"]["peak_reserved"])
     if on_card.failure and not report.out_of_memory:
@@ -50,12 +48,10 @@ def add_resume(report: FitReport, rehearse: Callable[[], Rehearsal], card: Card 
         return
     device = report.devices["0"]
     device["resumed_reserved"] = reserved_bytes
-    device["host_per_node"] = max(device["host_per_node"] or 0, (resumed.host_bytes or 0) * resumed.gpus_per_node)
+    device["host_per_node"] = max(device["host_per_node"] or 0, resumed.host_bytes or 0) or None
     if on_card.failure and (request := on_card.failed_request):
         moment = describe_moment(request.phase, request.step - 1)
-        summary = (
-            f"A fresh run fits, but after a resume a request for {format_size(request.bytes)} would fail {moment}."
-        )
+        summary = f"A fresh run fits. After a resume, a request for {format_size(request.bytes)} would fail {moment}."
         finding = resume_peak.CAUSE.finding(
             "simulated", summary, [resume_peak.PROTECT], phase=request.phase, confidence="likely"
         )

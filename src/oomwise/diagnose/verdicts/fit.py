@@ -150,7 +150,7 @@ def _describe(rehearsal: Rehearsal, on_card: CardReplay, unlimited: CardReplay, 
         "recommended_batch": None,
         "resumed_reserved": None,
         "worst_reserved": None,
-        "host_per_node": rehearsal.host_bytes and rehearsal.host_bytes * rehearsal.gpus_per_node,
+        "host_per_node": rehearsal.host_bytes,
     }
 
 

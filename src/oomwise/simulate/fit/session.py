@@ -35,6 +35,8 @@ class RehearsalSession:
         self.plan, self.patches = plan, Patches()
         self.rehearsal = Rehearsal(engine=plan.engine)
         self._host_memory = HostMemory()
+        self._resident_bytes = 0
+        self._host_bytes_in_training: int | None = None
         self._is_saving = threading.RLock()
 
     def begin(self, adapt_libraries: Callable[["RehearsalSession"], None]) -> None:
@@ -79,20 +81,27 @@ class RehearsalSession:
     def _training_ended(self) -> None:
         """What follows is rehearsed if it can be. It may wait for ever, or branch on a metric."""
         self.rehearsal.guesses = list(values.guesses)
+        self._host_bytes_in_training = self._most_host_bytes()
         timer = threading.Timer(_LONGEST_AFTER_TRAINING_S, self._stop, ("unmodelled", "the script took too long"))
         timer.daemon = True
         timer.start()
+
+    def _most_host_bytes(self) -> int:
+        self._resident_bytes = max(self._resident_bytes, self._host_memory.read(False)[1].reserved or 0)
+        return self._resident_bytes + self.values.most_host_bytes
 
     def _save(self, ending: str, problem: str | None) -> None:
         rehearsal = self.rehearsal
         with self._is_saving:
             if self.observer.has_trained_enough:
                 ending = ending if ending == "upload" else "steps"
-                rehearsal.guesses += [one for one in values.guesses if one.kind == "size"]
+                rehearsal.guesses = [one for one in values.guesses if one.kind == "size" or one in rehearsal.guesses]
             else:
                 rehearsal.guesses = list(values.guesses)
             rehearsal.ending, rehearsal.problem = ending, problem
-            rehearsal.host_bytes = (self._host_memory.read(False)[1].reserved or 0) + self.values.most_host_bytes
+            # Every rank loads and trains, and the first alone gathers what is saved.
+            first_bytes, others = self._most_host_bytes(), rehearsal.gpus_per_node - 1
+            rehearsal.host_bytes = first_bytes + others * (self._host_bytes_in_training or first_bytes)
             self.log.finish()
             rehearsal.save(self.plan.result_path())
 

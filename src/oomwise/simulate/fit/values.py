@@ -12,6 +12,7 @@ import operator
 import re
 import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ _OFFSET_BYTES = 64
 _SPREAD_BYTES = GIB // 4
 _WEIGHT_DTYPES = (torch.uint8, torch.int8)
 _MOST_GUESSES = 50
-_NAN_CHECK = re.compile(r"isnan|isinf|isfinite")
+_NAN_CHECK = re.compile(r"isnan|isinf|isfinite|found_inf|overflow")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _CONVERSIONS = ("neg", "abs", "round", "int", "trunc", "floor", "ceil")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "bool")
@@ -175,15 +176,22 @@ class UnknownValues:
         return storage
 
 
+def _is_nan_check(frame: FrameType) -> bool:
+    filename, line = frame.f_code.co_filename, frame.f_lineno
+    return not is_user_file(filename) and bool(
+        _NAN_CHECK.search("".join(linecache.getlines(filename)[line - 1 : line + 3]))
+    )
+
+
 def note_guess(kind: str) -> None:
     """Notes that the calling line used an unknown value. Libraries' checks for NaN are left out as harmless."""
-    frame = calling_frame(is_torch_or_own_file)
-    if frame is None or len(guesses) >= _MOST_GUESSES:
+    reader, frame = calling_frame(), calling_frame(is_torch_or_own_file)
+    if reader is None or frame is None or len(guesses) >= _MOST_GUESSES or any(map(_is_nan_check, (reader, frame))):
         return
     filename, line = frame.f_code.co_filename, frame.f_lineno
     if is_user_file(filename):
         guesses[Guess(kind, format_location(filename, line), is_users=True)] = None
-    elif not _NAN_CHECK.search("".join(linecache.getlines(filename)[line - 1 : line + 3])):
+    else:
         path_in_library = filename.replace("\\", "/").rpartition("-packages/")[2]
         guesses[Guess(kind, f"{path_in_library}:{line}", is_users=False)] = None
 

@@ -52,6 +52,7 @@ class CardOperators:
             return run()
         if info.name in INDEXING:
             args = self._without_masks(info, args)
+        simulation_api.upload_literals_visibly()  # autograd's threads do not inherit it
         tick, sources = self._log.tick(), self._scaling.sources(tensors)
         result = self._result(op, info, args, kwargs, tensors)
         made = [] if info.written else [one for one in tensors_in((result,)) if _is_dense_on_card(one)]

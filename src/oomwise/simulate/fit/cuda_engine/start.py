@@ -5,7 +5,7 @@ import torch
 from oomwise._base.errors import OomwiseError
 from oomwise._base.patching import Function, Patches
 from oomwise._base.versions import CUDA_ENGINE, require_version
-from oomwise._torch import interception
+from oomwise._torch import compiler_api, interception, simulation_api
 from oomwise.evidence.cards import Card
 from oomwise.simulate.fit.allocations import BatchScaling
 from oomwise.simulate.fit.cuda_engine.history import CardLog
@@ -25,8 +25,10 @@ def start(patches: Patches, log: CardLog, host: HostOperators, scaling: BatchSca
         return storage
 
     log.install(patches)
+    compiler_api.skip_kernels(patches)
+    simulation_api.upload_literals_visibly()
     patches.wrap(torch.UntypedStorage, "resize_", resize)
     patches.wrap(torch.cuda, "get_device_name", lambda *_, **__: card.name)
-    interceptor = interception.operator_interceptor(CardOperators(log, host, scaling).handle, with_collectives=True)
+    interceptor = interception.rehearsal_interceptor(CardOperators(log, host, scaling).handle)
     interceptor.switch(True)
     patches.callback(interceptor.switch, False)

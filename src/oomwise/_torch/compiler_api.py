@@ -1,0 +1,25 @@
+"""Wraps the private API of Inductor and Triton, for a card on which no kernel runs. tests/cuda/test_fit.py tests it."""
+
+from types import ModuleType
+
+from oomwise._base.import_hooks import when_imported
+from oomwise._base.patching import Patches
+
+
+def skip_kernels(patches: Patches) -> None:
+    """Keeps Inductor's kernels from being built, and all kernels from being timed. Neither changes what is allocated."""
+
+    def skip_building(heuristics: ModuleType) -> None:
+        for name in ("precompile", "run"):
+            patches.wrap(heuristics.CachingAutotuner, name, lambda *_, **__: None)
+
+    def skip_timing(benchmarking: ModuleType) -> None:
+        for name in ("benchmark", "benchmark_gpu"):
+            patches.set(benchmarking.benchmarker, name, lambda *_, **__: 1.0)
+
+    def skip_tuning(autotuner: ModuleType) -> None:
+        patches.wrap(autotuner.Autotuner, "_bench", lambda *_, **__: [1.0] * 3)
+
+    when_imported("torch._inductor.runtime.triton_heuristics", skip_building)
+    when_imported("torch._inductor.runtime.benchmarking", skip_timing)
+    when_imported("triton.runtime.autotuner", skip_tuning)
