@@ -14,7 +14,7 @@ from oomwise import OomwiseError
 from oomwise.diagnose.fixes import render
 from oomwise.diagnose.remedies import TrainingSetup, shrink_roles
 from oomwise.evidence.cards import find_card
-from oomwise.simulate.fit.workspaces import reduction_bytes
+from oomwise.simulate.fit.shapes_engine.workspaces import reduction_bytes
 from oomwise.supervise.trial_run import guard_warning
 
 pytestmark = pytest.mark.needs(torch="2.7")
@@ -51,9 +51,6 @@ score = gate(rows)
 (expert(rows) if (score > 0).any() else score).sum().backward()
 optimizer.step()
 """
-GENERATING = """import transformers as hf
-hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=1)).cuda().generate(torch.ones(1, 4).long().cuda())
-"""
 LARGE = """
 model = nn.Sequential(*(nn.Sequential(nn.Linear(8192, 8192), nn.GELU()) for _ in range(16))).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
@@ -77,7 +74,7 @@ def test_a_model_of_a_billion_weights_is_judged_in_little_ram_and_its_largest_ba
     assert text.startswith("oomwise: fits.") and int(peak_kib) < 2**20
     assert "optimizer state 8 GiB, parameters 4 GiB, gradients 4 GiB, optimizer temporaries 4 GiB" in text
     assert "in the optimizer step" in text and f"{project.line_of('< 0.1')}: the script branches" in text
-    largest = int(text.partition("fits is about ")[2].split()[0])
+    largest = int(text.partition("fits is about ")[2].split()[0].rstrip(","))
 
     assert not fit(project, LARGE, "--gpu", "a100-40gb", arguments=[largest])["out_of_memory"]
     too_large = fit(project, LARGE, "--gpu", "a100-40gb", arguments=[largest * 103 // 100], expect=1)
@@ -171,7 +168,7 @@ def test_it_judges_the_longest_batch_that_the_loader_can_make(project, shuffle, 
     )
 
     assert (report["input_shape"], report["batch_size"]) == ([tokens], 4)
-    assert "longest batch that the 1,000 samples can make" in report["notes"]
+    assert "longer batch" not in report["notes"] and "could not look" not in report["notes"]
 
 
 def test_a_pass_that_keeps_its_outputs_is_followed_to_its_end_and_every_guess_is_named(project):
@@ -249,7 +246,6 @@ def test_no_file_of_the_users_is_changed_and_none_is_left(project):
         ("nn.Linear(9, 9).cuda().weight.unique()", "cannot tell: train.py:3 uses aten::_unique2"),
         ("nn.Embedding(9, 99, sparse=True).cuda()(torch.ones(2).long().cuda()).sum().backward()", "cannot tell"),
         (ROUTED, "cannot tell: train.py:7 branches on values"),
-        (GENERATING, "cannot tell: train.py:4 uses generate()"),
         ("sys.exit('no --data given')", "exit code 1 (no --data given)"),
     ],
 )

@@ -250,6 +250,11 @@ EDITED = CASES | {
 
 # These die too, but only because they are too large: each resembles a case above, and needs all that it holds.
 NEEDED = {
+    "activations of a model that saves checkpoints": """
+        net = tower(60)
+        net.save_zero_checkpoint, sgd = True, torch.optim.SGD(net.parameters())
+        update(sgd, net(batch()).mean())
+    """,
     "gradients through a frozen network": """
         frozen, prompt = tower(60).requires_grad_(False), nn.Parameter(torch.zeros(512, device="cuda"))
         sgd = torch.optim.SGD([prompt])

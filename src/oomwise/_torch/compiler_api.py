@@ -7,7 +7,7 @@ from oomwise._base.patching import Patches
 
 
 def skip_kernels(patches: Patches) -> None:
-    """Keeps Inductor's kernels from being built, and all kernels from being timed. Neither changes what is allocated."""
+    """Keeps Inductor's kernels from being built, and all kernels from being timed, which would take minutes."""
 
     def skip_building(heuristics: ModuleType) -> None:
         for name in ("precompile", "run"):

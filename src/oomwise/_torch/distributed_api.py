@@ -1,4 +1,4 @@
-"""Wraps PyTorch's private API for running one rank with no peers. tests/unit/test_torch_private.py tests it."""
+"""Wraps PyTorch's private API for running one rank with no peers. tests/e2e/test_fit_real_jobs.py tests it."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ def leave_out_peers(patches: Patches, choose_size: Callable[[int], int]) -> None
     c10d: Any = torch.distributed.distributed_c10d
 
     def rendezvous(_: Function, url: str, rank: int = -1, world_size: int = -1, **__: Any) -> Iterator[Any]:
-        return iter([(torch.distributed.HashStore(), max(0, rank), choose_size(world_size))])
+        return iter([(_C._distributed_c10d.HashStore(), max(0, rank), choose_size(world_size))])
 
     def make_group(
         original: Function, size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any

@@ -49,7 +49,10 @@ def as_host_memory(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     alias = _C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
     empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[arg-type]
+    empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    _C._set_conj(empty, tensor.is_conj())
+    _C._set_neg(empty, tensor.is_neg())
+    return empty
 
 
 def upload_literals_visibly() -> None:
@@ -70,7 +73,7 @@ def stamp_history(text: str) -> None:
 
 
 def allocator_traces() -> list[list[dict[str, Any]]]:
-    traces: list[list[dict[str, Any]]] = torch.cuda.memory._snapshot()["device_traces"]  # type: ignore[no-untyped-call]
+    traces: list[list[dict[str, Any]]] = torch.cuda.memory._snapshot()["device_traces"]
     return traces
 
 

@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 _LOGGER_CONNECTOR = "trainer.connectors.logger_connector.logger_connector"
 ADAPTERS = (
     Adapter(FIT, "accelerate", "accelerate", "allow_device_numbers"),
-    Adapter(FIT, "accelerate.commands.launch", "first_rank", "follow_accelerate"),
+    Adapter(FIT, "accelerate.commands.utils", "first_rank", "follow_accelerate"),
     Adapter(BUDGET, "accelerate.data_loader", "accelerate", "let_sampler_shard_itself"),
     Adapter(FIT, "bitsandbytes.optim.optimizer", "bitsandbytes", "count_paged_state"),
     Adapter(FIT, "deepspeed.launcher.runner", "first_rank", "follow_deepspeed"),

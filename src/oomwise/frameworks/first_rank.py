@@ -15,13 +15,14 @@ from oomwise.simulate.fit.session import RehearsalSession
 def follow_accelerate(module: ModuleType, session: RehearsalSession) -> None:
     """It goes on to torchrun only if it sees several GPUs."""
 
-    def validate(original: Function, arguments: Any) -> Any:
-        count = arguments.num_processes or session.plan.gpus or 1
+    def parse(original: Function, *args: Any, **kwargs: Any) -> Any:
+        arguments = original(*args, **kwargs)
+        count = getattr(arguments, "num_processes", None) or session.plan.gpus or 1
         for owner in (torch.cuda, torch.accelerator):
             session.patches.wrap(owner, "device_count", lambda _: count)
-        return original(arguments)
+        return arguments
 
-    session.patches.wrap(module, "_validate_launch_command", validate)
+    session.patches.wrap(module.CustomArgumentParser, "parse_args", parse)
 
 
 def follow_deepspeed(runner: ModuleType, session: RehearsalSession) -> None:

@@ -184,8 +184,7 @@ class Placement:
         return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage).clone().untyped_storage()
 
     def _resize_storage(self, original: Function, storage: torch.UntypedStorage, size_bytes: int) -> Any:
-        if storage.nbytes() != size_bytes:
-            original(storage, size_bytes)
+        original(storage, size_bytes)
         if self.device.holds_storage(storage):
             self.device.place_storage(storage)
         return storage

@@ -33,7 +33,7 @@ _VARIABLES = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
 _TAIL_BYTES = 4096
-_REFUSAL = re.compile(r"the null card cannot stand in for .*|invalid device ordinal")
+_REFUSAL = re.compile(r"the null card cannot stand in for .*|CU[A-Z_]+_NOT_SUPPORTED|invalid device ordinal")
 
 
 def null_card_variables(plan: RehearsalPlan) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Searches for the changes that make a job fit. Estimates choose what to try, and only a rehearsal makes a plan."""
 
 import dataclasses
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -33,6 +34,16 @@ def _most_bytes_by_role(rehearsal: Rehearsal) -> Counter[str]:
             live[request.role] += request.bytes if number > 0 else -request.bytes
             most[request.role] = max(most[request.role], live[request.role])
     return most
+
+
+def _most_state_bytes(rehearsal: Rehearsal) -> int:
+    """Returns the peak of all but activations."""
+    sizes = (
+        (1 if number > 0 else -1) * request.bytes
+        for number in filter(None, rehearsal.events)
+        if (request := rehearsal.requests[abs(number) - 1]).role != "activations"
+    )
+    return max(itertools.accumulate(sizes), default=0)
 
 
 class PlanSearch:
@@ -105,7 +116,9 @@ class PlanSearch:
             if self._try(changes, gpus):
                 return True
             rehearsal = self._rehearsals.get((changes, gpus))
-            for rows in list(self._smaller_batches(rehearsal, changes, gpus))[:2] if rehearsal else ():
+            if rehearsal is None or _most_state_bytes(rehearsal) > self._budget(rehearsal):
+                return False  # what follows makes only activations smaller
+            for rows in list(self._smaller_batches(rehearsal, changes, gpus))[:2]:
                 if self._try(self._with_batch(changes, gpus, rows), gpus):
                     return True
         return False
@@ -117,7 +130,7 @@ class PlanSearch:
         yield changes
         for lever in ("chunked_loss", "checkpointing"):
             if lever in self._first.levers:
-                yield (changes := changes._replace(**{lever: True}))  # type: ignore[arg-type]
+                yield (changes := changes._replace(**{lever: True}))
 
     def _rows_per_step(self, gpus: int) -> float:
         """Returns the rows that each card must see in a step, for the step to see as many as it does now."""
@@ -141,7 +154,7 @@ class PlanSearch:
         settings = dataclasses.replace(settings_of(rehearsal), expandable=True)
         largest = largest_batch(rehearsal, self._budget(rehearsal), settings)
         safe = largest_batch(rehearsal, max(1, self._budget(rehearsal) - gradients), settings) if largest else 0
-        guesses = (rows // 2, 1) if largest is None else (safe or 1, (safe or 0) // 2) if largest else ()
+        guesses = (rows // 2, 1) if largest is None else (largest, safe or 1, (safe or 0) // 2) if largest else ()
         scale = 1 if largest is None else rows / rehearsal.batch_size
         sizes = {self._with_batch(changes, gpus, max(1, int(guess * scale))).batch_size for guess in guesses}
         yield from sorted((size for size in sizes if size and size < rows), reverse=True)
@@ -150,10 +163,9 @@ class PlanSearch:
         names = [name for name, value in changes._asdict().items() if value and name != "accumulation"]
         if not set(names) <= set(self._first.levers) or (rehearsal := self._rehearsed(changes, gpus)) is None:
             return False
-        texts = [
-            self._first.levers[name].format(**changes._asdict()) if name == "batch_size" else self._first.levers[name]
-            for name in names
-        ]
+        # Only the batch's text has fields, and the others may have braces of their own.
+        texts = [self._first.levers[name] for name in names]
+        texts[:1] = [texts[0].format(**changes._asdict())] if changes.batch_size else texts[:1]
         own = settings_of(rehearsal)
         for settings in (own, dataclasses.replace(own, expandable=True)):
             if (reserved := replay_on_card(rehearsal, None, settings).peak_reserved) <= self._budget(rehearsal):
@@ -188,8 +200,8 @@ class PlanSearch:
             progress.note(f"rehearsing plan {len(self._rehearsals)}")
             try:
                 rehearsal = self._rehearse(changes, gpus)
-                is_whole = rehearsal.steps and rehearsal.ending in ("steps", "finished", "upload")
-                is_whole = is_whole and rehearsal.gpus == gpus and (self._first.problem or not rehearsal.problem)
+                is_whole = rehearsal.steps > 0 and rehearsal.ending in ("steps", "finished", "upload")
+                is_whole = is_whole and rehearsal.gpus == gpus and bool(self._first.problem or not rehearsal.problem)
                 self._rehearsals[changes, gpus] = rehearsal if is_whole else None
             except OomwiseError:
                 self._rehearsals[changes, gpus] = None

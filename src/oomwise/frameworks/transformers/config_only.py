@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
@@ -35,12 +36,11 @@ def load_shapes_alone(module: ModuleType, session: RehearsalSession) -> None:
     original = module.PreTrainedModel.from_pretrained.__func__
 
     def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        from transformers.utils import cached_file
-
+        library = sys.modules["transformers"]
         name, hub = pretrained_model_name_or_path, {key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key)}
         is_hosted = name is not None and not (_has_weights(name, hub.get("subfolder", "")) or os.path.isfile(name))
         files = {
-            file: cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+            file: library.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
             for file in ("config.json", "generation_config.json")
             if is_hosted and not kwargs.get("gguf_file")
         }
@@ -57,9 +57,7 @@ def load_shapes_alone(module: ModuleType, session: RehearsalSession) -> None:
         if quantization := vars(config).pop("quantization_config", None):
             if quantization.get("quant_method") != "bitsandbytes":
                 session.give_up(f"{name}, whose shapes depend on how it was quantized, so it has to be on disk")
-            from transformers import BitsAndBytesConfig
-
-            options["quantization_config"] = BitsAndBytesConfig.from_dict(quantization)
+            options["quantization_config"] = library.BitsAndBytesConfig.from_dict(quantization)
         folder = tempfile.mkdtemp(dir=session.plan.folder)
         for file, path in files.items():
             if path:

@@ -27,7 +27,8 @@ def _lengthen_cache(cache: Any, tokens: int) -> None:
     for layer in getattr(cache, "layers", ()):
         # A static cache has its full size from the start, and a recurrent state does not grow.
         if getattr(layer, "keys", None) is not None and layer.keys.dim() > 2 and not layer.is_compileable:
-            layer.update(*(one[..., :1, :].repeat_interleave(tokens, -2) for one in (layer.keys, layer.values)))
+            firsts = (one[..., :1, :] for one in (layer.keys, layer.values))
+            layer.update(*(one.expand(*one.shape[:-2], tokens, -1) for one in firsts))
 
 
 def _filled(sequences: torch.Tensor, prompt: Any, call: _Call, token: int) -> torch.Tensor:

@@ -26,7 +26,8 @@ def turn_hub_kernels_off(_: ModuleType, session: RehearsalSession) -> None:
 
 def _settings(arguments: Any, session: RehearsalSession) -> dict[str, dict[str, Any]]:
     """Returns the settings that make each of a plan's changes, for those that are not in use yet."""
-    names, settings = {field.name for field in dataclasses.fields(arguments)}, {}
+    names = {field.name for field in dataclasses.fields(arguments)}
+    settings: dict[str, dict[str, Any]] = {}
     checkpointing = "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
     if not (getattr(arguments, checkpointing) or arguments.gradient_checkpointing):
         settings["checkpointing"] = {checkpointing: True}
@@ -78,7 +79,7 @@ def change_arguments(module: ModuleType, session: RehearsalSession) -> None:
 def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
     rehearsal, plan = session.rehearsal, session.plan
 
-    class Ending(sys.modules["transformers.trainer_callback"].TrainerCallback):  # type: ignore[name-defined,misc]
+    class Ending(sys.modules["transformers.trainer_callback"].TrainerCallback):  # type: ignore[misc]
         def __init__(self, saves_for_resume: bool) -> None:
             self._saves_for_resume = saves_for_resume
 

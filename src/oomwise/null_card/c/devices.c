@@ -118,6 +118,9 @@ ALIAS(cuCtxGetDevice, cudaGetDevice)
 API int cuCtxGetLimit(size_t *value) { return *value = MIB, OK; }
 IGNORE(cuCtxSetLimit) IGNORE(cuLogsRegisterCallback) IGNORE(cuLogsUnregisterCallback)
 
+// NVRTC asks for the driver's private tables. It does without them, but crashes if it cannot ask.
+API int cuGetExportTable(const void **table) { return *table = NULL, NOT_SUPPORTED; }
+
 // torch looks up functions that it may never call, so an unknown one is found, and fails by name when it is called.
 static char *unknown_names[1000];
 #define UNKNOWN(n) static int unknown_##n(void) { return refuse(unknown_names[1##n - 1000], NOT_SUPPORTED); }

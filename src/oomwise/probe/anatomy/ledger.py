@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from oomwise.probe.holders.walk import OWN_REFERENCES, Walk
 from oomwise.probe.tensors import is_tensor, read, shape_of, storages
 
 _DATA_KINDS = (ObjectKind.TENSOR, ObjectKind.ARRAY, ObjectKind.COLLECTION, ObjectKind.INSTANCE)
+
+# The word also means a file, as in `save_checkpoint`.
+_CHECKPOINTING_SWITCH = re.compile(r"(?!.*(sav|load|resum|restor|writ)).*checkpoint")
 
 
 @dataclass(eq=False)
@@ -109,7 +113,7 @@ class LedgerWalk(Walk):
         elif issubclass(type(value), torch.nn.Module):
             self.modules[id(value)] = node
             members = attributes(value)
-            if any(is_on is True and "checkpoint" in str(name) for name, is_on in members.items()):
+            if any(is_on is True and _CHECKPOINTING_SWITCH.match(str(name)) for name, is_on in members.items()):
                 self.checkpointed.add(id(value))
             if "_buffers" in members:  # it may be half built
                 self._built_modules.append(value)

@@ -43,19 +43,6 @@ def compute(op: Op, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def is_cheap(size_bytes: int, dtype: torch.dtype, inputs: list[Any], is_factory: bool, is_on_device: bool) -> bool:
-    """Whether a result of that size is worth computing. On a device, floats and bytes are mostly weights or images."""
-    is_bookkeeping = not dtype.is_floating_point and not (is_on_device and dtype in (torch.uint8, torch.int8))
-    if size_bytes <= _ALWAYS_CHEAP_BYTES or is_bookkeeping:
-        return size_bytes <= (_LARGEST_DEVICE_BYTES if is_on_device else 8 * _LARGEST_HOST_BYTES)
-    if is_factory and (is_on_device or _is_in_constructor()):
-        return False
-    if not is_on_device:
-        return size_bytes <= _LARGEST_HOST_BYTES
-    is_mask = any(tensor.dtype in _MASK_SOURCES for tensor in inputs)
-    return size_bytes <= (_LARGEST_DEVICE_BYTES if is_mask else _LARGEST_DEVICE_FLOAT_BYTES)
-
-
 def _is_in_constructor() -> bool:
     """Returns whether an `__init__` is running. The floats that a constructor makes are nearly always weights."""
     return any(frame.f_code.co_name == "__init__" for frame in frames_outward(sys._getframe(1)))
@@ -64,7 +51,7 @@ def _is_in_constructor() -> bool:
 class HostOperators:
     def __init__(self, log: AllocationLog, give_up: Callable[[str], NoReturn], skews_choices: bool) -> None:
         self.values = UnknownValues(log)
-        self._log, self._give_up, self._skews_choices = log, give_up, skews_choices
+        self._log, self.give_up, self._skews_choices = log, give_up, skews_choices
         self._predictor = ShapePredictor()
 
     @staticmethod
@@ -75,6 +62,19 @@ class HostOperators:
         """Returns whether these have values to compute with, and what the result's would be worth."""
         knowledge = max(map(self.values.knowledge_of, inputs), default=Knowledge.KNOWN)
         return knowledge < Knowledge.UNKNOWN or all(map(is_one_number, inputs)), knowledge
+
+    def is_cheap(
+        self, size_bytes: int, dtype: torch.dtype, inputs: list[Any], is_factory: bool, is_on_device: bool
+    ) -> bool:
+        """Whether such a result is worth computing. A device's large floats and bytes are mostly weights or images."""
+        is_bookkeeping = not dtype.is_floating_point and not (is_on_device and dtype in (torch.uint8, torch.int8))
+        if size_bytes <= _ALWAYS_CHEAP_BYTES or is_bookkeeping:
+            return size_bytes <= (_LARGEST_DEVICE_BYTES if is_on_device else 8 * _LARGEST_HOST_BYTES)
+        is_mask = not is_factory and any(tensor.dtype in _MASK_SOURCES for tensor in inputs)
+        on_device_bytes = _LARGEST_DEVICE_BYTES if is_mask else _LARGEST_DEVICE_FLOAT_BYTES
+        if size_bytes > (on_device_bytes if is_on_device else _LARGEST_HOST_BYTES):
+            return False
+        return not is_factory or not (self._log.moment.phase in ("backward", "optimizer") or _is_in_constructor())
 
     def result(self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_on_device: bool) -> Any:
         is_meta = kwargs["device"].type == "meta" if kwargs.get("device") else bool(tensors) and tensors[0].is_meta
@@ -88,9 +88,14 @@ class HostOperators:
             can_compute = can_compute and not may_exceed(args, [], SMALL_BYTES)
         elif knowledge is Knowledge.MADE_UP and _takes_size_from_values(op, info, args):
             can_compute = self.values.lets_choices_decide()
-        if not (can_compute and self._is_cheap(op, info, args, kwargs, tensors, is_factory, is_on_device)):
+        if not (can_compute and self._has_cheap_result(op, info, args, kwargs, tensors, is_factory, is_on_device)):
             return self._skip(op, info, args, kwargs, tensors, is_on_device)
-        result = compute(op, args, kwargs)
+        try:
+            result = compute(op, args, kwargs)
+        except NotImplementedError:
+            if not is_on_device:
+                raise
+            return self._skip(op, info, args, kwargs, tensors, is_on_device)  # only CUDA has a kernel for it
         for tensor in (*tensors_in((result,)), *written_by(info, args, kwargs)) if knowledge else ():
             self.values.mark(tensor, knowledge)
         return result
@@ -117,7 +122,7 @@ class HostOperators:
         turns = torch.arange(indices.numel(), device="cpu")
         return (turns % (chosen if self._skews_choices else experts)).view(indices.shape)
 
-    def _is_cheap(
+    def _has_cheap_result(
         self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_factory: bool, is_on_device: bool
     ) -> bool:
         is_sized_by_a_number = is_factory and not tensors and info.name in ("arange", "eye", "linspace")
@@ -128,7 +133,7 @@ class HostOperators:
         except Exception:  # its shape depends on its values, which are known
             return True
         size_bytes = max((layout.bytes for layout in layouts), default=0)
-        return not layouts or is_cheap(size_bytes, layouts[0].dtype, tensors, is_factory, is_on_device)
+        return not layouts or self.is_cheap(size_bytes, layouts[0].dtype, tensors, is_factory, is_on_device)
 
     def _skip(self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_on_device: bool) -> Any:
         """Returns placeholders in the shape of the operator's result, without running it."""
@@ -158,16 +163,16 @@ class HostOperators:
             repeats = torch.broadcast_shapes(tensor.shape, mask.shape).numel() // max(1, mask.numel())
             return _dense((self._count(mask) * repeats,), tensor.dtype)
         elif name == "_grouped_mm":  # PyTorch's own rule is for bfloat16 alone
-            left, right, offsets = *args[:2], args[2] if len(args) > 2 else kwargs.get("offs")
+            left, right, offsets = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs")
             groups = () if left.dim() != right.dim() else (len(left) if offsets is None else len(offsets),)
             return _dense((*groups, left.shape[-2], right.shape[-1]), kwargs.get("out_dtype") or left.dtype)
         try:
             return self._predictor.predict(op, args, kwargs)
         except Exception as error:
             if depends_on_values(op):
-                self._give_up(f"{op.name()}, whose result depends on values that `fit` does not compute")
+                self.give_up(f"{op.name()}, whose result depends on values that `fit` does not compute")
             if isinstance(error, NotImplementedError) or "::" in name:
-                self._give_up(f"{op.name()}, whose output shape PyTorch cannot work out without running it")
+                self.give_up(f"{op.name()}, whose output shape PyTorch cannot work out without running it")
             raise
 
     def _build(self, prediction: Any, name: str, tensors: list[Any], is_on_device: bool) -> Any:

@@ -38,12 +38,6 @@ def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, An
     return list(find_tensors([("", args), ("", kwargs)], _MOST_VALUES))
 
 
-def _rows_of(model: torch.nn.Module, tensor: torch.Tensor) -> int:
-    """Returns the batch size in a model's input. PyTorch's attention and recurrent layers put the sequence first."""
-    orders = {vars(module).get("batch_first") for module in model.modules()} - {None}
-    return tensor.shape[1] if orders == {False} and tensor.dim() > 1 else len(tensor)
-
-
 class TrainingObserver:
     """`shapes` is the shapes engine, which takes a script that never names `cuda` to mean it."""
 
@@ -74,6 +68,7 @@ class TrainingObserver:
         self._began_s: float | None = None
         self._largest_input = (0, 0)
         self._has_trained = False
+        self._rows_seen_second: int | None = None
 
     @property
     def has_trained_enough(self) -> bool:
@@ -83,6 +78,7 @@ class TrainingObserver:
         hooks.listen_to_modules(patches, self)
         for method in (self.call_started, self.call_ended, self._before_step, self._after_step):
             private_api.hide_from_dynamo(method.__code__, with_callees=True)
+        patches.wrap(torch.UntypedStorage, "resize_", self._resize)
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(torch.optim.Optimizer, "add_param_group", self._make_optimizer)
         register_optimizer_step_pre_hook(self._before_step)
@@ -97,6 +93,10 @@ class TrainingObserver:
                 return args, kwargs
             self._end_if_too_long()
             args, kwargs = self._start_model(module, args, kwargs)
+        if vars(module).get("batch_first") is False and args and getattr(args[0], "ndim", 0) == 3:
+            self._rows_seen_second = args[0].shape[1]
+            if self._rehearsal.input_shapes and torch.is_grad_enabled():
+                self._choose_batch_size()
         if private_api.is_any_autocast_on():
             device.note_feature("autocast")
         if device.moment.phase == "forward":
@@ -153,8 +153,14 @@ class TrainingObserver:
         size = inputs[0].numel() if inputs else 0, sum(tensor.numel() for tensor in inputs)
         if inputs and sets_batch_size and size >= self._largest_input:
             self._largest_input, self._rehearsal.input_shapes = size, [list(tensor.shape) for tensor in inputs[:1]]
-            self._rehearsal.batch_size = self.loaders.batch_size or _rows_of(model, inputs[0])
+            self._choose_batch_size()
         return args, kwargs
+
+    def _choose_batch_size(self) -> None:
+        """Takes the loader's, or else the input's first size, unless a layer has shown that the sequence is first."""
+        shape = self._rehearsal.input_shapes[0]
+        is_sequence_first = shape[1:2] == [self._rows_seen_second]
+        self._rehearsal.batch_size = self.loaders.batch_size or shape[is_sequence_first]
 
     def _upload(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or self._shapes is None or self._shapes.device.holds(value):
@@ -176,6 +182,12 @@ class TrainingObserver:
         if models.is_checkpointed(model):
             self._device.note_feature("checkpointing")
         self._rehearsal.can_checkpoint |= models.can_checkpoint(model)
+
+    def _resize(self, original: Function, storage: torch.UntypedStorage, size_bytes: int) -> torch.UntypedStorage:
+        """This is how FSDP makes room for the weights that it gathers."""
+        original(storage, size_bytes)
+        self._device.set_storage_role(storage, "parameters")
+        return storage
 
     def _backward(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         outer = self._device.moment.phase

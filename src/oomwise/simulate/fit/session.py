@@ -44,8 +44,7 @@ class RehearsalSession:
         start_engine = self._start_on_null_card if plan.engine == CUDA else self._start_on_shapes
         self.observer = start_engine()
         self.observer.install(patches)
-        WeightFiles(self.values, self.end).install(patches)
-        self.values.install(patches)
+        WeightFiles(self.values, os.path.dirname(plan.folder), self.end).install(patches)
         ranks.install(patches, plan, self.log)
         torch.backends.mha.set_fastpath_enabled(False)  # it makes nested tensors, which have no shape
         patches.wrap(torch, "compile", self._compile)
@@ -56,6 +55,7 @@ class RehearsalSession:
     def _use(self, log: AllocationLog) -> tuple[HostOperators, BatchScaling]:
         host = HostOperators(log, self.give_up, self.plan.skews_choices)
         self.log, self.values = log, host.values
+        self.values.install(self.patches)  # beneath the engine, which has to see a placeholder's new size
         return host, BatchScaling(log)
 
     def _start_on_null_card(self) -> TrainingObserver:
@@ -69,7 +69,7 @@ class RehearsalSession:
         from oomwise.simulate.fit.shapes_engine import device, mode
 
         host, scaling = self._use(log := device.RehearsalDevice(self.plan.card.total_memory, self.rehearsal))
-        shapes = mode.ShapeOnlyMode(log, host, scaling, self.plan.card, self.give_up)
+        shapes = mode.ShapeOnlyMode(log, host, scaling, self.plan.card)
         shapes.install(self.patches)  # first, so that the observer finds a model on the device
         return TrainingObserver(log, scaling, self.plan, self.end, self._training_ended, shapes)
 

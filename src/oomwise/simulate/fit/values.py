@@ -109,6 +109,12 @@ class UnknownValues:
         return tensor
 
     def mark(self, tensor: torch.Tensor, knowledge: Knowledge) -> None:
+        is_plain_on_card = (
+            simulation_api.is_on_cuda(tensor) and tensor.numel() > 1 and not private_api.is_wrapper(tensor)
+        )
+        if knowledge is Knowledge.UNKNOWN and is_plain_on_card and tensor.layout is torch.strided:
+            self._marks.pop(private_api.storage_key_of(tensor), None)
+            return
         for storage in storages(tensor):
             key = private_api.storage_key(storage)
             earlier = self._marks.get(key)
@@ -169,10 +175,9 @@ class UnknownValues:
 
     def _resize(self, original: Function, storage: Any, size_bytes: int) -> Any:
         """FSDP frees a gathered weight by resizing its storage, which a placeholder's can only pretend to do."""
-        if not storage.resizable() and private_api.storage_key(storage) in self._marks:
-            storage.size = storage.nbytes = lambda: size_bytes
-        original(storage, size_bytes)
-        self._log.set_storage_role(storage, "parameters")
+        if storage.resizable() or private_api.storage_key(storage) not in self._marks:
+            return original(storage, size_bytes)
+        storage.size = storage.nbytes = lambda: size_bytes
         return storage
 
 

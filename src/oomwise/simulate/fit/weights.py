@@ -24,8 +24,8 @@ _DEEPEST_NESTING = 8
 
 
 class WeightFiles:
-    def __init__(self, values: UnknownValues, end: Callable[[str], object]) -> None:
-        self._values, self._end = values, end
+    def __init__(self, values: UnknownValues, scratch: str, end: Callable[[str], object]) -> None:
+        self._values, self._scratch, self._end = values, scratch, end
         self._would_read_file = False
 
     def install(self, patches: Patches) -> None:
@@ -52,7 +52,8 @@ class WeightFiles:
 
     def _mapping(self, from_file: Function) -> Function:
         def map_file(filename: Any, shared: bool = False, nbytes: int = 0) -> Any:
-            storage = from_file(filename, False, nbytes)
+            # A private mapping larger than RAM is refused. Only our own files may be shared, and so written.
+            storage = from_file(filename, os.path.abspath(filename).startswith(self._scratch + os.sep), nbytes)
             self._values.note_mapped_file(storage)
             if self._would_read_file:
                 self._values.count_on_host(storage)

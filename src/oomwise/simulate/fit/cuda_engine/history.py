@@ -6,7 +6,6 @@ allocation a tensor had.
 
 import collections
 import os
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +40,9 @@ class CardLog(AllocationLog):
         # For the ticks of operators: whether their scratch memory grows with the batch.
         self._operators: dict[int, bool] = {}
         self._labels: list[_Label] = []
-        self._labelled: dict[int, tuple[weakref.ref[Any], int, Allocation]] = {}
+        # By storage key. A weak reference would need the storage's Python object, and autograd does not add in place
+        # to a gradient that has one. So a dead storage's entry stays until the next storage with its key replaces it.
+        self._labelled: dict[int, Allocation] = {}
 
     def install(self, patches: Patches) -> None:
         private_api.when_started(torch.cuda, self._start)
@@ -66,40 +67,29 @@ class CardLog(AllocationLog):
         """Takes the new tensors of the operator that began with `tick`, and whether each grows with the batch."""
         self._operators[tick] = any(is_per_sample for _, is_per_sample in results)
         for tensor, is_per_sample in results:
-            storage = tensor.untyped_storage()
-            if self._known(storage) is None:
-                self._label(storage, self.moment.request(storage.nbytes(), is_per_sample))
+            address = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+            self._label(private_api.storage_key_of(tensor), address, self.moment.request(tensor.nbytes, is_per_sample))
         self.tick()
 
-    def _known(self, storage: torch.UntypedStorage) -> Allocation | None:
-        entry = self._labelled.get(private_api.storage_key(storage))
-        return entry[2] if entry and entry[1] == storage.data_ptr() else None
-
-    def _label(self, storage: torch.UntypedStorage, request: Request) -> Allocation:
-        key, address = private_api.storage_key(storage), storage.data_ptr()
+    def _label(self, key: int, address: int, request: Request) -> Allocation:
         self._labels.append(_Label(len(self._moments) - 1, address, request))
-        allocation = Allocation(len(self._labels), request)
-        self._labelled[key] = weakref.ref(storage, lambda _: self._labelled.pop(key, None)), address, allocation
-        return allocation
-
-    def forget(self, storage: torch.UntypedStorage) -> None:
-        """Call it when a storage is resized. Its new block may be at the old address."""
-        self._labelled.pop(private_api.storage_key(storage), None)
+        self._labelled[key] = Allocation(len(self._labels), request)
+        return self._labelled[key]
 
     def allocation_of_storage(self, storage: torch.UntypedStorage) -> Allocation | None:
+        """Labels it afresh, since it may have been resized, or made by compiled code."""
         if storage.device.type != "cuda" or not storage.nbytes():
             return None
-        if (allocation := self._known(storage)) is None:  # no operator made it, as in compiled code
-            allocation = self._label(storage, self.moment.request(storage.nbytes()))
-            self.tick()
+        request = self.moment.request(storage.nbytes())
+        allocation = self._label(private_api.storage_key(storage), storage.data_ptr(), request)
+        self.tick()
         return allocation
 
     def allocation_of(self, tensor: torch.Tensor) -> Allocation | None:
         try:
-            entry = self._labelled.get(private_api.storage_key_of(tensor))
+            return self._labelled.get(private_api.storage_key_of(tensor)) if tensor.is_cuda else None
         except RuntimeError:  # sparse, or a wrapper around other tensors
             return None
-        return entry[2] if entry else None
 
     def allocated_bytes(self) -> int:
         return _counter("allocated_bytes")

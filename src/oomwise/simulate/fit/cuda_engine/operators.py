@@ -1,10 +1,12 @@
 """Runs each operator on the null card, and gives real values to the small results that do not depend on weights."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from oomwise._base.sizes import MIB
 from oomwise._torch import simulation_api
 from oomwise.simulate.fit import collectives
 from oomwise.simulate.fit.allocations import BatchScaling
@@ -14,7 +16,6 @@ from oomwise.simulate.fit.host_operators import (
     HostOperators,
     compute,
     depends_on_values,
-    is_cheap,
     placeholder_number,
 )
 from oomwise.simulate.fit.values import Knowledge, is_one_number
@@ -24,6 +25,10 @@ _aten: Any = torch.ops.aten
 _CPU = torch.device("cpu")
 _UNFILLED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _OVERWRITING = ("copy_", "fill_", "zero_")
+# The null card does not stand in for cuFFT and cuSOLVER, and the last two read what their own kernels have written.
+_NOT_ON_CARD = re.compile(
+    r"_fft_|_?linalg_(?!vector_norm|cross)|_?cholesky|geqrf|ormqr|triangular_solve|isin$|segment_reduce"
+)
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -48,7 +53,9 @@ class CardOperators:
             kwargs["pin_memory"] = False
         if not ((target is not None and target.type == "cuda") or any(tensor.is_cuda for tensor in tensors)):
             return self._host.result(op, info, args, kwargs, tensors, is_on_device=False)
-        if info.is_view or any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+        if info.name.startswith("_to_sparse") or any(one.is_sparse or one.is_sparse_csr for one in tensors):
+            self._host.give_up(f"{op.name()}, but `fit` cannot model sparse tensors")
+        if info.is_view or info.name == "_efficientzerotensor" or any(tensor.is_nested for tensor in tensors):
             return run()
         if info.name in INDEXING:
             args = self._without_masks(info, args)
@@ -67,7 +74,9 @@ class CardOperators:
             return self._move(op, info, args[0], kwargs)
         if info.name == "copy_" and args[0].is_cuda != args[1].is_cuda:
             return self._copy(args[0], args[1])
-        if depends_on_values(op) and info.name not in INDEXING:
+        if (depends_on_values(op) and info.name not in INDEXING) or (
+            _NOT_ON_CARD.match(info.name) and not info.written
+        ):
             host_args, host_kwargs = self._host_arguments(args, kwargs, self._on_host)
             inputs = tensors_in((*host_args, *host_kwargs.values()))
             result = self._host.result(op, info, host_args, host_kwargs, inputs, is_on_device=True)
@@ -85,14 +94,15 @@ class CardOperators:
         is_factory = self._host.is_factory(info, inputs)
         can_compute, knowledge = (True, Knowledge.KNOWN) if is_factory else self._host.outlook(inputs)
         largest = max(outputs, key=lambda output: output.nbytes)
-        if can_compute and is_cheap(largest.nbytes, largest.dtype, inputs, is_factory, is_on_device=True):
+        if can_compute and self._host.is_cheap(largest.nbytes, largest.dtype, inputs, is_factory, is_on_device=True):
             if info.name not in _UNFILLED:
                 computed = self._compute(op, *self._host_arguments(args, kwargs, self._on_host))
             else:  # a kernel that we cannot see may write floats there, and integers are mostly for bookkeeping
                 computed = [] if largest.is_floating_point() else [torch.zeros((), dtype=largest.dtype)]
             if len(computed) == len(outputs):
                 for output, value in zip(outputs, computed, strict=True):
-                    self._store(output, value, knowledge)
+                    if value.shape == output.shape or info.name in _UNFILLED:  # each kernel has buffers of its own
+                        self._store(output, value, knowledge)
                 return
         if (choices := self._host.made_up_choices(info, args, kwargs, outputs[-1])) is not None:
             self._store(outputs.pop(), choices, Knowledge.MADE_UP)
@@ -102,9 +112,11 @@ class CardOperators:
     def _write(self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any]) -> Any:
         """Runs an operator that changes its arguments. The host goes first, since the card may copy rubbish in."""
         written = written_by(info, args, kwargs)
-        is_whole = info.name in _OVERWRITING and written[0].nbytes == written[0].untyped_storage().nbytes()
+        is_whole = info.name in _OVERWRITING and _is_whole(written[0])
         can_compute, knowledge = self._host.outlook(tensors[1:] if is_whole else tensors)
-        can_compute &= all(is_cheap(one.nbytes, one.dtype, tensors, False, is_on_device=True) for one in written)
+        can_compute &= all(
+            self._host.is_cheap(one.nbytes, one.dtype, tensors, False, is_on_device=True) for one in written
+        )
         copies: dict[int, torch.Tensor] = {}
         if can_compute:
             copies = {id(one): self._on_host(one).clone() for one in written}
@@ -161,10 +173,10 @@ class CardOperators:
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """Copies between the host and the card. PyTorch's own copy would bring every page of the weights into RAM."""
-        values, is_whole = self._values, target.nbytes == target.untyped_storage().nbytes()
+        values, is_whole = self._values, _is_whole(target)
         # A placeholder on the host has no memory of its own to write to.
         can_copy, knowledge = self._host.outlook([source] if is_whole and target.is_cuda else [source, target])
-        if can_copy and is_cheap(target.nbytes, target.dtype, [source], False, is_on_device=target.is_cuda):
+        if can_copy and self._host.is_cheap(target.nbytes, target.dtype, [source], False, is_on_device=target.is_cuda):
             self._store(target, self._on_host(source), knowledge)
         else:
             values.mark(target, Knowledge.UNKNOWN)
@@ -189,3 +201,10 @@ class CardOperators:
 
 def _is_dense_on_card(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it fills its storage. Large floats are not asked, since autograd would then not reuse them."""
+    return (
+        tensor.nbytes <= MIB or not tensor.is_floating_point()
+    ) and tensor.nbytes == tensor.untyped_storage().nbytes()

@@ -3,7 +3,7 @@
 import torch
 
 from oomwise._base.errors import OomwiseError
-from oomwise._base.patching import Function, Patches
+from oomwise._base.patching import Patches
 from oomwise._base.versions import CUDA_ENGINE, require_version
 from oomwise._torch import compiler_api, interception, simulation_api
 from oomwise.evidence.cards import Card
@@ -18,16 +18,9 @@ def start(patches: Patches, log: CardLog, host: HostOperators, scaling: BatchSca
     if torch.version.cuda is None or not interception.has_spare_key():
         raise OomwiseError(f"the CUDA engine cannot run on torch {torch.__version__}: use --engine shapes")
 
-    def resize(original: Function, storage: torch.UntypedStorage, size_bytes: int) -> torch.UntypedStorage:
-        if storage.resizable() or storage.nbytes() != size_bytes:
-            original(storage, size_bytes)
-        log.forget(storage)
-        return storage
-
     log.install(patches)
     compiler_api.skip_kernels(patches)
     simulation_api.upload_literals_visibly()
-    patches.wrap(torch.UntypedStorage, "resize_", resize)
     patches.wrap(torch.cuda, "get_device_name", lambda *_, **__: card.name)
     interceptor = interception.rehearsal_interceptor(CardOperators(log, host, scaling).handle)
     interceptor.switch(True)

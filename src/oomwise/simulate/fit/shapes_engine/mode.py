@@ -1,7 +1,6 @@
 """Allocates each operator's results on the simulated GPU, with the scratch memory that CUDA's kernel would take."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -27,17 +26,10 @@ _WAITS = ("_c10d_functional::wait_tensor",)
 class ShapeOnlyMode(DeviceMode):
     device: RehearsalDevice
 
-    def __init__(
-        self,
-        device: RehearsalDevice,
-        host: HostOperators,
-        scaling: BatchScaling,
-        card: Card,
-        give_up: Callable[[str], NoReturn],
-    ) -> None:
+    def __init__(self, device: RehearsalDevice, host: HostOperators, scaling: BatchScaling, card: Card) -> None:
         super().__init__(device)
-        self._host, self._scaling, self._card, self._give_up = host, scaling, card, give_up
-        self._kernels = CudaKernels(device, card, give_up)
+        self._host, self._scaling, self._card = host, scaling, card
+        self._kernels = CudaKernels(device, card, host.give_up)
         self._threads_with_cublas: set[bool] = set()
         device.on_arrival = host.values.left_host
 
@@ -67,7 +59,7 @@ class ShapeOnlyMode(DeviceMode):
         if info.name in _WAITS:
             return op(*args, **kwargs)
         if is_on_device and any(one.layout is not torch.strided for one in tensors):
-            self._give_up(f"{op.name()}, but the shapes engine cannot model sparse tensors")
+            self._host.give_up(f"{op.name()}, but `fit` cannot model sparse tensors")
         result = self._host.result(op, info, args, kwargs, tensors, is_on_device)
         if is_on_device:
             self._allocate_outputs(info, args, kwargs, tensors, result)
