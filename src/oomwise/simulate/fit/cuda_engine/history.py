@@ -67,7 +67,7 @@ class CardLog(AllocationLog):
         """Takes the new tensors of the operator that began with `tick`, and whether each grows with the batch."""
         self._operators[tick] = any(is_per_sample for _, is_per_sample in results)
         for tensor, is_per_sample in results:
-            address = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+            address = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
             self._label(private_api.storage_key_of(tensor), address, self.moment.request(tensor.nbytes, is_per_sample))
         self.tick()
 
