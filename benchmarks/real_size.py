@@ -15,9 +15,10 @@ GIB = 2**30
 OOMWISE = (sys.executable, "-m", "oomwise")
 TOKENS_PER_BATCH = 2048
 STEPS = 150
+SMALL_CARD = "21GiB"
 
 
-def longformer(*options):
+def longformer(rows_per_batch):
     import transformers
 
     config = transformers.LongformerConfig(
@@ -30,9 +31,8 @@ def longformer(*options):
     )
     arguments = transformers.TrainingArguments(
         "out",
-        per_device_train_batch_size=30,
+        per_device_train_batch_size=int(rows_per_batch),
         gradient_accumulation_steps=2,
-        gradient_checkpointing="checkpointing" in options,
         fp16=True,
         report_to="none",
     )
@@ -73,25 +73,49 @@ def mbart(*options):
         step()
 
 
-def fit(card, *arguments, variables={}):  # noqa: B006
+def fit(card, *arguments):
     command = [*OOMWISE, "fit", "--json", f"--gpu={card}", *arguments]
-    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | variables).stdout)
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     device = report["devices"]["0"]
     sizes = [device[key] for key in ("peak_allocated", "peak_reserved", "resumed_reserved")]
-    verdict = ", ".join(finding["cause"] for finding in report["findings"]) or "fits"
-    label = " ".join((*arguments[arguments.index(__file__) + 1 :], *variables.values()))
+    show(f"fit: {' '.join(arguments[arguments.index(__file__) + 1 :])}", sizes, report)
+
+
+def run_mbart(*flags, settings=""):
+    """Runs one rank, which holds as much as each of four does, on a card that is too small for its cache."""
+    card = [sys.executable, "-m", "oomwise.null_card", f"memory_bytes={SMALL_CARD}"]
+    variables = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29533"}
+    variables |= {"PYTORCH_CUDA_ALLOC_CONF": settings}
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*card, *OOMWISE, "run", "--out=recording", *flags, __file__, "mbart", "resumed"]
+        subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True)
+        explained = subprocess.run([*OOMWISE, "explain", "--json", "recording"], cwd=folder, stdout=subprocess.PIPE)
+    report = json.loads(explained.stdout)
+    device = report["devices"]["0"]
+    show(
+        f"run on {SMALL_CARD}: {settings}{''.join(flags)}",
+        [device["peak_allocated"], device["peak_reserved"], 0],
+        report,
+    )
+    print(report["outcome"], *(finding["summary"] for finding in report["findings"]), file=sys.stderr)
+
+
+def show(label, sizes, report):
+    verdict = ", ".join(
+        [("out of memory" if report["out_of_memory"] else "fits"), *(one["cause"] for one in report["findings"])]
+    )
     print(f"| {label} | {' | '.join(f'{size / GIB:.1f}' if size else '' for size in sizes)} | {verdict} |", flush=True)
 
 
 def main():
     print("| Job | Allocated, GiB | Reserved | Reserved on resume | Verdict |\n|---|---|---|---|---|")
-    os.chdir(tempfile.gettempdir())
-    fit("a100-80gb", __file__, "longformer")
-    fit("a100-80gb", __file__, "longformer", "checkpointing")
-    ranks = ("--gpus=4", f"--steps={STEPS}", __file__, "mbart")
-    fit("a100-40gb", *ranks)
-    fit("a100-40gb", *ranks, "resumed")
-    fit("a100-40gb", *ranks, "resumed", variables={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    for rows_per_batch in ("30", "24"):
+        fit("a100-80gb", __file__, "longformer", rows_per_batch)
+    for options in ([], ["resumed"]):
+        fit("a100-40gb", "--gpus=4", f"--steps={STEPS}", __file__, "mbart", *options)
+    run_mbart()
+    run_mbart(settings="expandable_segments:True")
+    run_mbart("--protect")
 
 
 if __name__ == "__main__":

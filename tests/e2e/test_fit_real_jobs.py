@@ -148,10 +148,10 @@ def write_config(project, **sizes):
 
 @pytest.mark.needs(transformers="5")
 def test_trainer_needs_only_a_config_and_is_rehearsed_through_evaluation_and_resume(project):
-    write_config(project)
-    report = fit(project, TRAINER, command=("train.py", 128))
+    write_config(project, dtype="float32")
+    report = fit(project, TRAINER.replace("report_to=", "fp16=True, report_to="), command=("train.py", 128))
 
-    weight_bytes = 2 * (2 * 32000 * 4096 + 2 * (4 * 4096**2 + 3 * 4096 * 11008))
+    weight_bytes = 4 * (2 * 32000 * 4096 + 2 * (4 * 4096**2 + 3 * 4096 * 11008))
     assert report["roles"]["parameters"] == pytest.approx(weight_bytes, rel=0.001)
     assert report["peak_phase"] == "evaluation" and report["resumed_reserved"] > 4 * weight_bytes
     assert report["notes"] == "" and sorted(os.listdir(project.folder)) == ["base", "train.py"]

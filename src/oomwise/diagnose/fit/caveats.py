@@ -73,6 +73,8 @@ def _unseen_work(rehearsal: Rehearsal) -> Iterator[str]:
 def _uncounted_memory(rehearsal: Rehearsal) -> Iterator[str]:
     if features := unconfirmed(rehearsal):
         yield f"Unconfirmed: it cannot see the scratch memory of {', '.join(features)}. Leave 5 to 10% spare."
+    if {"4-bit weights", "sharding"} <= set(rehearsal.features):
+        yield "Published runs with sharded 4-bit weights needed up to a quarter more than `fit` says. Leave that spare."
     if "recurrent layers" in rehearsal.features:
         yield "Recurrent layers are counted at the least that training needs, and cuDNN may keep more."
     if "host model" in rehearsal.features and "sharding" not in rehearsal.features:

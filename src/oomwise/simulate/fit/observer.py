@@ -175,6 +175,8 @@ class TrainingObserver:
             self._names.setdefault(module, f"{_LAYER_NUMBER.sub('*', name)} {type(module).__name__}".strip())
         for parameter in model.parameters():
             self._scaling.note_weight(parameter)
+        if any(type(one).__name__.endswith("4bit") for one in model.modules()):  # as bitsandbytes names them
+            self._device.note_feature("4-bit weights")
         if models.is_low_precision(model):
             self._device.note_feature("low precision")
         if any(getattr(one, "track_running_stats", False) and one.training for one in model.modules()):

@@ -32,6 +32,7 @@ class WeightFiles:
         patches.wrap(torch.serialization, "load", self._load, torch)
         patches.wrap(torch.serialization, "save", self._save, torch)
         patches.set(torch.UntypedStorage, "from_file", staticmethod(self._mapping(torch.UntypedStorage.from_file)))
+        torch.serialization.add_safe_globals([float])  # a placeholder for a number is saved as a call of it
         torch.nn.modules.module.register_module_parameter_registration_hook(self._on_parameter)
 
         def follow_safetensors(module: ModuleType) -> None:
