@@ -39,7 +39,7 @@ for part in (*model.model.layers, model):
 """
 REPLICATED = """
 torch.distributed.init_process_group("nccl")
-model = nn.parallel.DistributedDataParallel(model)
+model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
 """
 JOBS = {
     "checkpointed Llama": LANGUAGE.format(LLAMA, None) + "model.bfloat16().gradient_checkpointing_enable()",
@@ -114,7 +114,7 @@ def test_what_does_not_depend_on_weights_has_its_real_value(project):
         scores = nn.Linear(8, 8).cuda()(torch.ones(100, 8).cuda())
         picked = scores[:, 0].masked_scatter(torch.arange(100).cuda() < 7, scores[:7, 1])
         picked[torch.arange(100).cuda() % 2 == 0].sum().backward()
-        assert len(scores[scores > 0]) == 800
+        assert len(scores[scores > 0]) == 800 and scores.argmax(1)[5].item() == 0
         if scores.mean() > 0:
             pass
         """,

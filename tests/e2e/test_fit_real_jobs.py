@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import textwrap
 
@@ -41,11 +42,17 @@ for _ in range(4):
     optimizer.step()
     optimizer.zero_grad()
 """
+SAVE = """
+import torch.distributed.checkpoint as dcp
+dcp.save(model.state_dict(), checkpoint_id="sharded")
+"""
 TORCHRUN = ("--", sys.executable, "-m", "torch.distributed.run")
 
 
 def test_fsdp2_is_rehearsed_as_one_of_the_ranks_that_torchrun_is_asked_for(project):
-    report = fit(project, RANKS, command=(*TORCHRUN, "--nnodes=8", "--nproc_per_node=4", "train.py", "fsdp"))
+    report = fit(
+        project, RANKS + SAVE, "--steps=9", command=(*TORCHRUN, "--nnodes=8", "--nproc_per_node=4", "train.py", "fsdp")
+    )
 
     assert (report["gpus"], report["engine"], report["nccl"]) == (32, "shapes", GIB)
     assert report["roles"]["optimizer state"] == 2 * 256 * MIB // 32 and report["peak_allocated"] < 160 * MIB
@@ -123,6 +130,37 @@ def test_a_tight_fit_says_so_and_the_recommended_batch_is_not_tight(project):
 
 
 @pytest.mark.variant
+def test_a_plan_keeps_a_loops_accumulation_and_knows_a_loss_that_compares_samples(project):
+    source = """
+        model = nn.Sequential(nn.Linear(64, 16384), nn.GELU(), nn.Linear(16384, 8)).cuda()
+        optimizer, data = torch.optim.SGD(model.parameters()), torch.zeros(1, 64, 64).expand(9999, -1, -1)
+        for number, (rows,) in enumerate(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(data), 64), 1):
+            embeddings = model(rows.cuda()).mean(1)
+            (embeddings @ embeddings.T).sum().backward()
+            if number % 3 == 0:
+                optimizer.step()
+    """
+    (plan,) = fit(project, source, "--gpu=1300MiB", "--gpus=2", "--plan", expect=1)["plans"]
+
+    rows, batches = map(int, re.findall(r"\d+", plan["changes"][0]))
+    assert rows < 64 and rows * batches == 3 * 64 and plan["changes_results"]
+
+
+@pytest.mark.variant
+def test_a_script_that_needs_every_batch_gets_them_and_a_stream_has_its_worker(project):
+    source = """
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return iter(torch.ones(100, 8)[torch.utils.data.get_worker_info().id :])
+        model, loader = nn.Linear(8, 8).cuda(), torch.utils.data.DataLoader(Stream(), 8, num_workers=2)
+        with torch.no_grad():
+            assert len(torch.cat([model(rows.cuda()).cpu() for rows in loader])) == 100
+    """
+
+    assert fit(project, source, "--gpus=8")["notes"].startswith("The script trains on 1 of the 8 GPUs.")
+
+
+@pytest.mark.variant
 def test_a_sequence_first_input_has_its_batch_second(project):
     source = "nn.TransformerEncoderLayer(64, 4).cuda()(torch.ones(35, 20, 64).cuda()).sum().backward()"
 
@@ -131,8 +169,8 @@ def test_a_sequence_first_input_has_its_batch_second(project):
 
 TRAINER = """
 import transformers as hf
-model = hf.AutoModelForCausalLM.from_pretrained("base")
-assert model.name_or_path == "base"
+model = hf.LlamaForCausalLM.from_pretrained("base")
+assert model.name_or_path == "base" and str(model.dtype)[6:] in open("base/config.json").read()
 rows = [{"input_ids": [5] * 512, "labels": [5] * 512}] * 4000
 evaluation = {"per_device_eval_batch_size": int(sys.argv[1]), "eval_strategy": "epoch"}
 options = hf.TrainingArguments("out", report_to="none", **evaluation)
@@ -188,11 +226,11 @@ def test_lightning_is_rehearsed_through_validation_and_resume(project):
                 return torch.optim.AdamW(self.parameters())
         data = torch.utils.data.TensorDataset(torch.zeros(1, 4096).expand(100_000, -1))
         loaders = (torch.utils.data.DataLoader(data, rows) for rows in (8, 16384))
-        lightning.Trainer(max_epochs=9, accelerator="gpu", num_sanity_val_steps=0).fit(Model(), *loaders)
+        lightning.Trainer(max_epochs=9, accelerator="gpu", devices=2, num_sanity_val_steps=0).fit(Model(), *loaders)
         """,
     )
 
-    assert report["peak_phase"] == "evaluation" and report["resumed_reserved"] >= 4 * 64 * MIB
+    assert (report["gpus"], report["peak_phase"]) == (2, "evaluation") and report["resumed_reserved"] >= 4 * 64 * MIB
 
 
 @pytest.mark.variant

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Function, Patches
 
 DDP_BUCKET_MAKERS = ("_ddp_init_helper", "_pre_forward")
@@ -50,5 +51,10 @@ def leave_out_peers(patches: Patches, choose_size: Callable[[int], int]) -> None
             c10d._world.pg_map[group] = c10d.Backend("nccl") if backend == "undefined" else backend, store
         return group, store
 
+    def accept_one_shard(planner: Any) -> None:
+        """A sharded checkpoint is checked for gaps, and only this rank's part is there."""
+        patches.wrap(planner, "_validate_global_plan", lambda original, *_: original([], planner.Metadata({})))
+
+    when_imported("torch.distributed.checkpoint.default_planner", accept_one_shard)
     patches.wrap(c10d, "rendezvous", rendezvous)
     patches.wrap(c10d, "_new_process_group_helper", make_group)

@@ -12,7 +12,7 @@ from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomwise._base.import_hooks import when_imported
-from oomwise._base.patching import Function, Patches
+from oomwise._base.patching import Function, Patches, patched
 from oomwise._torch import private_api
 
 CUDA_INITIALISER = "_lazy_init"
@@ -159,6 +159,12 @@ def replacing_kernels() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+def as_only_worker(dataset: object) -> Patches:
+    """Makes `get_worker_info` answer as in a DataLoader's only worker, until the end of the `with` block."""
+    worker = importlib.import_module("torch.utils.data._utils.worker")
+    return patched(worker, "_worker_info", worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=dataset))
 
 
 def iterate_in_process(loader: Any) -> Any:

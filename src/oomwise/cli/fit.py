@@ -93,6 +93,8 @@ def _answer(
     first = rehearser.first()
     progress.note("replaying its allocations on the GPU's allocator")
     report = explain_rehearsal(first, program, card, context_bytes)
+    if rehearser.plan.gpus not in (None, first.gpus):
+        report.notes.insert(0, f"The script trains on {first.gpus:,} of the {rehearser.plan.gpus:,} GPUs.")
     if rehearser.why_not_cuda:
         report.notes.append(f"The shapes engine ran, since the CUDA engine could not: {rehearser.why_not_cuda}.")
     if "experts" in first.features:
@@ -108,6 +110,5 @@ def _answer(
 
         search = PlanSearch(first, rehearse, card, context_bytes)
         report.plans, report.fewest_gpus = search.run()
-        if search.is_cut_short:
-            report.notes.append("The search for plans ran out of time, so there may be better ones.")
+        report.notes += search.notes
     return report

@@ -60,6 +60,7 @@ class RehearsalPlan(NamedTuple):
     # Every token goes to the same experts.
     skews_choices: bool = False
     resume_from: str | None = None
+    cuts_idle_loops: bool = True
 
     @classmethod
     def from_text(cls, text: str) -> "RehearsalPlan":

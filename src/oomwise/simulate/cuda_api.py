@@ -1,6 +1,7 @@
 """Replaces the parts of `torch.cuda` that training scripts and frameworks call."""
 
 import contextlib
+import importlib
 import itertools
 import pickle
 import time
@@ -29,6 +30,7 @@ _SAME_NAME_IN_CUDA = (
     *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved", "memory_stats"),
 )
 _IGNORED = ("synchronize", "init", "ipc_collect", "set_rng_state", "set_rng_state_all", "set_stream")
+_NCCL_VERSION = (2, 27, 0)  # libraries choose their code by it
 _stream_numbers = itertools.count(1)
 
 
@@ -104,6 +106,7 @@ def _install_device(patches: Patches, placement: Placement, card: Card, is_avail
         patches.set(torch.cuda, name, _Stream)
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         patches.wrap(torch.cuda.nvtx, name, lambda *_, **__: 0)
+    patches.wrap(importlib.import_module("torch.cuda.nccl"), "version", lambda _: _NCCL_VERSION)
     patches.wrap(torch.cuda, simulation_api.CUDA_INITIALISER, lambda _: None)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from oomwise._base.code_origin import is_torch_or_own_file, is_user_file
 from oomwise._base.patching import Function, Patches
-from oomwise._torch import simulation_api
+from oomwise._torch import private_api, simulation_api
 from oomwise.probe.tensors import storages
 from oomwise.probe.user_frames import calling_frame
 from oomwise.simulate.dispatch import DeviceMode
@@ -50,6 +50,8 @@ class Placement:
         return self._always_reports_cuda or self.mode.job_uses_cuda
 
     def is_cuda(self, tensor: torch.Tensor) -> bool:
+        if self.reports_cuda and private_api.is_wrapper(tensor):
+            return any(map(self.device.holds_storage, storages(tensor)))
         return self.reports_cuda and self.device.holds(tensor)
 
     def install(self, patches: Patches) -> None:

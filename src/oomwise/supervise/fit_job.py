@@ -62,6 +62,13 @@ class Rehearser:
         self._job, self._shows_output = job, shows_output
 
     def first(self) -> Rehearsal:
+        rehearsal = self._on_best_engine()
+        if "cut loop" in rehearsal.features and "raised" in (rehearsal.problem or ""):
+            self.plan = self.plan._replace(cuts_idle_loops=False)  # it may have counted on every batch
+            return self.again()
+        return rehearsal
+
+    def _on_best_engine(self) -> Rehearsal:
         if self.plan.engine not in (CUDA, SHAPES):
             try:
                 null_card_variables(self.plan)

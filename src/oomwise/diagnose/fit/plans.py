@@ -59,7 +59,7 @@ class PlanSearch:
         self._roles = _most_bytes_by_role(first)
         self._rows = first.rows_per_batch or first.batch_size
         self._found: dict[tuple[Changes, int], Plan] = {}
-        self.is_cut_short = False
+        self.notes: dict[str, None] = {}
 
     def run(self) -> tuple[list[Plan], int | None]:
         """Returns the plans, best first, and the fewest cards on which one of them keeps the results."""
@@ -171,6 +171,8 @@ class PlanSearch:
             if (reserved := replay_on_card(rehearsal, None, settings).peak_reserved) <= self._budget(rehearsal):
                 texts += [f"Run on {count(gpus, 'GPU')}"] * (gpus != self._first.gpus)
                 texts += [f"Set {ALLOCATOR_VARIABLE}={settings}"] * (settings != own)
+                if rehearsal.problem and not self._first.problem:
+                    self.notes[f"A plan was rehearsed only up to where {rehearsal.problem}."] = None
                 self._found[changes, gpus] = Plan(
                     changes=texts,
                     gpus=gpus,
@@ -183,11 +185,12 @@ class PlanSearch:
 
     def _changes_results(self, changes: Changes, gpus: int) -> bool:
         rows = (changes.batch_size or self._rows or 1) * (changes.accumulation or self._first.accumulation)
-        regroups = bool(changes.batch_size not in (None, self._rows) or changes.checkpointing)
+        regroups, features = changes.batch_size not in (None, self._rows), self._first.features
         return (
             any(getattr(changes, name) for name in _CHANGE_RESULTS)
             or rows != self._rows_per_step(gpus)
-            or (regroups and "batch statistics" in self._first.features)
+            or (regroups and "compares samples" in features)
+            or ((regroups or changes.checkpointing) and "batch statistics" in features)
         )
 
     def _rehearsed(self, changes: Changes, gpus: int) -> Rehearsal | None:
@@ -195,13 +198,13 @@ class PlanSearch:
         if (changes, gpus) not in self._rehearsals:
             began_s = time.monotonic()
             if began_s + self._longest_s > self._deadline_s:
-                self.is_cut_short = True
+                self.notes["The search for plans ran out of time, so there may be better ones."] = None
                 return None
             progress.note(f"rehearsing plan {len(self._rehearsals)}")
             try:
                 rehearsal = self._rehearse(changes, gpus)
                 is_whole = rehearsal.steps > 0 and rehearsal.ending in ("steps", "finished", "upload")
-                is_whole = is_whole and rehearsal.gpus == gpus and bool(self._first.problem or not rehearsal.problem)
+                is_whole = is_whole and rehearsal.gpus == gpus
                 self._rehearsals[changes, gpus] = rehearsal if is_whole else None
             except OomwiseError:
                 self._rehearsals[changes, gpus] = None

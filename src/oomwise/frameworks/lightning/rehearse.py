@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from oomwise._base.patching import Function
+from oomwise.evidence.rehearsal import Ranks
 from oomwise.simulate.fit.session import RehearsalSession
 
 _MOST_ACCUMULATION_STEPS = 2
@@ -26,9 +27,12 @@ def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
         rehearsal.levers["batch_size"] = (
             "Give the DataLoaders batch_size={batch_size}, and the Trainer accumulate_grad_batches={accumulation}"
         )
-        if plan.gpus:
-            per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            options |= {"devices": per_node, "num_nodes": plan.gpus // per_node}
+        devices = options.get("devices")
+        per_node = len(devices) if isinstance(devices, list) else int(devices or 1) if str(devices).isdecimal() else 1
+        ranks = Ranks.of(plan.gpus) if plan.gpus else Ranks(per_node * options.get("num_nodes", 1), per_node)
+        if plan.gpus or (ranks.total > 1 and "WORLD_SIZE" not in os.environ):  # or else it would start the others
+            os.environ.update(ranks.variables(plan.engine))
+            options |= {"devices": ranks.per_node, "num_nodes": ranks.total // ranks.per_node}
         if changes.accumulation:
             options["accumulate_grad_batches"] = changes.accumulation
         original(trainer, **options)

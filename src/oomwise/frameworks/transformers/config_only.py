@@ -15,6 +15,7 @@ from oomwise.simulate.fit.weights import write_sparse_file
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.gguf")
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token", "local_files_only")
+_OPTIONS_OF_MODEL = ("config", "dtype", "torch_dtype", "attn_implementation", "quantization_config")
 _OPTIONS_OF_FILES = (*_HUB_OPTIONS, "variant", "use_safetensors", "force_download", "_commit_hash")
 
 
@@ -49,11 +50,11 @@ def load_shapes_alone(module: ModuleType, session: RehearsalSession) -> None:
         options = {key: value for key, value in kwargs.items() if key not in _OPTIONS_OF_FILES}
         config = options.get("config")
         if not hasattr(config, "to_dict"):
-            config, options = kind.config_class.from_pretrained(
-                config or name, return_unused_kwargs=True, **options | hub | {"dtype": None, "config": None}
+            overrides = {key: value for key, value in options.items() if key not in _OPTIONS_OF_MODEL}
+            config, unused = kind.config_class.from_pretrained(
+                config or name, return_unused_kwargs=True, **overrides, **hub
             )
-            options = {key: value for key, value in kwargs.items() if key in options and key not in _OPTIONS_OF_FILES}
-            options |= {key: kwargs[key] for key in ("dtype", "torch_dtype", "attn_implementation") if key in kwargs}
+            options = {key: value for key, value in options.items() if key in unused or key in _OPTIONS_OF_MODEL}
         if quantization := vars(config).pop("quantization_config", None):
             if quantization.get("quant_method") != "bitsandbytes":
                 session.give_up(f"{name}, whose shapes depend on how it was quantized, so it has to be on disk")

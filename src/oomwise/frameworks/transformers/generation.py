@@ -43,6 +43,8 @@ def generate_at_its_longest(module: ModuleType, session: RehearsalSession) -> No
     calls: list[_Call] = []
 
     def generate(original: Function, model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("assistant_model") or kwargs.get("prompt_lookup_num_tokens"):
+            session.give_up("assisted generation, whose steps depend on values")
         calls.append(call := _Call())
         guesses_before = dict(values.guesses)
         try:

@@ -10,6 +10,7 @@ from oomwise.probe.tensors import storages
 
 USES_CUBLAS = frozenset(("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "_addmm_activation"))
 
+_PAIRWISE = ("mm", "_cdist_forward", "_euclidean_dist")
 _ROLES_BY_PHASE = {
     "forward": "activations",
     "backward": "activations",
@@ -121,6 +122,8 @@ class BatchScaling:
         phase, batch_size = self._log.moment.phase, self._log.rehearsal.batch_size
         if phase == "optimizer" or not batch_size:
             return False
+        if name in _PAIRWISE and len(sources) == 2 and phase == "forward" and output.dim() == 2:
+            self._log.note_feature("compares samples")
         if not sources:
             return not inputs and phase != "load" and output.dim() > 1 and len(output) == batch_size > 1
         if phase != "backward" or _sorted_shape(output) not in self._weight_sorted_shapes:

@@ -90,15 +90,33 @@ def _costliest(batches: list[list[Any]], lengths: Lengths, is_shuffled: bool) ->
     return list(itertools.islice(itertools.cycle(longest), len(batches[0])))
 
 
+class _StreamInWorker(torch.utils.data.IterableDataset[Any]):
+    """A stream asks which worker it is in, to take its share."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Any]:
+        samples = None
+        while True:
+            with simulation_api.as_only_worker(self._dataset):
+                samples = samples or itertools.chain(self._dataset)
+                sample = next(samples, self)
+            if sample is self:
+                return
+            yield sample
+
+
 class LongestBatchLoaders:
-    def __init__(self, device: AllocationLog, backward_passes: Callable[[], int]) -> None:
+    def __init__(self, device: AllocationLog, backward_passes: Callable[[], int], cuts_idle_loops: bool) -> None:
         self._device, self._rehearsal, self._backward_passes = device, device.rehearsal, backward_passes
         self._costliest: dict[tuple[int, int], list[Any] | None] = {}
         self.batch_size: int | None = None
         self.most_rows: int | None = None
         self._passes_at_starts: dict[object, int] = {}  # for each iterator that is running
         self._cut: set[object] = set()
-        self.starts = 0
+        self._cuts_idle_loops = cuts_idle_loops
+        self.starts = self.batches_drawn = self.model_calls = 0
 
     def training_loops(self) -> set[object]:
         return {one for one, passes in self._passes_at_starts.items() if passes < self._backward_passes()}
@@ -114,6 +132,11 @@ class LongestBatchLoaders:
     def _iterate(self, _: Function, loader: Any) -> Any:
         local = copy.copy(loader)
         vars(local).update(num_workers=0, pin_memory=False, timeout=0, persistent_workers=False)
+        if loader.num_workers and loader.worker_init_fn:
+            with simulation_api.as_only_worker(loader.dataset):
+                loader.worker_init_fn(0)
+        if loader.num_workers and isinstance(loader.dataset, torch.utils.data.IterableDataset):
+            vars(local)["dataset"] = _StreamInWorker(loader.dataset)
         if isinstance(loader.dataset, torch.utils.data.IterableDataset) or loader.batch_sampler is None:
             self._note(LoaderScan(None, 0, False))
             self.batch_size = loader.batch_size
@@ -127,20 +150,35 @@ class LongestBatchLoaders:
         """Stops at the end of the training steps, or early if the loop neither trains nor keeps memory."""
         self._passes_at_starts[token := object()] = passes_before = self._backward_passes()
         self.starts += 1
-        levels, rows = [], 0
+        levels: list[int] = []  # after each batch on which a model ran
+        rows, model_calls = 0, self.model_calls
         try:
             for position, batch in enumerate(batches):
-                levels.append(self._device.allocated_bytes())
-                is_idle = position >= _BATCHES_WITHOUT_TRAINING and self._backward_passes() == passes_before
-                if token in self._cut or (is_idle and levels[-1] <= max(levels[-3:-1])):
+                if self.model_calls > model_calls:
+                    levels.append(self._device.allocated_bytes())
+                model_calls, has_trained = self.model_calls, self._backward_passes() > passes_before
+                if token in self._cut or (not has_trained and self._is_idle(position, levels)):
                     return
-                if is_idle and position > 2 * _BATCHES_WITHOUT_TRAINING:
-                    self._device.note_feature("kept outputs")
+                self.batches_drawn += 1
                 rows = rows or len(batch[: self.most_rows])
                 self.batch_size = rows
                 yield batch[: self.most_rows]
         finally:
             del self._passes_at_starts[token]
+
+    def _is_idle(self, position: int, levels: list[int]) -> bool:
+        """Whether the rest of a loop that does not train would show nothing new."""
+        is_growing = len(levels) >= _BATCHES_WITHOUT_TRAINING and levels[-1] > max(levels[-3:-1])
+        if is_growing and len(levels) > 2 * _BATCHES_WITHOUT_TRAINING:
+            self._device.note_feature("kept outputs")
+        # The first rank may fetch several batches for every rank before its model runs.
+        has_no_model = not levels and position >= _BATCHES_WITHOUT_TRAINING * self._rehearsal.gpus
+        is_idle = (
+            self._cuts_idle_loops and not is_growing and (has_no_model or len(levels) >= _BATCHES_WITHOUT_TRAINING)
+        )
+        if is_idle:
+            self._device.note_feature("cut loop")
+        return is_idle
 
     def _note(self, scan: LoaderScan) -> None:
         if scan not in self._rehearsal.scans:
@@ -157,7 +195,10 @@ class LongestBatchLoaders:
             self._costliest[key] = self._search(loader, batches)
         costliest = self._costliest[key]
         for position, batch in enumerate(batches):
-            yield costliest if costliest and (position or not is_first_pass or len(batches) == 1) else batch
+            is_due = position or not is_first_pass or len(batches) == 1
+            yield (
+                costliest if costliest and is_due and (self._cuts_idle_loops or len(batch) == len(costliest)) else batch
+            )
 
     def _search(self, loader: Any, batches: list[list[Any]]) -> list[Any] | None:
         dataset, indices = loader.dataset, list(dict.fromkeys(index for batch in batches for index in batch))

@@ -54,7 +54,7 @@ class TrainingObserver:
         self._plan, self._end, self._training_ended = plan, end, training_ended
         self._steps = StepCounter()
         self._anatomy = RehearsalAnatomy(log, self._steps)
-        self.loaders = LongestBatchLoaders(log, lambda: self._backward_passes)
+        self.loaders = LongestBatchLoaders(log, lambda: self._backward_passes, plan.cuts_idle_loops)
         self.loaders.most_rows = plan.changes.batch_size
         self._levers = LoopLevers(plan.changes, log.rehearsal)
         # The rounds of steps, and the loops over loaders, that there had been when it had trained enough.
@@ -92,6 +92,7 @@ class TrainingObserver:
             if next(module.parameters(), None) is None:  # a loss or a transform
                 return args, kwargs
             self._end_if_too_long()
+            self.loaders.model_calls += 1
             args, kwargs = self._start_model(module, args, kwargs)
         if vars(module).get("batch_first") is False and args and getattr(args[0], "ndim", 0) == 3:
             self._rows_seen_second = args[0].shape[1]
@@ -154,6 +155,10 @@ class TrainingObserver:
         if inputs and sets_batch_size and size >= self._largest_input:
             self._largest_input, self._rehearsal.input_shapes = size, [list(tensor.shape) for tensor in inputs[:1]]
             self._choose_batch_size()
+            if (
+                args and type(args[0]) is list and args[0] and args[0][0] is inputs[0]
+            ):  # as detection models take images
+                self._rehearsal.batch_size = self.loaders.batch_size or len(args[0])
         return args, kwargs
 
     def _choose_batch_size(self) -> None:
@@ -216,6 +221,9 @@ class TrainingObserver:
         self._levers.optimizer_started(optimizer)
         if self.loaders.training_loops():
             self._levers.loader_trained()
+            if not self._rehearsal.framework and self._steps.backward_passes and not self.has_trained_enough:
+                batches, self.loaders.batches_drawn = self.loaders.batches_drawn, 0
+                self._rehearsal.accumulation = max(1, min(batches, self._steps.backward_passes))
         self._device.enter(phase="optimizer")
         trainable = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
         idle_bytes = sum(parameter.nbytes for parameter in trainable if parameter.grad is None)

@@ -45,5 +45,6 @@ def install(patches: Patches, plan: RehearsalPlan, log: AllocationLog) -> None:
 
     if torch.distributed.is_available():
         distributed_api.leave_out_peers(patches, choose_size)
+    patches.wrap(torch.cuda, "device_count", lambda count: int(os.environ.get("LOCAL_WORLD_SIZE") or count()))
     when_imported("torch.distributed.launcher.api", follow_torchrun)
     patches.wrap(sys.modules["torch.multiprocessing.spawn"], "start_processes", spawn, torch.multiprocessing)

@@ -50,6 +50,8 @@ class CardOperators:
         if info.name.startswith("c10d::"):
             return collectives.run(op, args, self._log, self._values, self._on_host)
         if kwargs.get("pin_memory"):
+            if (kwargs.get("dtype") or (tensors and tensors[0].dtype)) == torch.int32:  # DDP checks its map of weights
+                return run()
             kwargs["pin_memory"] = False
         if not ((target is not None and target.type == "cuda") or any(tensor.is_cuda for tensor in tensors)):
             return self._host.result(op, info, args, kwargs, tensors, is_on_device=False)
@@ -72,6 +74,8 @@ class CardOperators:
     def _result(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Any:
         if info.name == "_to_copy" and (kwargs.get("device") or args[0].device).type != args[0].device.type:
             return self._move(op, info, args[0], kwargs)
+        if info.name == "_local_scalar_dense" and self._values.is_unknown(args[0]) and not is_one_number(args[0]):
+            return torch.zeros((), dtype=args[0].dtype, device=_CPU).item()  # it holds whatever was there before
         if info.name == "copy_" and args[0].is_cuda != args[1].is_cuda:
             return self._copy(args[0], args[1])
         if (depends_on_values(op) and info.name not in INDEXING) or (
