@@ -48,7 +48,9 @@ bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idl
 	$(BIN)/python benchmarks/many_ranks.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/replay.py $(VENV)-cuda/bin/python
-	$(BIN)/python benchmarks/fit.py
+	$(VENV)-cuda/bin/python -m pip install --quiet trl
+	$(VENV)-cuda/bin/python benchmarks/fit.py
+	$(VENV)-cuda/bin/python benchmarks/real_size.py
 	$(BIN)/python benchmarks/guard.py
 	$(BIN)/python benchmarks/spilling.py
 	$(BIN)/python benchmarks/checkpoints.py

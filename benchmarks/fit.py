@@ -1,4 +1,4 @@
-"""The time and memory that `fit` takes on jobs of full size. Run it with each build of torch, for each engine."""
+"""The time and memory that `fit` takes on jobs of full size. The build of torch that runs it decides the engine."""
 
 import json
 import os

@@ -50,7 +50,8 @@ def _facts(device: RehearsedDevice) -> Iterator[tuple[str, str]]:
     if device["input_shape"]:
         largest = device["largest_batch"]
         limit = "" if largest is None else f"; the largest that fits is about {largest:,}" if largest else "; none fits"
-        limit += f", and {device['recommended_batch']:,} leaves room to spare" if device["recommended_batch"] else ""
+        if rows := device["recommended_batch"]:
+            limit += ", with room to spare" if rows == largest else f", and {rows:,} leaves room to spare"
         yield "batch", f"{device['batch_size'] or 1:,}, with an input of {describe_shape(device['input_shape'])}{limit}"
     if device["host_per_node"]:
         yield "host", f"{format_size(device['host_per_node'])} of RAM a node, without DataLoader workers"

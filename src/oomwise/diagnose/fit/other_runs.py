@@ -1,14 +1,17 @@
 """Adds to `fit`'s answer what further rehearsals show: a resume, and the worst choice of experts."""
 
+import dataclasses
 from collections.abc import Callable
 
 from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import format_size
 from oomwise._base.wording import describe_moment
-from oomwise.diagnose.causes import resume_peak
+from oomwise.diagnose.causes import fragmentation, resume_peak
 from oomwise.diagnose.findings import FitReport
 from oomwise.diagnose.fit.card_replay import CardReplay, replay_on_card, settings_of
 from oomwise.diagnose.fit.room import Room
+from oomwise.diagnose.fixes import Fix
+from oomwise.diagnose.remedies import set_allocator
 from oomwise.evidence.cards import Card
 from oomwise.evidence.rehearsal import Rehearsal
 
@@ -52,8 +55,11 @@ def add_resume(report: FitReport, rehearse: Callable[[], Rehearsal], card: Card 
     if on_card.failure and (request := on_card.failed_request):
         moment = describe_moment(request.phase, request.step - 1)
         summary = f"A fresh run fits. After a resume, a request for {format_size(request.bytes)} would fail {moment}."
-        finding = resume_peak.CAUSE.finding(
-            "simulated", summary, [resume_peak.PROTECT], phase=request.phase, confidence="likely"
-        )
+        expandable = dataclasses.replace(settings_of(resumed), expandable=True)
+        fix: Fix = [resume_peak.PROTECT]
+        cause = resume_peak.CAUSE
+        if replay_on_card(resumed, Room.of(resumed, card, context_bytes).capacity, expandable).failure is None:
+            cause, fix = fragmentation.CAUSE, [set_allocator(str(expandable), "With this it fits")]
+        finding = cause.finding("simulated", summary, fix, phase=request.phase, confidence="likely")
         report.out_of_memory, report.figures, report.findings = True, on_card.failure.to_dict(), [finding]
         report.outcome += f" A resume needs {format_size(reserved_bytes + device['outside'])}."
