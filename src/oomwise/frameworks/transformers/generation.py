@@ -1,6 +1,7 @@
 """`generate()` under `fit`: its first and its last tokens, since the most memory is needed at one of the two."""
 
 import dataclasses
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +42,7 @@ def _filled(sequences: torch.Tensor, prompt: Any, call: _Call, token: int) -> to
 
 def generate_at_its_longest(module: ModuleType, session: RehearsalSession) -> None:
     calls: list[_Call] = []
+    can_skip = not sys.modules["transformers"].__version__.startswith("4.")  # its masks grow by one token at a time
 
     def generate(original: Function, model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("assistant_model") or kwargs.get("prompt_lookup_num_tokens"):
@@ -71,7 +73,7 @@ def generate_at_its_longest(module: ModuleType, session: RehearsalSession) -> No
             raise _Skipped
         call.tokens_left = call.full_length - call.prompt_length
         keeps_all = config.return_dict_in_generate and any(getattr(config, name) for name in _KEPT_FOR_EACH_TOKEN)
-        if config.use_cache and not keeps_all:
+        if config.use_cache and not keeps_all and can_skip:
             call.tokens_skipped = max(0, call.tokens_left - _TOKENS_RUN)
             call.tokens_left -= call.tokens_skipped
         return config

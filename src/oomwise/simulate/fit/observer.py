@@ -147,6 +147,7 @@ class TrainingObserver:
         if self._shapes and (not self._shapes.job_uses_cuda or isinstance(model, torch.nn.DataParallel)):
             args, kwargs = tuple(map(self._upload, args)), {name: self._upload(value) for name, value in kwargs.items()}
         inputs = [tensor for _, tensor in _inputs(args, kwargs) if tensor.dim()]
+        inputs.sort(key=lambda tensor: tensor.dim() == 1)  # that may be positions, which have no batch
         self._scaling.note_inputs(inputs)
         if torch.is_grad_enabled() and not self._has_trained:  # an earlier validation may have another batch size
             self._has_trained, self._largest_input = True, (0, 0)
