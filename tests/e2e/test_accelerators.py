@@ -32,8 +32,8 @@ backend = types.SimpleNamespace(
 hooks.accelerators.built_backends = lambda: {"cuda": backend}
 events.state.probes[0].tracker = None
 def fail(allocated, reserved, requested, allowed, free):
-    levels[1] = [int(allocated * GIB), int(reserved * GIB)]
-    hooks._device_exhausted(1, int(requested * GIB), int(allowed * GIB), int(free * GIB))
+    levels[1], sizes = [int(allocated * GIB), int(reserved * GIB)], [int(n * GIB) for n in (requested, allowed, free)]
+    hooks._device_exhausted(1, *sizes)
     raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {requested:.2f} GiB. GPU 1 has a total")
 for step in range(3):
     train_step()

@@ -184,6 +184,7 @@ def write_config(project, **sizes):
     (project.folder / "base" / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.variant
 @pytest.mark.needs(transformers="5")
 def test_trainer_needs_only_a_config_and_is_rehearsed_through_evaluation_and_resume(project):
     write_config(project, dtype="float32")

@@ -51,7 +51,7 @@ FLAGS = {
     "explain": "--json --html --follow --all",
     "compare": "--json",
     "replay": "--capacity --conf --json",
-    "fit": "--gpu --context --steps --show-output --json",
+    "fit": "--gpu --gpus --engine --plan --context --steps --show-output --json",
     "fix": "--apply --unsafe --steps --json --host-limit --simulate-gpu",
     "demo": "",
 }

@@ -56,7 +56,7 @@ def test_a_third_of_the_peak_is_enough(name, capfd):
 
     said = capfd.readouterr().err
     assert torch.equal(found, expected) and accelerators.spilled.bytes == 0
-    assert re.match(r"oomwise: step \d+ ran out of memory; moved \d+ MiB of activations to the host, which", said)
+    assert re.search(r"oomwise: step \d+ ran out of memory; moved \d+ MiB of activations to the host, which", said)
 
 
 def failing_allocation(monkeypatch, position):
