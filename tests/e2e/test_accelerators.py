@@ -141,7 +141,9 @@ REFUSALS_IN_A_MODEL = """
 import functools
 class Refused(nn.Linear):
     def forward(self, size, error=None):
-        hooks._device_exhausted(1, size, 16 * GIB, GIB // 2); torch._check(not error, lambda: error)
+        figures = size, 16 * GIB, GIB // 2
+        hooks._device_exhausted(1, *figures)
+        torch._check(not error, lambda: error)
 def survive(action, *arguments):
     try:
         action(*arguments)
