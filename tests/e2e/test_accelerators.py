@@ -142,8 +142,7 @@ import functools
 class Refused(nn.Linear):
     def forward(self, size, error=None):
         figures = size, 16 * GIB, GIB // 2
-        hooks._device_exhausted(1, *figures)
-        torch._check(not error, lambda: error)
+        hooks._device_exhausted(1, *figures); torch._check(not error, lambda: error)
 def survive(action, *arguments):
     try:
         action(*arguments)
