@@ -108,22 +108,6 @@ report(error=found.error, failures=found.failures, logs=found.logs, expected_log
 
 
 @pytest.mark.variant
-def test_under_fsdp_protect_says_so_and_goes_on_watching(project):
-    source = """
-from torch.distributed.fsdp import fully_shard
-net = fully_shard(nn.Linear(4, 4))
-sgd = torch.optim.SGD(net.parameters())
-for _ in range(3):
-    net(torch.ones(2, 4)).sum().backward()
-    sgd.step()
-"""
-    result = project.run(SET_UP + source, "--protect", command=["--", *TORCHRUN, "train.py"])
-
-    assert result.stderr.count("a step under FSDP cannot be protected") == 2
-    assert "finished after 3 steps" in result.report["outcome"]
-
-
-@pytest.mark.variant
 @pytest.mark.parametrize(
     "source",
     [

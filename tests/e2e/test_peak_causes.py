@@ -103,8 +103,9 @@ for step in range(1, 21):
 @pytest.mark.variant
 def test_evaluation_that_keeps_every_logit(project):
     faulty = project.run_faulty("""
-        import torch
+        import ctypes, torch
         from torch import nn
+        ctypes.CDLL(None).mallopt(-3, 2**20)  # M_MMAP_THRESHOLD, or the heap keeps a varying part of what is freed
         model = nn.Linear(16, 8192)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         @torch.no_grad()

@@ -253,6 +253,7 @@ def test_a_failed_pass_leaves_nothing_in_trls_offloading(monkeypatch):
     from trl.models.activation_offloading import OffloadActivations
 
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: torch.device("cpu"))
+    monkeypatch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)
     model, offloading = deep_net(), OffloadActivations(use_pin_memory=False, use_streams=False)
 
     with offloading:
