@@ -1,16 +1,15 @@
 """The five failures, their cures and `fit`, on PyTorch's own CUDA allocator.
 
-Caps come from uncapped runs, since cards differ. The simulated GPU runs the same cases.
+Caps come from uncapped runs, since cards differ.
 """
 
 import json
 import sys
 
 import pytest
-from harness import MIB, ROOT
+from harness import ROOT
 
 EXAMPLES = ROOT / "examples"
-SIMULATED_BYTES = 8192 * MIB
 # cuBLAS's workspaces would be a large and card-dependent part of these small jobs.
 NO_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":0:0"}
 
@@ -18,23 +17,19 @@ pytestmark = pytest.mark.needs(torch="2.11")
 
 
 class Card:
-    def __init__(self, project, kind):
-        self.project, self.kind, self.is_real = project, kind, kind == "cuda"
-        self.flags = () if self.is_real else (f"--simulate-gpu={SIMULATED_BYTES}",)
+    def __init__(self, project):
+        self.project = project
 
     def run(self, source, *flags, cap_bytes=None, conf="", expect=0):
         if cap_bytes is not None:
-            total_bytes = self.project.card_bytes if self.is_real else SIMULATED_BYTES
-            conf = f"per_process_memory_fraction:{cap_bytes / total_bytes:.9f},{conf}".rstrip(",")
+            conf = f"per_process_memory_fraction:{cap_bytes / self.project.card_bytes:.9f},{conf}".rstrip(",")
         variables = NO_WORKSPACES | {"PYTORCH_CUDA_ALLOC_CONF": conf}
-        return self.project.run(source, *self.flags, *flags, env=variables, expect=expect)
+        return self.project.run(source, *flags, env=variables, expect=expect)
 
 
-@pytest.fixture(
-    params=[pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("simulated", marks=pytest.mark.variant)]
-)
-def card(request, project):
-    return Card(project, request.param)
+@pytest.fixture
+def card(project):
+    return Card(project)
 
 
 def example(name):
@@ -45,6 +40,7 @@ def peak(result, gauge):
     return result.report["devices"]["0"][f"peak_{gauge}"]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("dies_on_resume", "retained-checkpoint"), ("leaking_trials", "trial-leak"), ("long_batch", "long-batch")],
@@ -59,10 +55,11 @@ def test_a_failure_is_named_and_its_cure_fits_the_same_cap(card, name, cause):
 
     died, lived = card.run(faulty, cap_bytes=cap_bytes, expect=1), card.run(cured, cap_bytes=cap_bytes)
 
-    assert (died.report["out_of_memory"], died.causes[0], died.finding["where"]) == (True, cause, card.kind)
+    assert (died.report["out_of_memory"], died.causes[0], died.finding["where"]) == (True, cause, "cuda")
     assert not lived.report["out_of_memory"]
 
 
+@pytest.mark.gpu
 def test_fragmentation_yields_to_the_setting_that_replay_names_and_to_guard(card):
     faulty, cured = example("late_fragmentation")
     cap_bytes = int(1.1 * peak(card.run(faulty), "allocated"))
