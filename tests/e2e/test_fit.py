@@ -277,6 +277,7 @@ SFTTrainer(model, options, train_dataset=data, processing_class=tokenizer, peft_
 """
 
 
+@pytest.mark.variant
 def test_qlora_with_trl_has_4_bit_weights_upcast_embeddings_and_8_bit_state(project):
     report = fit(project, QLORA, "--gpu", "rtx-4090")
 

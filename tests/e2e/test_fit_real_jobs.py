@@ -253,6 +253,7 @@ def test_generation_skips_to_its_last_tokens_and_has_the_peak_of_a_full_run(proj
     assert skipping["peak_allocated"] == pytest.approx(full["peak_allocated"] - scores_bytes, rel=0.01)
 
 
+@pytest.mark.variant
 def test_experts_get_the_balanced_case_and_the_worst(project):
     report = fit(
         project,

@@ -68,6 +68,7 @@ SFTTrainer(
     assert roles["parameters"] > 100 * roles["optimizer state"] > 0
 
 
+@pytest.mark.variant
 def test_a_long_pair_in_sentence_transformers(project):
     result = project.run(f"""{LLAMA}
 from datasets import Dataset

@@ -97,6 +97,7 @@ def test_a_protected_lightning_trainer_can_be_sent_to_a_spawned_rank():
         assert twin._oomwise_protection.training is not trainer._oomwise_protection.training
 
 
+@pytest.mark.variant
 def test_the_flag_rescues_a_long_batch_and_the_verdict_still_names_it(project):
     source = f"""{LLAMA}
 lengths = [1500 if row == 37 else 16 for row in range(64)]

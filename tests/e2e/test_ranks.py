@@ -21,6 +21,7 @@ def free_port():
 
 
 @pytest.mark.needs(torch="2.6")
+@pytest.mark.variant
 def test_two_nodes_under_fsdp2_share_a_folder_and_one_rank_runs_out_first(project):
     project.write("""
         import torch, torch.distributed as dist

@@ -124,6 +124,7 @@ def test_wrapped_functions_are_scripted_and_pickled_as_before(project):
     assert alone.returncode == 0, alone.stderr
 
 
+@pytest.mark.variant
 def test_torch_compile_makes_the_same_graphs(project):
     alone = assert_same_as_alone(
         project,

@@ -1,4 +1,4 @@
-"""Wraps the private API of Inductor and Triton, for a card on which no kernel runs. tests/cuda/test_fit_on_card.py tests it."""
+"""Wraps the private API of Inductor and Triton, for a card on which no kernel runs. `make test-cuda` tests it."""
 
 from types import ModuleType
 
