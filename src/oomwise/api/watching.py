@@ -58,7 +58,7 @@ class Watch:
         variables |= {LOGGERS_VARIABLE: "1"} if self._to_loggers else {}
         self._running = sidecar, {name: os.environ.get(name) for name in variables}
         os.environ.update(variables)  # for the processes that the job starts
-        frameworks.expect_imports()
+        frameworks.expect_imports(frameworks.WATCH)
         when_imported("torch", self._attach)
         return self
 

@@ -27,11 +27,11 @@ def arm() -> None:
     if os.environ.get(TRIAL_VARIABLE):
         frameworks.enable(frameworks.TRIAL_RUN)
     if plan := os.environ.get(FIT_VARIABLE):
-        frameworks.expect_imports_of(frameworks.FIT)  # any of them may be what imports torch
+        frameworks.expect_imports(frameworks.FIT)
         importlib.import_module("oomwise.simulate.start").arm(plan, frameworks.adapt_for_rehearsal)
     elif folder and launch_id:
         capacity, protects = os.environ.get(SIMULATE_VARIABLE), bool(os.environ.get(PROTECT_VARIABLE))
-        frameworks.expect_imports(protects)
+        frameworks.expect_imports(frameworks.WATCH, *([frameworks.PROTECT] if protects else []))
         when_imported("torch", lambda _: _start_features(folder, launch_id, options, capacity, protects))
 
 

@@ -67,6 +67,10 @@ class RehearsalPlan(NamedTuple):
         plan = cls(*json.loads(text))
         return plan._replace(card=Card(*plan.card), changes=Changes(*plan.changes))
 
+    def ranks(self, asked_for: Ranks) -> Ranks:
+        """Returns the ranks to rehearse. --gpus goes before what the job's own launcher or trainer asks for."""
+        return Ranks.of(self.gpus) if self.gpus else asked_for
+
     def result_path(self) -> Path:
         return Path(self.folder, RESULT_PATTERN.replace("*", str(os.getpid())))
 
@@ -140,6 +144,11 @@ class Rehearsal:
     accumulation: int = 1
     skips_generation: bool = False
     vllm_share: float = 0.0
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it ended as planned, and neither failed nor ran out of time before it had trained."""
+        return self.ending in ("steps", "finished", "upload")
 
     def save(self, path: Path) -> None:
         """Writes the whole result or none. On a full disk it ends the process, whose exit code needs no room."""

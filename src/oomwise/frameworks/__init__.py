@@ -77,10 +77,10 @@ def enable(feature: str, *arguments: Any) -> None:
             when_imported(adapter.library_module, functools.partial(call, adapter))
 
 
-def expect_imports(protects: bool = False) -> None:
+def expect_imports(*features: str) -> None:
     """Follows the libraries' imports from their start, since any of them may be what imports torch."""
     for feature, name, *_ in ADAPTERS if "torch" not in sys.modules else ():
-        if (feature == WATCH or (protects and feature == PROTECT)) and name not in sys.modules:
+        if feature in features and name not in sys.modules:
             expect(name)
 
 
@@ -99,12 +99,6 @@ def attach(folder: str, launch_id: str, trace: bool, to_loggers: bool) -> "Probe
     probe = events.Probe(folder, launch_id, trace, to_loggers)
     events.state.probes = [*events.state.probes, probe]
     return probe
-
-
-def expect_imports_of(feature: str) -> None:
-    for adapter in ADAPTERS:
-        if adapter.feature == feature:
-            expect(adapter.library_module)
 
 
 def adapt_for_rehearsal(session: Any) -> None:

@@ -21,7 +21,7 @@ def _replayed(
 ) -> tuple[Rehearsal, int, CardReplay]:
     """Returns the rehearsal, what it would reserve with no limit, and its replay on the card."""
     rehearsal = rehearse()
-    if rehearsal.ending not in ("steps", "finished", "upload"):
+    if not rehearsal.is_complete:
         raise OomwiseError(rehearsal.problem or "it took too long")
     settings, capacity = settings_of(rehearsal), Room.of(rehearsal, card, context_bytes).capacity
     on_card = replay_on_card(rehearsal, capacity, settings)

@@ -203,8 +203,7 @@ class PlanSearch:
             progress.note(f"rehearsing plan {len(self._rehearsals)}")
             try:
                 rehearsal = self._rehearse(changes, gpus)
-                is_whole = rehearsal.steps > 0 and rehearsal.ending in ("steps", "finished", "upload")
-                is_whole = is_whole and rehearsal.gpus == gpus
+                is_whole = rehearsal.steps > 0 and rehearsal.is_complete and rehearsal.gpus == gpus
                 self._rehearsals[changes, gpus] = rehearsal if is_whole else None
             except OomwiseError:
                 self._rehearsals[changes, gpus] = None

@@ -6,10 +6,8 @@ from typing import Any
 
 from oomwise._base.patching import Function
 from oomwise.evidence.rehearsal import Ranks
+from oomwise.simulate.fit.observer import MOST_ACCUMULATION_STEPS, USUAL_STEPS
 from oomwise.simulate.fit.session import RehearsalSession
-
-_MOST_ACCUMULATION_STEPS = 2
-_USUAL_STEPS = 3
 
 
 def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
@@ -29,7 +27,7 @@ def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
         )
         devices = options.get("devices")
         per_node = len(devices) if isinstance(devices, list) else int(devices or 1) if str(devices).isdecimal() else 1
-        ranks = Ranks.of(plan.gpus) if plan.gpus else Ranks(per_node * options.get("num_nodes", 1), per_node)
+        ranks = plan.ranks(Ranks(per_node * options.get("num_nodes", 1), per_node))
         if plan.gpus or (ranks.total > 1 and "WORLD_SIZE" not in os.environ):  # or else it would start the others
             os.environ.update(ranks.variables(plan.engine))
             options |= {"devices": ranks.per_node, "num_nodes": ranks.total // ranks.per_node}
@@ -39,8 +37,8 @@ def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
 
     def fit(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         rehearsal.framework, rehearsal.accumulation = "lightning", trainer.accumulate_grad_batches
-        trainer.accumulate_grad_batches = min(rehearsal.accumulation, _MOST_ACCUMULATION_STEPS)
-        trainer.limit_train_batches = (plan.steps or _USUAL_STEPS) * trainer.accumulate_grad_batches
+        trainer.accumulate_grad_batches = min(rehearsal.accumulation, MOST_ACCUMULATION_STEPS)
+        trainer.limit_train_batches = (plan.steps or USUAL_STEPS) * trainer.accumulate_grad_batches
         trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
         return original(trainer, *args, **kwargs | ({"ckpt_path": plan.resume_from} if plan.resume_from else {}))
 

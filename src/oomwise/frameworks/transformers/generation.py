@@ -52,8 +52,7 @@ def generate_at_its_longest(module: ModuleType, session: RehearsalSession) -> No
         try:
             output = original(model, inputs, *args, **kwargs)
         except _Skipped:
-            prompt = inputs if inputs is not None else kwargs["input_ids"]
-            output = prompt
+            output = inputs if inputs is not None else kwargs["input_ids"]
         finally:
             calls.pop()
         values.guesses.clear()

@@ -10,10 +10,9 @@ from typing import Any
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Function
 from oomwise.evidence.rehearsal import CUDA
+from oomwise.simulate.fit.observer import MOST_ACCUMULATION_STEPS
 from oomwise.simulate.fit.session import RehearsalSession
 
-# From the second on, each batch of a gradient accumulation needs the same memory.
-_MOST_ACCUMULATION_STEPS = 2
 _SMALL_OPTIMIZERS = ("8bit", "4bit", "adafactor", "sgd", "lomo")
 
 
@@ -97,7 +96,7 @@ def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
     def train(original: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         rehearsal.framework, rehearsal.accumulation = "transformers", trainer.args.gradient_accumulation_steps
         rehearsal.rows_per_batch = trainer.args.per_device_train_batch_size
-        trainer.args.gradient_accumulation_steps = min(rehearsal.accumulation, _MOST_ACCUMULATION_STEPS)
+        trainer.args.gradient_accumulation_steps = min(rehearsal.accumulation, MOST_ACCUMULATION_STEPS)
         trainer.add_callback(Ending(saves_for_resume=not resume_from_checkpoint))
         return original(trainer, plan.resume_from or resume_from_checkpoint, *args, **kwargs)
 

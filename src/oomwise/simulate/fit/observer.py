@@ -22,6 +22,10 @@ from oomwise.simulate.fit.anatomy import RehearsalAnatomy
 from oomwise.simulate.fit.levers import LoopLevers
 from oomwise.simulate.fit.loaders import LongestBatchLoaders
 
+USUAL_STEPS = 3
+# From the second on, each batch of a gradient accumulation needs the same memory.
+MOST_ACCUMULATION_STEPS = 2
+
 _LONGEST_S = 120.0
 # The second step already has the optimizer's state, so a third is worth waiting for only if steps are quick.
 _SLOW_STEPS_S = 5.0
@@ -257,7 +261,7 @@ class TrainingObserver:
         """Ends the epoch, so that the script goes on to what it does between epochs."""
         rounds = len(self._rehearsal.floors)
         is_slow = time.monotonic() - (self._began_s or time.monotonic()) > _SLOW_STEPS_S
-        wanted = self._plan.steps or (2 if is_slow else 3)
+        wanted = self._plan.steps or (2 if is_slow else USUAL_STEPS)
         have_all_stepped = min(self._updates.values()) >= min(2, wanted)
         if rounds >= (wanted if have_all_stepped else _PATIENCE * wanted):
             self._enough_at = rounds, self.loaders.starts

@@ -16,10 +16,9 @@ from oomwise.simulate.fit.allocations import AllocationLog
 
 
 def run_first_rank(plan: RehearsalPlan, command: list[str], ranks: Ranks) -> NoReturn:
-    """Does a launcher's work. `ranks` are those that its command asks for, and --gpus goes before them."""
-    ranks = Ranks.of(plan.gpus) if plan.gpus else ranks
+    """Does a launcher's work. `ranks` are those that its command asks for."""
     sys.stdout.flush()
-    os._exit(subprocess.call(command, env=os.environ | ranks.variables(plan.engine)))
+    os._exit(subprocess.call(command, env=os.environ | plan.ranks(ranks).variables(plan.engine)))
 
 
 def install(patches: Patches, plan: RehearsalPlan, log: AllocationLog) -> None:
@@ -34,7 +33,7 @@ def install(patches: Patches, plan: RehearsalPlan, log: AllocationLog) -> None:
         ranks = Ranks(config.max_nodes * config.nproc_per_node, config.nproc_per_node)
         if not callable(entrypoint):
             run_first_rank(plan, [entrypoint, *(word.replace("${local_rank}", "0") for word in args)], ranks)
-        os.environ.update((Ranks.of(plan.gpus) if plan.gpus else ranks).variables(plan.engine))
+        os.environ.update(plan.ranks(ranks).variables(plan.engine))
         return {0: entrypoint(*args)}
 
     def spawn(original: Function, fn: Function, args: Any = (), nprocs: int = 1, *more: Any, **kwargs: Any) -> Any:
