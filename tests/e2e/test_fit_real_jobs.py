@@ -111,10 +111,8 @@ def test_each_plan_holds_when_it_is_followed(project):
     smaller_batch, checkpointing = report["plans"]
     assert smaller_batch["changes"] == ["Give the DataLoaders batch_size=8, and accumulate gradients over 4 batches"]
     assert all(plan["fits"] and not plan["changes_results"] for plan in report["plans"]) and report["fewest_gpus"] == 1
-    code = checkpointing["changes"][0].removeprefix("Recompute activations: ")
-    followed = fit(
-        project, EPOCHS.replace("data = ", f"import functools\n{code}\ndata = "), "--gpu=2GiB", command=("train.py", 32)
-    )
+    code = checkpointing["changes"][0].removeprefix("Recompute activations:\n")
+    followed = fit(project, EPOCHS.replace("data = ", f"{code}\ndata = "), "--gpu=2GiB", command=("train.py", 32))
     assert followed["peak_reserved"] == checkpointing["peak_reserved"] <= 0.95 * 2 * GIB - 512 * MIB
 
 

@@ -65,7 +65,7 @@ def _plans(report: FitReport) -> Iterator[RenderableType]:
         results = "changes the results" if plan["changes_results"] else "keeps the results"
         summary = f"{format_size(plan['peak_reserved'])} reserved on {count(plan['gpus'], 'GPU')}; {results}"
         yield row(f"plan {number}", summary, "bold")
-        yield from (row("", change) for change in plan["changes"] or ["Change nothing"])
+        yield from (row("", line) for change in plan["changes"] or ["Change nothing"] for line in change.splitlines())
     if not report.plans:
         yield row("plan", "None of the changes that `fit` can rehearse leaves 5% of this card spare.")
     elif report.fewest_gpus:

@@ -50,12 +50,13 @@ class LoopLevers:
                 part.gradient_checkpointing_enable({"use_reentrant": False})
         elif found := _repeated_blocks(model):
             wrapped = "functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)"
-            code = f"for block in {_dotted(found[0])}: block.forward = {wrapped}"
+            loop = f"for block in {_dotted(found[0])}: block.forward = {wrapped}"
+            code = f"import functools, torch.utils.checkpoint\n{loop}"
             for block in found[1] if self._changes.checkpointing else ():
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         else:
             return
-        self._rehearsal.levers.setdefault("checkpointing", f"Recompute activations: {code}")
+        self._rehearsal.levers.setdefault("checkpointing", f"Recompute activations:\n{code}")
 
 
 def _has_switch(module: torch.nn.Module) -> bool:
