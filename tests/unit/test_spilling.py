@@ -54,9 +54,9 @@ def test_a_third_of_the_peak_is_enough(name, capfd):
     with protected(peak_bytes / 3):
         found = LOOPS[name]()
 
-    said = capfd.readouterr().err
+    said = re.sub(r"\Aoomwise: malloc held .*\n", "", capfd.readouterr().err)  # earlier tests may have left it that
     assert torch.equal(found, expected) and accelerators.spilled.bytes == 0
-    assert re.search(r"oomwise: step \d+ ran out of memory; moved \d+ MiB of activations to the host, which", said)
+    assert re.match(r"oomwise: step \d+ ran out of memory; moved \d+ MiB of activations to the host, which", said)
 
 
 def failing_allocation(monkeypatch, position):
