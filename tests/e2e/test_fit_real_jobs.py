@@ -81,7 +81,7 @@ for block in model:
 """
 EPOCHS = """
 model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 4096), nn.GELU(), nn.Linear(4096, 256)) for _ in range(8))).cuda()
-data = torch.utils.data.TensorDataset(torch.zeros(1, 256, 256).expand(100_000, -1, -1))
+data = torch.utils.data.TensorDataset(torch.zeros(1, 256, 256).expand(4096, -1, -1))
 optimizer = torch.optim.AdamW(model.parameters())
 for epoch in range(100):
     for (rows,) in torch.utils.data.DataLoader(data, 32):

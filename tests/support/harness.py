@@ -167,11 +167,11 @@ INSTRUCTION = re.compile(
 
 
 def followed(fix, source):
-    """Does by line numbers what a printed fix says, with each piece of code indented like its place."""
+    """Does what a printed fix says to do at a line or at the top, with each piece of code indented like its place."""
     lines, hunks = source.split("\n"), []
     for line in fix.split("\n"):
         if line.startswith("#"):
-            hunks.append((INSTRUCTION.search(line), []))
+            hunks.append((INSTRUCTION.search("Before train.py:1:" if "at the top" in line else line), []))
         else:
             hunks[-1][1].append(line)
     hunks = [(found.groups(), code) for found, code in hunks if found]
