@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from oomwise._base.devices import HOST
+from oomwise._base.devices import HOST, SIMULATED
 from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.gc_pause import gc_paused
 from oomwise._base.sizes import MIB
@@ -157,10 +157,12 @@ class HolderFinder:
     def _has_unexplained_growth(self, search: Search, record: HolderSearch) -> bool:
         if record.trigger not in ("step", "trial"):  # in the middle of a step, activations are unexplained too
             return False
+        # A simulated GPU's tensors lie in the host's memory, and are explained on their own device.
+        simulated_bytes = sum(one.allocated or 0 for name, one in record.memory.items() if name.startswith(SIMULATED))
         for device, level in record.memory.items():
             in_use = level.allocated
             if device == HOST and level.reserved is not None:
-                in_use = max(in_use or 0, level.reserved - (record.heap_free or 0))
+                in_use = max(in_use or 0, level.reserved - (record.heap_free or 0)) - simulated_bytes
             explained = sum(search.roles.get(device, {}).values())
             explained += sum(int(root.bytes.get(device, 0)) for root in search.roots.values())
             unexplained = (in_use or 0) - explained
