@@ -1,6 +1,8 @@
 import collections
 import gc
 import importlib.metadata
+import os
+import signal
 
 import hypothesis
 import pytest
@@ -8,6 +10,11 @@ from packaging.version import Version
 
 from oomwise.null_card import NullCard
 
+# Tests run side by side, and OpenMP's waiting threads would take each other's cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+# In the background or under nohup these start out ignored, and would be in every job that a test signals.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 pytest.register_assert_rewrite("harness")
 
 from harness import Project  # noqa: E402

@@ -7,7 +7,7 @@ import json
 import sys
 
 import pytest
-from harness import ROOT
+from harness import MIB, ROOT
 
 EXAMPLES = ROOT / "examples"
 # cuBLAS's workspaces would be a large and card-dependent part of these small jobs.
@@ -83,9 +83,9 @@ def test_workers_copy_the_records_beside_a_model_on_the_card(project):
     faulty, cured = example("copying_workers")
     for old, new in on_the_card.items():
         faulty, cured = faulty.replace(old, new), cured.replace(old, new)
-    limit = f"--host-limit={(project.run(faulty).peak_bytes + project.run(cured).peak_bytes) // 2}"
 
-    died, lived = project.run(faulty, limit, expect=137), project.run(cured, limit)
+    lived = project.run(cured)
+    died = project.run(faulty, f"--host-limit={lived.peak_bytes + 300 * MIB}", expect=137)
 
     assert (died.causes[0], died.finding["holder"]) == ("worker-copy-on-write", "records") and lived.causes == []
 

@@ -245,10 +245,10 @@ def test_a_reference_cycle_is_named_and_collected(project):
         with_prelude("""
         class StepState:
             def __init__(self):
-                self.features = torch.ones(2**20)
+                self.features = torch.ones(2**21)
                 self.on_end = self.report
             def report(self): pass
-        for step in range(60):
+        for step in range(30):
             StepState().on_end()
             train_step()
         """)

@@ -168,8 +168,7 @@ def test_a_study_goes_on_past_a_trial_that_leaks_to_its_death(project, fresh):
 @both_ways
 def test_no_orphan_is_left(project, fresh, number):
     script = f"""
-        import oomwise, signal, time
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
+        import oomwise, time
         oomwise.isolated(lambda: (print(flush=True), time.sleep(99)), fresh={fresh})()
     """
     with project.start([sys.executable, project.write(script)]) as parent:

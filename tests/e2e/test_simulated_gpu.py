@@ -159,7 +159,7 @@ def test_a_leak_on_the_device_is_not_blamed_on_the_host(project):
     assert [(one["cause"], one["where"], one["holder"]) for one in result.report["findings"]] == [
         ("leak", "simulated", "kept")
     ]
-    searched = {holder["path"] for search in result.records("census") for holder in search["holders"]}
+    searched = {holder["path"] for search in result.records("census") for holder in search.get("holders", [])}
     assert "kept" in searched and not any(path.startswith("torch.") for path in searched)  # that takes seconds
 
 

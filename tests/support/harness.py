@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[2]
 RECORDINGS = ROOT / "tests" / "recordings"
 OOMWISE = [sys.executable, "-m", "oomwise"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+CARD_SITE = {"PYTHONPATH": str(ROOT / "tests" / "support" / "card_site")}
 TIMEOUT_S = 240
 
 # A model small enough to cost nothing, and `train_step`, which returns the loss.
@@ -91,7 +92,7 @@ class Project:
 
     def __init__(self, folder, null_card=None):
         self.folder, self.null_card = folder, null_card
-        self._environment = ENVIRONMENT | (null_card.environment() if null_card else {})
+        self._environment = ENVIRONMENT | (null_card.environment() | CARD_SITE if null_card else {})
         self._runs = 0
 
     @property
