@@ -1,6 +1,7 @@
 """ZeRO with offloading, on DeepSpeed's CPU accelerator. `make test-deepspeed` installs it."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -74,7 +75,7 @@ def test_a_resume_that_the_host_cannot_hold_fits_once_its_files_are_mapped(proje
     shutil.copytree(fresh.folder, project.folder / "run-3")
 
     killed = run(project, source, limit, expect=137)
-    fix = killed.finding["fix"].replace("...", '"saved"')
+    fix = "\n".join(re.findall("^#   (.*)", killed.finding["fix"], re.MULTILINE)[:3]).replace("...", '"saved"')
     cured = run(project, project.paste(fix, over="engine.load_checkpoint"), limit)
 
     print("Fresh, resumed, mapped:", *(f"{one.peak_bytes / MIB:.0f} MiB" for one in (fresh, plain, cured)))

@@ -11,7 +11,7 @@ from oomwise._base.sizes import format_size
 from oomwise._base.wording import count, describe_moment, describe_roles, describe_shape
 from oomwise.diagnose.findings import FitReport, RehearsedDevice
 from oomwise.report.screen import open_console, write_parts
-from oomwise.report.terminal import in_full, row
+from oomwise.report.terminal import code_line, in_full, row
 
 _MODULES_SHOWN = 3
 _ENGINES = {"cuda": "cuda: PyTorch's own CUDA code, with no GPU", "shapes": "shapes: CUDA's choices, imitated"}
@@ -65,7 +65,8 @@ def _plans(report: FitReport) -> Iterator[RenderableType]:
         results = "changes the results" if plan["changes_results"] else "keeps the results"
         summary = f"{format_size(plan['peak_reserved'])} reserved on {count(plan['gpus'], 'GPU')}; {results}"
         yield row(f"plan {number}", summary, "bold")
-        yield from (row("", line) for change in plan["changes"] or ["Change nothing"] for line in change.splitlines())
+        for words, *code in map(str.splitlines, plan["changes"] or ["Change nothing"]):
+            yield from (row("", words), *map(code_line, code))
     if not report.plans:
         yield row("plan", "None of the changes that `fit` can rehearse leaves 5% of this card spare.")
     elif report.fewest_gpus:

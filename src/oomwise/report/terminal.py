@@ -139,8 +139,11 @@ def in_full(finding: Finding) -> Iterator[RenderableType]:
     for index, line in enumerate(finding.evidence):
         yield row("" if index else "evidence", line)
     yield Text(f"{_INDENT}fix", "dim")
-    for line in finding.fix.split("\n"):
-        yield Text(_INDENT * 2 + printable(line), "dim" if line.startswith("#") else "green", no_wrap=True)
+    yield from map(code_line, finding.fix.split("\n"))
+
+
+def code_line(line: str) -> Text:
+    return Text(_INDENT * 2 + printable(line), "dim" if line.startswith("#") else "green", no_wrap=True)
 
 
 def _in_brief(finding: Finding) -> RenderableType:
