@@ -165,9 +165,12 @@ def test_it_judges_the_longest_batch_that_the_loader_can_make(project, shuffle, 
             model(batch.cuda()).sum().backward()
             optimizer.step()
         """,
+        *(["--gpu=513MiB"] if shuffle else []),
+        expect=int(shuffle),
     )
 
     assert (report["input_shape"], report["batch_size"]) == ([tokens], 4)
+    assert ("Lengths vary" in report["notes"]) == report["out_of_memory"]
     assert "longer batch" not in report["notes"] and "could not look" not in report["notes"]
 
 

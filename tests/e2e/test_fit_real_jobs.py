@@ -117,6 +117,19 @@ def test_each_plan_holds_when_it_is_followed(project):
 
 
 @pytest.mark.variant
+def test_the_code_of_a_plan_is_printed_whole(project):
+    project.write(START + EPOCHS)
+    lines = project.oomwise("fit", "--gpu=2GiB", "--plan", "train.py", 32).stdout.splitlines()
+
+    start = [line.strip() for line in lines].index("Recompute activations:") + 1
+    assert textwrap.dedent("\n".join(lines[start : start + 2])).splitlines() == [
+        "import functools, torch.utils.checkpoint",
+        "for block in model: block.forward = "
+        "functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)",
+    ]
+
+
+@pytest.mark.variant
 def test_a_tight_fit_says_so_and_the_recommended_batch_is_not_tight(project):
     needed_bytes = fit(project, EPOCHS, command=("train.py", 1))["peak_reserved"] + 512 * MIB
     card = f"--gpu={int(needed_bytes * 1.03)}"

@@ -66,7 +66,8 @@ def _plans(report: FitReport) -> Iterator[RenderableType]:
         summary = f"{format_size(plan['peak_reserved'])} reserved on {count(plan['gpus'], 'GPU')}; {results}"
         yield row(f"plan {number}", summary, "bold")
         for words, *code in map(str.splitlines, plan["changes"] or ["Change nothing"]):
-            yield from (row("", words), *map(code_line, code))
+            yield row("", words)
+            yield from map(code_line, code)
     if not report.plans:
         yield row("plan", "None of the changes that `fit` can rehearse leaves 5% of this card spare.")
     elif report.fewest_gpus:
