@@ -111,22 +111,36 @@ def test_each_plan_holds_when_it_is_followed(project):
     smaller_batch, checkpointing = report["plans"]
     assert smaller_batch["changes"] == ["Give the DataLoaders batch_size=8, and accumulate gradients over 4 batches"]
     assert all(plan["fits"] and not plan["changes_results"] for plan in report["plans"]) and report["fewest_gpus"] == 1
-    code = checkpointing["changes"][0].removeprefix("Recompute activations:\n")
+    code = checkpointing["changes"][0].partition("\n")[2]
     followed = fit(project, EPOCHS.replace("data = ", f"{code}\ndata = "), "--gpu=2GiB", command=("train.py", 32))
     assert followed["peak_reserved"] == checkpointing["peak_reserved"] <= 0.95 * 2 * GIB - 512 * MIB
 
 
 @pytest.mark.variant
-def test_the_code_of_a_plan_is_printed_whole(project):
-    project.write(START + EPOCHS)
-    lines = project.oomwise("fit", "--gpu=2GiB", "--plan", "train.py", 32).stdout.splitlines()
+def test_the_code_of_a_plan_runs_as_printed_in_the_users_names(project):
+    source = """
+        class Task(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 8)) for _ in range(8)))
+            def loss(self, rows):
+                return self.blocks(rows).sum()
+        def main():
+            task = Task().cuda()
+            optimizer = torch.optim.SGD(task.parameters())
+            # before training
+            while True:
+                task.loss(torch.ones(16384, 8).cuda()).backward()
+                optimizer.step()
+        main()
+    """
+    project.write(START + textwrap.dedent(source))
+    text = project.oomwise("fit", "--gpu=2GiB", "--plan", "train.py").stdout
 
-    start = [line.strip() for line in lines].index("Recompute activations:") + 1
-    assert textwrap.dedent("\n".join(lines[start : start + 2])).splitlines() == [
-        "import functools, torch.utils.checkpoint",
-        "for block in model: block.forward = "
-        "functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)",
-    ]
+    code = [line.strip() for line in text.partition("before training:\n")[2].splitlines()[:2]]
+    assert text.startswith("oomwise: does not fit.") and code[1].startswith("for block in task.blocks:")
+    followed = source.replace("# before training", f"\n{' ' * 12}".join(code))
+    assert not fit(project, followed, "--gpu=2GiB")["out_of_memory"]
 
 
 @pytest.mark.variant

@@ -1,6 +1,7 @@
 """Makes a plan's changes in a job whose framework has no setting for them, and says how the user would."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from oomwise._base.patching import Function, Patches
 from oomwise.evidence.rehearsal import Changes, Rehearsal
 from oomwise.probe import models
+from oomwise.probe.attributes import attributes, frame_variables
+from oomwise.probe.user_frames import frames_outward, user_frame
 
 _SMALLEST_SHARE_IN_BLOCKS = 0.25
 
@@ -43,45 +46,56 @@ class LoopLevers:
         is_training = torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())
         if self._rehearsal.framework == "transformers" or not is_training or models.is_checkpointed(model):
             return
-        path, part = next(((path, one) for path, one in model.named_modules() if _has_switch(one)), ("", None))
-        if part is not None:
-            code = f'{_dotted(path)}.gradient_checkpointing_enable({{"use_reentrant": False}})'
+        if (part := next(filter(_has_switch, model.modules()), None)) is not None:
+            code = f'{_users_expression(part)}.gradient_checkpointing_enable({{"use_reentrant": False}})'
             if self._changes.checkpointing:
                 part.gradient_checkpointing_enable({"use_reentrant": False})
-        elif found := _repeated_blocks(model):
+        elif (blocks := _repeated_blocks(model)) is not None:
             wrapped = "functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)"
-            loop = f"for block in {_dotted(found[0])}: block.forward = {wrapped}"
+            loop = f"for block in {_users_expression(blocks)}: block.forward = {wrapped}"
             code = f"import functools, torch.utils.checkpoint\n{loop}"
-            for block in found[1] if self._changes.checkpointing else ():
+            for block in blocks if self._changes.checkpointing else ():
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         else:
             return
-        self._rehearsal.levers.setdefault("checkpointing", f"Recompute activations:\n{code}")
+        text = f"Recompute activations. Run this once, before training:\n{code}"
+        self._rehearsal.levers.setdefault("checkpointing", text)
 
 
 def _has_switch(module: torch.nn.Module) -> bool:
     return getattr(type(module), "supports_gradient_checkpointing", None) is True
 
 
-def _dotted(path: str) -> str:
-    """Returns the expression for a submodule, without the names that DDP and `torch.compile` put before it."""
-    names = [name for name in path.split(".") if name and name != "_orig_mod"]
-    return "model" + "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in names[names[:1] == ["module"] :])
+def _users_expression(target: torch.nn.Module) -> str:
+    """Returns the shortest expression for a module, in the outermost of the user's functions that can reach it."""
+    for frame in reversed([*frames_outward(sys._getframe())]):
+        variables = frame.f_globals | frame_variables(frame) if user_frame([frame]) else {}
+        members = {f"self.{name}": value for name, value in attributes(variables.get("self")).items()}
+        found = [
+            name + "".join(f"[{step}]" if step.isdigit() else f".{step}" for step in path.split(".") if step)
+            for name, value in (variables | members).items()
+            if issubclass(type(value), torch.nn.Module)
+            for path, module in value.named_modules()
+            if module is target
+        ]
+        if found:
+            return min(found, key=len)
+    return f"<your {type(target).__name__}>"
 
 
-def _repeated_blocks(model: torch.nn.Module) -> tuple[str, Any] | None:
-    """Returns the list of like blocks that has the most weights, with its path."""
+def _repeated_blocks(model: torch.nn.Module) -> Any:
+    """Returns the list of like blocks that has the most weights, or None."""
 
     def weight_count(module: torch.nn.Module) -> int:
         return sum(one.numel() for one in module.parameters())
 
     lists = [
-        (path, one)
-        for path, one in model.named_modules()
+        one
+        for one in model.modules()
         if isinstance(one, (torch.nn.ModuleList, torch.nn.Sequential))
         and len(one) > 1
         and len({type(block) for block in one}) == 1
         and any(True for _ in one[0].children())
     ]
-    largest = max(lists, key=lambda entry: weight_count(entry[1]), default=None)
-    return largest if largest and weight_count(largest[1]) >= _SMALLEST_SHARE_IN_BLOCKS * weight_count(model) else None
+    largest = max(lists, key=weight_count, default=None)
+    return largest if largest and weight_count(largest) >= _SMALLEST_SHARE_IN_BLOCKS * weight_count(model) else None
