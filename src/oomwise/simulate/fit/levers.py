@@ -46,14 +46,16 @@ class LoopLevers:
         is_training = torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())
         if self._rehearsal.framework == "transformers" or not is_training or models.is_checkpointed(model):
             return
-        if (part := next(filter(_has_switch, model.modules()), None)) is not None:
+        part: Any = next(filter(_has_switch, model.modules()), None)
+        if part is not None:
             code = f'{_users_expression(part)}.gradient_checkpointing_enable({{"use_reentrant": False}})'
             if self._changes.checkpointing:
                 part.gradient_checkpointing_enable({"use_reentrant": False})
         elif (blocks := _repeated_blocks(model)) is not None:
-            wrapped = "functools.partial(torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False)"
-            loop = f"for block in {_users_expression(blocks)}: block.forward = {wrapped}"
-            code = f"import functools, torch.utils.checkpoint\n{loop}"
+            # Pasted into a function, `import torch.utils` would make `torch` a local name there.
+            imports = "from functools import partial; from torch.utils.checkpoint import checkpoint as recompute"
+            wrapped = "partial(recompute, block.forward, use_reentrant=False)"
+            code = f"{imports}\nfor block in {_users_expression(blocks)}: block.forward = {wrapped}"
             for block in blocks if self._changes.checkpointing else ():
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         else:
