@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _FEWEST_SIBLINGS = 2
 # Ranks run the same code, so what they leave on GPU 0 differs by no more than this factor.
 _SIBLING_SPREAD = 1.25
-_COMMENT = 'Load checkpoints with map_location="cpu", and before anything touches CUDA'
+_COMMENT = 'Load checkpoints with map_location="cpu", and choose the device at the top of the script'
 _SET_DEVICE = 'import os, torch; torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 
 
