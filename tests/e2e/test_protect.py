@@ -25,7 +25,7 @@ TRAINING_SPLIT = rf"step \d+ .*{SPLIT}"
     ("training", "share", "separable", "lines"),
     [
         (protected_runs.tagger, 0.2, None, [SPLIT, EVALUATED]),
-        (protected_runs.unevaluated_sft, 0.7, True, [TRAINING_SPLIT]),
+        pytest.param(protected_runs.unevaluated_sft, 0.7, True, [TRAINING_SPLIT], marks=pytest.mark.needs(trl="1.0")),
         pytest.param(protected_runs.sft, 0.45, None, [SPLIT, EVALUATED], marks=pytest.mark.variant),
         pytest.param(protected_runs.packed_sft, 0.7, True, [TRAINING_SPLIT], marks=PACKING),
         pytest.param(protected_runs.flattened_sft, 0.7, True, [RECOMPUTED], marks=PACKING),

@@ -10,6 +10,7 @@ from steady_waste import CASES, EDITED, START
 GPU = "--simulate-gpu=8GiB"
 
 
+@pytest.mark.needs(torch="2.9")
 def test_dead_variables_are_accounted_for_and_the_printed_line_frees_them(project):
     died = project.run(CASES["idle-tensor"].source(), GPU, expect=1)
     items = {item["label"]: item["bytes"] for item in died.report["devices"]["0"]["items"]}
@@ -63,6 +64,7 @@ except torch.OutOfMemoryError:
     assert "after the `except` block" in result.finding["fix"]
 
 
+@pytest.mark.needs(torch="2.9")
 def test_fit_reports_the_same_waste(project):
     project.write(CASES["unneeded-graph"].source().replace("torch.cuda.set_per", "# "))
 

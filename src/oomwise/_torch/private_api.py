@@ -201,6 +201,10 @@ def _saved_names(node_type: Any) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
+def shows_saved_values() -> bool:
+    return hasattr(_C._autograd.SavedTensor, "data")
+
+
 def saved_values(node: Any) -> Iterator[object]:
     """Yields what an autograd node saved for backward, still packed: unpacking would recompute checkpoints."""
     for name in _saved_names(node.__class__):

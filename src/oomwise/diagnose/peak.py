@@ -13,7 +13,7 @@ from oomwise._base.wording import MODEL_PHASES, describe_moment, describe_roles
 from oomwise.diagnose import policy
 from oomwise.diagnose.recording.holder_paths import expression_of
 from oomwise.diagnose.recording.levels import footprint
-from oomwise.evidence.part_kinds import BEING_BUILT, HANDLED_ERROR
+from oomwise.evidence.part_kinds import BEING_BUILT, HANDLED_ERROR, HIDDEN_ACTIVATIONS
 
 if TYPE_CHECKING:
     from oomwise.diagnose.remedies import TrainingSetup
@@ -88,6 +88,8 @@ class PeakView:
     def _unheld_role(self) -> str:
         if self.anatomy.is_cut_short:
             return "not searched"
+        if self.anatomy.hides_activations:
+            return f"Python, libraries, {HIDDEN_ACTIVATIONS}" if self.device == HOST else HIDDEN_ACTIVATIONS
         return "Python, libraries and temporaries" if self.device == HOST else "temporaries"
 
     def items(self) -> list[tuple[str, int]]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from oomwise._base.sizes import format_size
 from oomwise.diagnose.fixes import ROUNDING, Advice, Edit, Fix, Flag, Remedy, SetEnv
 from oomwise.diagnose.policy import SMALLEST_SHARE
+from oomwise.evidence.part_kinds import HIDDEN_ACTIVATIONS
 from oomwise.source.rewrites import calls
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ _ALL_IN_USE = Advice(
     "The usual savings are all in use. Shorten the inputs, or use a larger device", changes_results=True
 )
 _OTHER_BATCHES = "a mean over batches depends on their size"
-_ROLES_WITH_REMEDIES = ("activations", "optimizer state")
+_ROLES_WITH_REMEDIES = ("activations", HIDDEN_ACTIVATIONS, "optimizer state")
 _SMALL_STATE_OPTIMIZER = re.compile(r"8bit|4bit|Adafactor|SGD", re.IGNORECASE)
 
 
@@ -163,7 +164,7 @@ def _shrink_activations(opening: str, setup: TrainingSetup) -> Iterator[Remedy]:
 
 def _shrink(role: str, size_bytes: int, setup: TrainingSetup) -> Iterator[Remedy]:
     size = format_size(size_bytes)
-    if role in ("activations", "temporaries") and setup.has_run_a_model:
+    if role in ("activations", "temporaries", HIDDEN_ACTIVATIONS) and setup.has_run_a_model:
         yield from _shrink_activations(f"{role.capitalize()} take {size}. ", setup)
     elif role == "variables":
         yield Advice(f"Your variables hold {size}. Keep on the device only what the step needs", changes_results=False)

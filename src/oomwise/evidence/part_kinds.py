@@ -8,3 +8,5 @@ DEAD, UNREAD = "dead", "unread"
 # An activation's `purpose`: gradients only of inputs; only of weights that no optimizer has; or none at all, as no
 # line of the source leads from its holders to a loss.
 FOR_INPUTS, FOR_UNTRAINED, FOR_NO_LOSS = "inputs", "untrained", "no loss"
+# The role of all that nothing holds, where torch does not show what a graph has saved.
+HIDDEN_ACTIVATIONS = "activations and temporaries"

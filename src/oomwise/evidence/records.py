@@ -321,7 +321,7 @@ class Anatomy:
 
     `statement` is the user's at `location`, if it was running and no module under it. `outermost_location` is the line
     of the script that led there. `module` was running. `mixed_precision` is the dtype that autocast has used, or that
-    the source asks it for.
+    the source asks it for. With `hides_activations`, a graph was alive whose saved tensors this torch does not show.
     """
 
     step: int
@@ -339,6 +339,7 @@ class Anatomy:
     outermost_location: str | None = None
     chunk_loop: ChunkLoop | None = None
     is_cut_short: bool = False
+    hides_activations: bool = False
     time: float | None = None
 
 

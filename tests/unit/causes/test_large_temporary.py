@@ -6,10 +6,10 @@ from oomwise.evidence.records import Anatomy
 DISTANCES = "nearest = (a[:, None] - b).square().sum(-1)"
 
 
-def dies_in(statement, unheld=6000, request=200, phase="forward"):
+def dies_in(statement, unheld=6000, request=200, phase="forward", **fields):
     run = Run()
     parts = [run.part(9800 - unheld, holder="history")]
-    anatomy = Anatomy(0, "failure", phase, run.level(9800), "train.py:7", parts=parts, statement=statement)
+    anatomy = Anatomy(0, "failure", phase, run.level(9800), "train.py:7", parts=parts, statement=statement, **fields)
     return run.add(anatomy).fails(request, phase=phase).explain()
 
 
@@ -37,3 +37,10 @@ def test_a_whole_copy_of_which_a_slice_is_kept(request_mib, is_found):
 
 def test_one_hot_has_advice_of_its_own():
     assert "scatter_" in dies_in("y = one_hot(labels, 9000).float()").findings[0].fix
+
+
+def test_what_an_older_torch_hides_in_a_graph_is_no_temporary():
+    (finding,) = dies_in(DISTANCES, hides_activations=True).findings
+
+    assert finding.cause == "device-full" and finding.evidence[0].startswith("What it held: activations and temp")
+    assert "Recompute" in finding.fix

@@ -72,6 +72,7 @@ class Census:
         record.is_generating = self._models.is_generating
         record.dead = list(self._dead_variables(record.parts))
         record.is_cut_short = self._graphs.is_cut_short or self._walk.is_cut_short
+        record.hides_activations = bool(self._walk.graphs) and not private_api.shows_saved_values()
         record.mixed_precision = self._models.autocast_dtype or self._needs.mixed_precision()
         if call is not None:
             record.module, record.returns_attention = self._module_name(call), call.returns_attention
