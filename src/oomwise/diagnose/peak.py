@@ -71,6 +71,11 @@ class PeakView:
         return self.total_bytes - size_of(self.parts)
 
     @property
+    def is_fully_searched(self) -> bool:
+        """If not, `unheld_bytes` includes memory whose holder was not seen."""
+        return not (self.anatomy.is_cut_short or self.anatomy.hides_activations)
+
+    @property
     def moment(self) -> str:
         return describe_moment(self.anatomy.phase, self.anatomy.step)
 

@@ -75,9 +75,13 @@ def describe(module: torch.nn.Module, step: int, location: str | None) -> Model:
     return model
 
 
+def has_checkpointing_switch(module: torch.nn.Module) -> bool:
+    """Returns whether Hugging Face's `gradient_checkpointing_enable` works for this very module."""
+    return class_attribute(type(module), "supports_gradient_checkpointing") is True
+
+
 def can_checkpoint(root: torch.nn.Module) -> bool:
-    """Returns whether Hugging Face's `gradient_checkpointing_enable` works for some part of the model."""
-    return any(class_attribute(type(one), "supports_gradient_checkpointing") is True for one in modules_under(root))
+    return any(map(has_checkpointing_switch, modules_under(root)))
 
 
 def is_low_precision(root: torch.nn.Module) -> bool:

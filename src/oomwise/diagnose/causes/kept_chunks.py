@@ -21,9 +21,8 @@ def _from_peak(peak: PeakView) -> Finding | None:
     needed = (one for one in peak.parts if one.role == "activations" and not one.purpose and one.need is None)
     parts = [one for one in needed if one.location == loop.location or one.module in (None, peak.anatomy.module)]
     # What `sum(f(chunk) for chunk in chunks)` has so far is in no variable, so no search reaches its graphs.
-    is_training = peak.anatomy.phase == "forward" and peak.device != HOST and not peak.anatomy.is_cut_short
-    is_unheld_large = peak.unheld_bytes >= _FEWEST_CHUNKS * peak.requested_bytes > 0
-    has_unheld_chunks = is_training and is_unheld_large and not peak.anatomy.hides_activations
+    is_training = peak.anatomy.phase == "forward" and peak.device != HOST and peak.is_fully_searched
+    has_unheld_chunks = is_training and peak.unheld_bytes >= _FEWEST_CHUNKS * peak.requested_bytes > 0
     parts = parts if parts and parts[0].count >= _FEWEST_CHUNKS else []
     size_bytes = size_of(parts) + peak.unheld_bytes * has_unheld_chunks
     if size_bytes < _SMALLEST_SHARE * peak.total_bytes:

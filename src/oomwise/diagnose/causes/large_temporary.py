@@ -38,7 +38,7 @@ _SCATTER = Advice(
 
 def _intermediate_bytes(peak: PeakView) -> int:
     """Returns what is in use and that nothing holds. On the host, only what is new in this phase counts."""
-    if peak.anatomy.hides_activations:
+    if not peak.is_fully_searched:
         return 0
     if peak.device != HOST:
         return peak.unheld_bytes

@@ -46,7 +46,7 @@ class LoopLevers:
         is_training = torch.is_grad_enabled() and any(one.requires_grad for one in model.parameters())
         if self._rehearsal.framework == "transformers" or not is_training or models.is_checkpointed(model):
             return
-        part: Any = next(filter(_has_switch, model.modules()), None)
+        part: Any = next(filter(models.has_checkpointing_switch, model.modules()), None)
         if part is not None:
             code = f'{_users_expression(part)}.gradient_checkpointing_enable({{"use_reentrant": False}})'
             if self._changes.checkpointing:
@@ -62,10 +62,6 @@ class LoopLevers:
             return
         text = f"Recompute activations. Run this once, before training:\n{code}"
         self._rehearsal.levers.setdefault("checkpointing", text)
-
-
-def _has_switch(module: torch.nn.Module) -> bool:
-    return getattr(type(module), "supports_gradient_checkpointing", None) is True
 
 
 def _users_expression(target: torch.nn.Module) -> str:
