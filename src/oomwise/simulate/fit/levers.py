@@ -1,7 +1,6 @@
 """Makes a plan's changes in a job whose framework has no setting for them, and says how the user would."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from oomwise._base.patching import Function, Patches
 from oomwise.evidence.rehearsal import Changes, Rehearsal
 from oomwise.probe import models
 from oomwise.probe.attributes import attributes, frame_variables
-from oomwise.probe.user_frames import frames_outward, user_frame
+from oomwise.probe.holders.roots import running_frames
+from oomwise.probe.user_frames import user_frame
 
 _SMALLEST_SHARE_IN_BLOCKS = 0.25
 
@@ -66,7 +66,7 @@ class LoopLevers:
 
 def _users_expression(target: torch.nn.Module) -> str:
     """Returns the shortest expression for a module, in the outermost of the user's functions that can reach it."""
-    for frame in reversed([*frames_outward(sys._getframe())]):
+    for frame in running_frames():
         variables = frame.f_globals | frame_variables(frame) if user_frame([frame]) else {}
         members = {f"self.{name}": value for name, value in attributes(variables.get("self")).items()}
         found = [
