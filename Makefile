@@ -52,6 +52,7 @@ bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idl
 	$(VENV)-cuda/bin/python benchmarks/fit.py
 	$(VENV)-cuda/bin/python benchmarks/real_size.py
 	$(BIN)/python benchmarks/guard.py
+	$(VENV)-cuda/bin/python -m oomwise.null_card $(VENV)-cuda/bin/python benchmarks/guard.py
 	$(BIN)/python benchmarks/spilling.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/trials.py

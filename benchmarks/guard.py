@@ -70,10 +70,10 @@ def compare_with_auto_find_batch_size():
         print(f"| {way} | {steps} | {batch_size} | {float((weights - results['no cap'][0]).abs().max()):.1e} |")
 
 
-def time_steps(label, model, accumulation=1):
+def time_steps(label, model, accumulation=1, **options):
     """Plain and guarded steps take turns on one model."""
-    ids = torch.randint(1, 1000, (8, 32))
-    batch, guard = {"input_ids": ids, "labels": ids[:, 0] % 2}, oomwise.Guard(model)
+    ids = torch.randint(1, 1000, (8, 32), device=next(model.parameters()).device)
+    batch, guard = {"input_ids": ids, "labels": ids[:, 0] % 2}, oomwise.Guard(model, **options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
     def step_s(backward):
@@ -82,6 +82,8 @@ def time_steps(label, model, accumulation=1):
         for _ in range(accumulation):
             backward(lambda part: model(**part).loss, batch)
         optimizer.step()
+        if ids.is_cuda:
+            torch.cuda.synchronize()
         return time.perf_counter() - began
 
     ways = [lambda loss_fn, part: loss_fn(part).backward(), guard.backward]
@@ -95,7 +97,7 @@ def time_steps(label, model, accumulation=1):
 def grow_over_rescues():
     """Each step fails halfway through its backward pass, with gradients of an earlier batch present."""
     model, batch = bert(32, 1), collate([{"input_ids": torch.randint(1, 1000, (16,)), "labels": 0}] * 4)
-    guard, failures, levels = oomwise.Guard(model), [], []
+    guard, failures, levels = oomwise.Guard(model, repeatable=True), [], []
 
     def fail(_):
         if failures and failures.pop():
@@ -120,6 +122,11 @@ def main():
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
         time_steps("DDP, two gloo ranks", DistributedDataParallel(bert(256, 4)))
+        time_steps("DDP, two gloo ranks, repeatable", DistributedDataParallel(bert(256, 4)), repeatable=True)
+        return
+    if torch.cuda.is_available():  # only there does it watch the memory, to know when to get ready
+        for layers in (2, 4, 12):
+            time_steps(f"{layers} layers on CUDA", bert(256, layers).cuda())
         return
     compare_with_auto_find_batch_size()
     grow_over_rescues()
@@ -127,6 +134,8 @@ def main():
     time_steps("One batch", bert(256, 4))
     time_steps("Two batches, accumulated", bert(256, 4), accumulation=2)
     time_steps("One batch, a small model", bert(32, 2))
+    time_steps("One batch, repeatable", bert(256, 4), repeatable=True)
+    time_steps("One batch, a small model, repeatable", bert(32, 2), repeatable=True)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run([*torchrun, __file__], check=True)
 

@@ -13,7 +13,7 @@ VOCABULARY, WIDTH = 32_000, 96
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = nn.Sequential(nn.Embedding(256, WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-guard = oomwise.Guard(model)
+guard = oomwise.Guard(model, separable=True)  # the loss is a mean over rows that do not affect each other
 average = None
 
 for step in range(1, 13):

@@ -73,7 +73,7 @@ def test_fragmentation_yields_to_the_setting_that_replay_names_and_to_guard(card
     assert figures["allocated"] + figures["requested"] <= cap_bytes
     assert replayed["out_of_memory"] and not best["out_of_memory"]
     assert not card.run(faulty, cap_bytes=cap_bytes, conf=best["settings"]).records("failure")
-    if not card.project.null_card:  # Guard compares values before it splits a batch
+    if not card.project.null_card:  # Guard compares the losses of two passes before it splits a batch
         assert card.run(cured, cap_bytes=cap_bytes).records("rescue")
 
 

@@ -8,8 +8,8 @@ import oomwise
 
 
 @pytest.mark.gpu(values=True)
-@pytest.mark.parametrize("separable", [None, False])
-def test_a_real_cuda_oom(separable):
+@pytest.mark.parametrize("options", [{}, {"repeatable": True}, {"separable": True}])
+def test_a_real_cuda_oom(options):
     model = Language(depth=8).cuda()
     batch = {name: tensor.cuda() for name, tensor in language_batch(64, 8192).items()}
     torch.cuda.reset_peak_memory_stats()
@@ -18,7 +18,7 @@ def test_a_real_cuda_oom(separable):
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(share)
     try:
-        oomwise.Guard(model, weight=tokens_in, separable=separable).backward(model.loss, batch)
+        oomwise.Guard(model, weight=tokens_in, **options).backward(model.loss, batch)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 

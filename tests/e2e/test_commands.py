@@ -233,6 +233,14 @@ def test_format_1_opens_whole(project, recording):
     }
 
 
+def test_a_protected_run_of_the_second_release_opens_whole(project):
+    report = project.explain(RECORDINGS / "5d824c2")
+    [finding] = report["findings"]
+
+    assert (finding["cause"], finding["holder"], finding["location"]) == ("long-batch", "batch", "train.py:8")
+    assert "moving 9 MiB to the host" in finding["evidence"][-1] and "damaged" not in str(report["notes"])
+
+
 def test_a_torn_or_damaged_record_loses_only_itself(project, recording):
     whole = project.explain(recording)
     (file,) = recording.glob("*process*")

@@ -31,7 +31,7 @@ def step(ddp, backward, batches, fault=contextlib.nullcontext()):
 def plain(loss_fn, batch):
     loss_fn(batch).backward()
 def guarded(ddp):
-    return oomwise.Guard(ddp, weight=tokens_in).backward
+    return oomwise.Guard(ddp, weight=tokens_in, separable=True).backward
 
 ddp, batches = DDP(Counting(1), find_unused_parameters=True), [language_batch(seed=2 * rank + one) for one in (0, 1)]
 expected = step(ddp, plain, batches)
@@ -59,7 +59,7 @@ next_step = error_of(step(ddp, guarded(ddp), batches), expected)
 
 from torch.distributed._composable.fsdp import fully_shard  # where old versions have it too
 try:
-    oomwise.Guard(fully_shard(nn.Linear(4, 4)))
+    oomwise.Guard(fully_shard(nn.Linear(4, 4)), repeatable=True)
 except oomwise.OomwiseError as error:
     refusal = str(error)
 report(errors=[*injected, afterwards, *capped, next_step], ending=ending, refusal=refusal)
@@ -82,7 +82,7 @@ def loss_fn(batch):
     dist.all_reduce(torch.ones(1))
     return refusing(lambda part: ddp(part["tokens"]).mean(), 0 if rank else 99)(batch)
 try:
-    oomwise.Guard(ddp).backward(loss_fn, language_batch())
+    oomwise.Guard(ddp, repeatable=True).backward(loss_fn, language_batch())
 except Exception as error:
     report(error=type(error).__name__, notes=getattr(error, "__notes__", []))
 """,
@@ -98,7 +98,7 @@ def test_a_framework_with_one_rank_short_of_memory(project, framework):
         project,
         f"""
 import protected_runs
-found = protected_runs.compare(protected_runs.{framework}, 0.85 if rank else 9)
+found = protected_runs.compare(protected_runs.{framework}, 0.85 if rank else 9, {"repeatable" if framework == "dpo" else "separable"}=True)
 report(error=found.error, failures=found.failures, logs=found.logs, expected_logs=found.expected_logs)
 """,
     )
@@ -111,14 +111,14 @@ report(error=found.error, failures=found.failures, logs=found.logs, expected_log
 @pytest.mark.parametrize(
     "source",
     [
-        "import protected_runs; protected_runs.compare(protected_runs.dpo, 0.1 if rank else 9)",
+        "import protected_runs; protected_runs.compare(protected_runs.dpo, 0.1 if rank else 9, repeatable=True)",
         """
 ddp = DDP(Language())
 def loss_fn(batch):
     loss = refusing(lambda part: ddp(part["tokens"]).mean(), 0 if rank else 99)(batch)
     dist.all_gather(list(torch.ones(2, 1)), loss.detach()[None])
     return loss
-oomwise.Guard(ddp).backward(loss_fn, language_batch())
+oomwise.Guard(ddp, repeatable=True).backward(loss_fn, language_batch())
 """,
     ],
     ids=["TRL's gather", "the user's"],

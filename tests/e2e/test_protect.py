@@ -12,32 +12,34 @@ import torch
 import transformers
 from guard_harness import Language, error_of, gradients, language_batch, plain_gradients, refusing, tokens_in
 from script_parts import LLAMA
+from torch.nn import functional as F
 
 import oomwise
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-PACKING = [pytest.mark.variant, pytest.mark.needs(trl="1.0")]
+NEEDS_TRL = pytest.mark.needs(trl="1.0")
+PACKING = [pytest.mark.variant, NEEDS_TRL]
 SPLIT, RECOMPUTED, EVALUATED = "rows into", "recomputed activations", "an evaluation batch ran out of memory"
 TRAINING_SPLIT = rf"step \d+ .*{SPLIT}"
 
 
 @pytest.mark.parametrize(
-    ("training", "share", "separable", "lines"),
+    ("training", "share", "promise", "lines"),
     [
-        (protected_runs.tagger, 0.2, None, [SPLIT, EVALUATED]),
-        pytest.param(protected_runs.unevaluated_sft, 0.7, True, [TRAINING_SPLIT], marks=pytest.mark.needs(trl="1.0")),
-        pytest.param(protected_runs.sft, 0.45, None, [SPLIT, EVALUATED], marks=pytest.mark.variant),
-        pytest.param(protected_runs.packed_sft, 0.7, True, [TRAINING_SPLIT], marks=PACKING),
-        pytest.param(protected_runs.flattened_sft, 0.7, True, [RECOMPUTED], marks=PACKING),
-        pytest.param(protected_runs.dpo, 0.85, True, [RECOMPUTED], marks=pytest.mark.variant),
-        (protected_runs.sentence_objectives, 0.6, True, [TRAINING_SPLIT, RECOMPUTED]),
-        (protected_runs.sentence_fit, 0.6, None, [RECOMPUTED]),
-        (protected_runs.lightning, 0.6, True, [TRAINING_SPLIT, EVALUATED]),
-        (protected_runs.lightning_with_batch_norm, 0.7, None, [RECOMPUTED, EVALUATED]),
+        (protected_runs.tagger, 0.2, "separable", [SPLIT, EVALUATED]),
+        pytest.param(protected_runs.unevaluated_sft, 0.7, "separable", [TRAINING_SPLIT], marks=NEEDS_TRL),
+        pytest.param(protected_runs.sft, 0.45, "separable", [SPLIT, EVALUATED], marks=pytest.mark.variant),
+        pytest.param(protected_runs.packed_sft, 0.7, "separable", [TRAINING_SPLIT], marks=PACKING),
+        pytest.param(protected_runs.flattened_sft, 0.7, "separable", [RECOMPUTED], marks=PACKING),
+        pytest.param(protected_runs.dpo, 0.85, "separable", [RECOMPUTED], marks=pytest.mark.variant),
+        (protected_runs.sentence_objectives, 0.6, "separable", [TRAINING_SPLIT, RECOMPUTED]),
+        (protected_runs.sentence_fit, 0.6, "repeatable", [RECOMPUTED]),
+        (protected_runs.lightning, 0.6, "separable", [TRAINING_SPLIT, EVALUATED]),
+        (protected_runs.lightning_with_batch_norm, 0.7, "repeatable", [RECOMPUTED]),
     ],
 )
-def test_the_weights_and_the_logs_stay_as_they_were(training, share, separable, lines, capfd):
-    found = protected_runs.compare(training, share, separable)
+def test_the_weights_and_the_logs_stay_as_they_were(training, share, promise, lines, capfd):
+    found = protected_runs.compare(training, share, **{promise: True})
 
     assert found.error < 1e-4
     assert found.logs == pytest.approx(found.expected_logs, rel=1e-4, abs=1e-6)
@@ -47,10 +49,61 @@ def test_the_weights_and_the_logs_stay_as_they_were(training, share, separable, 
 
 @pytest.mark.parametrize("training", [protected_runs.sft, protected_runs.lightning, protected_runs.two_backward_passes])
 def test_with_memory_to_spare_nothing_changes_at_all(training, capfd):
-    found = protected_runs.compare(training, 9)
+    found = protected_runs.compare(training, 9, repeatable=True)
 
     assert found.logs == found.expected_logs
     assert found.error == 0 and "oomwise: step" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("training", [protected_runs.tagger, protected_runs.lightning])
+def test_by_default_no_step_runs_again_and_the_error_names_the_flags(training):
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        protected_runs.compare(training, 0.7)
+
+    [note] = raised.value.__notes__
+    assert re.search("add --repeatable .*: you promise .*\n.*add --separable .*: you promise", note)
+
+
+def logged_in_parts(labels, dropout, most_rows):
+    """Trains on one batch, of which every row is predicted to be positive that has a positive input."""
+    import lightning
+
+    class Detector(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch, _):
+            scores = refusing(lambda x: F.dropout(x, dropout) * self.scale - 0.5, most_rows, len)(batch[0])
+            is_hit = (scores > 0) & (batch[1] > 0)
+            loss = F.binary_cross_entropy_with_logits(scores, batch[1])
+            self.log_dict({"loss": loss, "accuracy": ((scores > 0) == (batch[1] > 0)).float().mean()})
+            self.log("recall", is_hit.sum() / batch[1].sum().clamp(min=1))
+            self.log("precision", is_hit.sum() / (scores > 0).sum().clamp(min=1))
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    torch.manual_seed(0)
+    inputs, targets = ([float(one in kinds) for one in labels.replace(" ", "")] for kinds in ("hf", "hm"))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = oomwise.protect(lightning.Trainer(accelerator="cpu", max_epochs=1, **quiet), separable=True)
+    trainer.fit(Detector(), torch.utils.data.DataLoader([(torch.tensor(inputs), torch.tensor(targets))], None))
+    return {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+
+# Hits, misses, false alarms and true negatives, in four parts. In the second, the first two parts have the same recall.
+@pytest.mark.parametrize("labels", ["hhmn hnnn mmfn hfff", "hhnn hhhh hmnn hmnn"])
+def test_a_logged_mean_is_merged_and_a_logged_ratio_is_never_averaged(labels, capfd):
+    expected, found = logged_in_parts(labels, 0, 16), logged_in_parts(labels, 0, 8)
+
+    assert "recall" not in found and "did not log `recall`" in capfd.readouterr().err
+    assert found == pytest.approx({name: expected[name] for name in found.keys() | {"loss", "accuracy"}})
+
+
+def test_a_ratio_that_looks_like_a_mean_without_dropout_is_not_averaged_with_it():
+    assert logged_in_parts("hhhf hfff hhff hhhh", 0.5, 8).keys() == {"loss"}
 
 
 def test_accelerate_scales_and_accumulates():
@@ -64,7 +117,7 @@ def test_accelerate_scales_and_accumulates():
     )
     model = accelerator.prepare(Language())
     expected, _ = plain_gradients(model, Language.loss, *batches)
-    guard = oomwise.Guard(model, weight=tokens_in, backward=accelerator.backward)
+    guard = oomwise.Guard(model, weight=tokens_in, separable=True, backward=accelerator.backward)
 
     for batch in batches:
         with accelerator.accumulate(model):
@@ -83,7 +136,7 @@ def test_a_training_step_of_the_users_own_is_named(tmp_path, capfd):
     model = transformers.BertForSequenceClassification(protected_runs.bert_config())
     rows = [{"input_ids": torch.ones(4, dtype=torch.long), "labels": 0}] * 8
 
-    oomwise.protect(Adversarial(model, arguments, train_dataset=rows)).train()
+    oomwise.protect(Adversarial(model, arguments, train_dataset=rows), repeatable=True).train()
 
     assert "Adversarial.training_step does not call Trainer's" in capfd.readouterr().err
 
@@ -107,7 +160,7 @@ arguments = TrainingArguments(num_train_epochs=1, per_device_train_batch_size=4,
 Trainer._get_train_sampler = lambda *_: range(64)
 Trainer(llama(2000), arguments, DataCollatorForSeq2Seq(word_tokenizer()), data).train()
 """
-    result = project.run(source, "--protect", "--simulate-gpu", "120MiB")
+    result = project.run(source, "--protect", "--separable", "--simulate-gpu", "120MiB")
 
     assert "finished after 16 steps" in result.report["outcome"]
     assert (result.causes, result.finding["step"]) == (["long-batch"], 10)

@@ -110,8 +110,10 @@ def test_workers_that_fork_in_the_middle_of_a_step_and_a_trainers_flag(project):
                 net(rows.cuda()).sum().backward()
         sgd.step()
         import oomwise.frameworks.common.protection_state as state
-        print(state.process.separable)
+        print(*state.process.promises)
     """
-    assert project.run(with_prelude(source), ROOMY, "--protect", "--no-separable").stdout == "False\n"
+    assert (
+        project.run(with_prelude(source), ROOMY, "--protect", "--repeatable", "--no-separable").stdout == "True False\n"
+    )
     refused = project.oomwise("run", "--separable", "train.py")
     assert refused.returncode == 2 and refused.stderr.endswith("add --protect\n")

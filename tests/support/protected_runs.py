@@ -45,7 +45,7 @@ def sentence_parts(name):
         return importlib.import_module(f"sentence_transformers.{name.replace('modules', 'models')}")
 
 
-def compare(training, share, separable=None):
+def compare(training, share, **promises):
     """`training(prepare)` gives the model, and a function that trains it and returns what was logged."""
 
     def run(prepare, cap):
@@ -60,7 +60,7 @@ def compare(training, share, separable=None):
     with in_a_new_folder():
         training(lambda trainer: trainer)  # imports draw random numbers
     expected, expected_logs = run(lambda trainer: trainer, free := Cap())
-    found, logs = run(functools.partial(oomwise.protect, separable=separable), cap := Cap(share * free.peak_bytes))
+    found, logs = run(functools.partial(oomwise.protect, **promises), cap := Cap(share * free.peak_bytes))
     return Comparison(float((found - expected).norm() / expected.norm()), cap.failures, logs, expected_logs)
 
 
@@ -289,7 +289,7 @@ def lightning(prepare, normalise=False):
     trainer = L.Trainer(
         accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, callbacks=[Recorder()], **ranks, **quiet
     )
-    model, loaders = Classifier(), [torch.utils.data.DataLoader(data, rows) for rows in (16, 64)]
+    model, loaders = Classifier(), [torch.utils.data.DataLoader(data, rows) for rows in (16, 16 if normalise else 64)]
     return model, lambda: prepare(trainer).fit(model, *loaders) or logs
 
 

@@ -1,4 +1,4 @@
-"""`Guard` leaves the gradients of the unsplit step, wherever memory runs out."""
+"""A `Guard` that may run a step again leaves the gradients of the plain step, wherever memory runs out."""
 
 import collections.abc
 import copy
@@ -26,12 +26,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import oomwise
-from oomwise.cures.guard.guard import StepRunner
-from oomwise.cures.guard.work import BatchWork, PassKind, PassResult
 
 EARLIER, BATCH = language_batch(seed=1), language_batch()
 ACTIVATIONS_DOMINATE = language_batch(rows=8, length=96)
 pytestmark = pytest.mark.usefixtures("quick_collections")
+
+
+def repeating(model, **options):
+    return oomwise.Guard(model, repeatable=True, **options)
 
 
 def guarded_step(fault, reentrant, accumulates, most_rows=99, batch=BATCH, depth=1, **options):
@@ -39,7 +41,7 @@ def guarded_step(fault, reentrant, accumulates, most_rows=99, batch=BATCH, depth
     expected, expected_loss = plain_gradients(model, Language.loss, *[EARLIER] * accumulates, batch)
     if accumulates:
         model.loss(EARLIER).backward()
-    guard = oomwise.Guard(model, weight=tokens_in, **options)
+    guard = repeating(model, weight=tokens_in, **options)
     with fault:
         loss = guard.backward(refusing(model.loss, most_rows), batch)
     assert not loss.requires_grad
@@ -69,16 +71,16 @@ def test_an_oom_at_every_operator_of_a_step_in_parts(reentrant):
 
 
 def test_several_ooms_anywhere_in_a_rescue():
-    guarded_step(counter := FailAt(), True, True, most_rows=4)
+    guarded_step(counter := FailAt(), True, True, most_rows=4, separable=True)
     generator = random.Random(0)
 
     faults = [FailAt(*generator.sample(range(counter.count), 3)) for _ in range(25)]
 
-    assert max(guarded_step(fault, True, True, most_rows=4) for fault in faults) < 1e-5
+    assert max(guarded_step(fault, True, True, most_rows=4, separable=True) for fault in faults) < 1e-5
 
 
 @pytest.mark.variant(after=4)
-@pytest.mark.parametrize("separable", [None, False])
+@pytest.mark.parametrize("separable", [True, False])
 @pytest.mark.parametrize(("reentrant", "accumulates"), [(None, False), (None, True), (False, True), (True, True)])
 def test_caps_from_a_quarter_of_the_peak(reentrant, accumulates, separable):
     options = {"batch": ACTIVATIONS_DOMINATE, "depth": 12 if reentrant is None else 6, "separable": separable}
@@ -102,7 +104,7 @@ def test_a_single_huge_sample_is_recomputed_with_the_same_dropout(capfd):
 
     torch.manual_seed(1)
     with Cap(0.35 * free.peak_bytes):
-        oomwise.Guard(model).backward(model.loss, batch)
+        repeating(model).backward(model.loss, batch)
 
     assert torch.equal(gradients(model), expected) and torch.rand(1) == expected_next
     assert "recomputed activations" in capfd.readouterr().err
@@ -138,7 +140,7 @@ def test_rows_that_depend_on_each_other_are_recomputed(name, capfd):
 
     torch.manual_seed(1)
     with Cap(0.75 * free.peak_bytes):
-        oomwise.Guard(model).backward(lambda part: loss_of(model, part), batch)
+        repeating(model).backward(lambda part: loss_of(model, part), batch)
 
     assert error_of(gradients(model), gradients(twin)) < 1e-6
     assert all(map(torch.equal, model.buffers(), twin.buffers()))
@@ -146,52 +148,36 @@ def test_rows_that_depend_on_each_other_are_recomputed(name, capfd):
     assert "recomputed activations" in line and line.count("\n") == 1
 
 
-def test_a_mean_over_tokens_is_not_taken_for_a_mean_over_rows():
-    model, batch = Language(), language_batch(rows=16)
-    batch["targets"] = batch["tokens"].clone()
-    guard, limited = oomwise.Guard(model), refusing(model.loss, 8)
-    guard.backward(limited, batch)
-    batch["targets"][-1, 1:] = -100
+def test_parts_that_are_seen_not_to_add_up_are_refused():
+    model, batch = Language(), language_batch(rows=8)
+
+    def summed(part):
+        loss = model.loss(part) * tokens_in(part)
+        if len(part["tokens"]) > 4:
+            loss.register_hook(lambda _: refusing(None, 0)(part))
+        return loss
 
     with pytest.raises(torch.OutOfMemoryError) as raised:
-        guard.backward(limited, batch)
+        oomwise.Guard(model, separable=True).backward(summed, batch)
 
-    assert "do not add up" in raised.value.__notes__[-1]
-
-
-def test_the_same_code_is_checked_again_when_it_computes_another_loss():
-    model, batch = deep_net(), tuple(torch.randn(2, 8, 4, 8))
-    guard = oomwise.Guard(model)
-
-    def step(loss_of):
-        guard.backward(refusing(lambda part: loss_of(model, part), 4, lambda part: len(part[0])), batch)
-
-    step(regression)
-    with pytest.raises(torch.OutOfMemoryError):
-        step(in_batch_negatives)
+    assert "do not add up" in raised.value.__notes__[-1] and all(one.grad is None for one in model.parameters())
 
 
-def test_dropout_of_every_kind_is_off_during_the_check(capfd):
+def test_a_step_with_dropout_is_split_and_the_line_says_what_that_means(capfd):
     torch.manual_seed(0)
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, batch_first=True)
-    seen = []
+    loss_fn = refusing(lambda batch: F.mse_loss(F.dropout(model(batch), 0.5), batch), 4, len)
 
-    def loss_fn(batch):
-        return F.mse_loss(F.dropout(model(batch), 0.5), batch)
+    oomwise.Guard(model, separable=True).backward(loss_fn, torch.randn(8, 5, 8))
 
-    oomwise.Guard(model).backward(refusing(loss_fn, 4, len, seen), torch.randn(8, 5, 8))
-
-    said = capfd.readouterr().err
-    assert seen[-4:] == [2] * 4 and re.search(
-        r"split its 8 rows into 4 parts, in .* s. A split is not bit-identical", said
-    )
+    assert re.search(r"split its 8 rows into 2 parts, in .* s. A split is not bit-identical", capfd.readouterr().err)
 
 
 def test_rows_without_labels_do_not_spoil_the_mean():
     batch = language_batch(rows=8)
     batch["targets"][:4] = -100
 
-    assert guarded_step(FailAt(), None, False, most_rows=2, batch=batch) < 1e-5
+    assert guarded_step(FailAt(), None, False, most_rows=2, batch=batch, separable=True) < 1e-5
 
 
 def test_a_known_shape_is_split_before_it_fails_and_short_batches_go_whole():
@@ -207,16 +193,16 @@ def test_a_known_shape_is_split_before_it_fails_and_short_batches_go_whole():
     assert seen == [40, 40, 40]
 
 
-def test_where_no_two_rows_fit_only_the_users_word_allows_a_split():
+def test_only_the_users_word_allows_a_split():
     model, long_batch = Language(), language_batch(4, 60)
     expected, _ = plain_gradients(model, Language.loss, long_batch)
     limited = refusing(model.loss, 1)
 
     with pytest.raises(torch.OutOfMemoryError) as raised:
-        oomwise.Guard(model, weight=tokens_in).backward(limited, long_batch)
+        repeating(model, weight=tokens_in).backward(limited, long_batch)
     oomwise.Guard(model, weight=tokens_in, separable=True).backward(limited, long_batch)
 
-    assert "No two rows fit" in raised.value.__notes__[-1] and "pass separable=True" in raised.value.__notes__[-1]
+    assert "pass separable=True" in raised.value.__notes__[-1] and "repeatable" not in raised.value.__notes__[-1]
     assert error_of(gradients(model), expected) < 1e-5
 
 
@@ -242,7 +228,7 @@ def test_a_seed_that_a_kernel_saves_and_never_writes_does_not_stop_recomputation
         return loss_of(model, batch)
 
     expected, _ = plain_gradients(model, loss_of, inputs())
-    oomwise.Guard(model, separable=False).backward(loss_fn, inputs())
+    repeating(model, separable=False).backward(loss_fn, inputs())
 
     assert torch.equal(gradients(model), expected)
 
@@ -257,18 +243,20 @@ def test_a_failed_pass_leaves_nothing_in_trls_offloading(monkeypatch):
     model, offloading = deep_net(), OffloadActivations(use_pin_memory=False, use_streams=False)
 
     with offloading:
-        oomwise.Guard(model).backward(lambda x: refusing(torch.mean, 4, len)(model(x).square()), inputs())
+        oomwise.Guard(model, separable=True).backward(
+            lambda x: refusing(torch.mean, 4, len)(model(x).square()), inputs()
+        )
         assert offloading.tracker == {} and gradients(model).any()
 
 
-def test_data_parallel_is_named_and_only_run_again():
+def test_data_parallel_is_only_run_again():
     model = nn.DataParallel(deep_net())
     model.device_ids, model.src_device_obj, seen = [0, 1], torch.device("cpu"), []
 
     with pytest.raises(torch.OutOfMemoryError) as raised:
-        oomwise.Guard(model).backward(refusing(None, 4, len, seen), inputs())
+        repeating(model).backward(refusing(None, 4, len, seen), inputs())
 
-    assert set(seen) == {16} and "DataParallel runs the model in threads" in raised.value.__notes__[-1]
+    assert set(seen) == {16} and "Tried: releasing caches." in raised.value.__notes__[-1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -278,7 +266,7 @@ def test_autocast_and_a_scaler(dtype, separable):
     twin = copy.deepcopy(model)
     with Cap() as free, torch.autocast("cpu", dtype):
         scaler.scale(twin.loss(ACTIVATIONS_DOMINATE)).backward()
-    guard = oomwise.Guard(model, weight=tokens_in, scaler=scaler, separable=separable)
+    guard = repeating(model, weight=tokens_in, scaler=scaler, separable=separable)
 
     for _ in range(2):
         model.zero_grad()
@@ -288,7 +276,7 @@ def test_autocast_and_a_scaler(dtype, separable):
         assert error_of(gradients(model), gradients(twin)) < (1e-6 if separable is False else 2e-2) and loss < 50
 
 
-@pytest.mark.parametrize("separable", [None, False])
+@pytest.mark.parametrize("separable", [True, False])
 def test_a_compiled_model_stays_compiled(separable):
     model, calls = Language(), []
     expected, _ = plain_gradients(model, Language.loss, EARLIER, BATCH)
@@ -298,7 +286,7 @@ def test_a_compiled_model_stays_compiled(separable):
         return lambda *arguments: calls.append(1) or compiled(*arguments)
 
     compiled_loss = torch.compile(model.loss, backend=backend, fullgraph=True, dynamic=False)
-    guard, failures = oomwise.Guard(model, weight=tokens_in, separable=separable), [oom(), oom()]
+    guard, failures = repeating(model, weight=tokens_in, separable=separable), [oom(), oom()]
     guard.backward(compiled_loss, EARLIER)
 
     def fail_twice(gradient):
@@ -331,7 +319,7 @@ def test_tensors_outside_the_model_get_their_gradients_once(upstream):
 
     expected = all_gradients(lambda function, batch: function(batch).backward(), counter := FailAt())
     for position in range(counter.count - 20, counter.count, 2):
-        found = all_gradients(oomwise.Guard(model).backward, FailAt(position, position + counter.count))
+        found = all_gradients(repeating(model).backward, FailAt(position, position + counter.count))
         assert error_of(found, expected) < 1e-5
 
 
@@ -344,16 +332,31 @@ def test_a_loss_that_edits_its_batch():
     with Cap() as free:
         expected, _ = plain_gradients(model, loss_of, {"inputs": inputs.clone()})
 
-    for separable in (None, False):
+    for separable in (True, False):
         model.zero_grad()
         with Cap(0.8 * free.peak_bytes):
-            oomwise.Guard(model, separable=separable).backward(lambda x: loss_of(model, x), {"inputs": inputs.clone()})
+            repeating(model, separable=separable).backward(lambda x: loss_of(model, x), {"inputs": inputs.clone()})
         assert error_of(gradients(model), expected) < 1e-5
 
 
-def run_both_ways(model, loss_of, make_batches, share):
+def test_a_loss_that_edits_the_samples_of_a_list_is_split_or_raises():
+    def loss_of(model, batch):
+        return model(torch.stack([sample.mul_(2) for sample in batch])).square().mean()
+
+    model = deep_net()
+    expected, _ = plain_gradients(model, loss_of, list(inputs().clone()))
+    with Cap() as free:
+        loss_of(copy.deepcopy(model), list(inputs()))
+
+    with Cap(0.9 * free.peak_bytes):
+        oomwise.Guard(model, separable=True).backward(lambda x: loss_of(model, x), [one.clone() for one in inputs()])
+
+    assert error_of(gradients(model), expected) < 1e-5
+
+
+def run_both_ways(model, loss_of, make_batches, share, **options):
     """The error of the last batch's gradients under a cap."""
-    twin, guard = copy.deepcopy(model), oomwise.Guard(model)
+    twin, guard = copy.deepcopy(model), repeating(model, **options)
     for plain_batch, batch in zip(make_batches(), make_batches(), strict=True):
         twin.zero_grad(), model.zero_grad()
         with Cap() as free:
@@ -389,28 +392,6 @@ def test_state_that_is_carried_in_an_attribute(capfd):
 
     assert run_both_ways(model, loss_of, lambda: [inputs(0), inputs(1), inputs(2)], 0.8) == 0
     assert "recomputed activations" in capfd.readouterr().err
-    del model.carried
-    with pytest.raises(torch.OutOfMemoryError) as raised:
-        oomwise.Guard(model).backward(refusing(lambda part: loss_of(model, part), 8, len), inputs())
-    assert "The model stores its batch in `ModuleDict.carried`" in raised.value.__notes__[-1]
-
-
-@pytest.mark.parametrize("arguments", [lambda value: ("recall", value), lambda value: ({"recall": value},)])
-def test_a_logged_value_that_was_averaged_unchecked_is_named(arguments, capfd):
-    model, batch = deep_net(), torch.randn(8, 8)
-
-    class Step(BatchWork):
-        def forward(self, part, kind):
-            loss = refusing(lambda rows: model(rows).square().mean(), 4, len)(part)
-            recall = float(kind is not PassKind.CHECK)
-            return PassResult(loss, {"logged": [("log", arguments(recall), {})]})
-
-        def backward(self, loss, is_real):
-            loss.backward()
-
-    StepRunner().run([model], Step(), batch)
-
-    assert "the logged value `recall` was averaged over the parts, which is wrong for a ratio" in capfd.readouterr().err
 
 
 def test_a_gradient_penalty_is_split_every_time():
@@ -418,7 +399,7 @@ def test_a_gradient_penalty_is_split_every_time():
         points = batch.clone().requires_grad_()
         return torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].square().mean() * 1e4
 
-    assert run_both_ways(deep_net(), loss_of, lambda: [inputs(0), inputs(1)], 0.6) < 1e-5
+    assert run_both_ways(deep_net(), loss_of, lambda: [inputs(0), inputs(1)], 0.6, separable=True) < 1e-5
 
 
 class Rows(collections.abc.MutableMapping):
@@ -465,15 +446,15 @@ def test_batches_of_other_types_start_each_pass_as_they_came(make, read):
 
 
 def test_a_forward_pass_that_cannot_be_repeated_is_not_recomputed():
-    model, generator, failures = deep_net(), torch.Generator().manual_seed(0), [oom(), oom()]
+    model, scales, failures = deep_net(), iter(range(1, 99)), [oom(), oom()]
 
     def loss_fn(batch):
         if failures:
             raise failures.pop()
-        return model(batch + torch.randn(batch.shape, generator=generator)).square().mean()
+        return model(batch * next(scales)).square().mean()
 
     with pytest.raises(torch.OutOfMemoryError) as raised:
-        oomwise.Guard(model).backward(loss_fn, torch.randn(1, 8))
+        repeating(model).backward(loss_fn, torch.randn(1, 8))
 
     assert "other values than the first" in raised.value.__notes__[-1]
 
@@ -500,7 +481,8 @@ def test_when_nothing_fits_the_first_error_names_the_sample():
         assert all(one.grad is None for one in model.parameters())
 
 
-def test_other_errors_pass_through_even_while_an_oom_is_handled():
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_other_errors_pass_through_even_while_an_oom_is_handled(repeatable):
     model, seen, error = Language(), [], RuntimeError("shapes do not match")
 
     def broken(batch):
@@ -511,7 +493,7 @@ def test_other_errors_pass_through_even_while_an_oom_is_handled():
         raise oom()
     except torch.OutOfMemoryError:
         with pytest.raises(RuntimeError) as raised:
-            oomwise.Guard(model).backward(broken, BATCH)
+            oomwise.Guard(model, repeatable=repeatable).backward(broken, BATCH)
 
     assert raised.value is error and not hasattr(error, "__notes__") and len(seen) == 1 and seen[0] is BATCH
 
@@ -526,7 +508,7 @@ def test_an_optimizer_that_steps_in_backward_is_never_run_twice():
 
     model[0].weight.register_hook(fail)
     with pytest.raises(torch.OutOfMemoryError) as raised:
-        oomwise.Guard(model).backward(lambda batch: model(batch).sum(), torch.randn(4, 8))
+        repeating(model).backward(lambda batch: model(batch).sum(), torch.randn(4, 8))
 
     assert len(steps) == 1 and "an optimizer steps during" in raised.value.__notes__[-1]
 
@@ -542,12 +524,12 @@ def test_an_error_wrapped_by_data_parallel_counts():
                 torch._utils.ExceptionWrapper(where="in replica 0 on device 0").reraise()
         return model.loss(batch)
 
-    assert oomwise.Guard(model).backward(loss_fn, BATCH) == model.loss(BATCH)
+    assert repeating(model).backward(loss_fn, BATCH) == model.loss(BATCH)
 
 
 def test_rescues_leave_nothing_behind():
     model = Language(depth=4)
-    guard = oomwise.Guard(model, weight=tokens_in)
+    guard = repeating(model, weight=tokens_in)
     with Cap() as free:
         model.loss(ACTIVATIONS_DOMINATE).backward()
     levels = []
@@ -569,7 +551,7 @@ def test_rescues_leave_nothing_behind():
         (lambda: oomwise.Guard(lambda x: x), "pass the torch.nn.Module"),
         (lambda: oomwise.Guard(Language(), take_rows=len), "both count_rows= and take_rows="),
         (lambda: oomwise.Guard(Language()).backward(lambda _: (1, 2), BATCH), "returned a tuple"),
-        (lambda: oomwise.Guard(type("DeepSpeedEngine", (nn.Module,), {})()), "under DeepSpeed"),
+        (lambda: oomwise.Guard(type("DeepSpeedEngine", (nn.Module,), {})(), repeatable=True), "under DeepSpeed"),
         (lambda: oomwise.protect(Language()), "or nothing to protect a loop"),
     ],
 )
@@ -585,7 +567,7 @@ def test_a_real_allocator_failure_is_survived_and_diagnosed(project):
         from torch import nn
         torch.manual_seed(0)
         net = nn.Sequential(nn.Linear(8, 2048), nn.Tanh(), nn.Linear(2048, 1))
-        sgd, guard = torch.optim.SGD(net.parameters(), lr=0), oomwise.Guard(net)
+        sgd, guard = torch.optim.SGD(net.parameters(), lr=0), oomwise.Guard(net, separable=True)
         loss_fn = lambda batch: (net(batch) - 1).square().mean()
         long_batch = torch.randn(32, 1024, 8)
         for part in long_batch.split(1):

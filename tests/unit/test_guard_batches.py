@@ -62,14 +62,13 @@ def assert_splits(make, read, rows=7, most_rows=2, **options):
 
     expected, expected_loss = plain_gradients(model, loss_of, batch)
     limited = refusing(lambda part: loss_of(model, part), most_rows, lambda part: len(read(part)[0]))
-    loss = oomwise.Guard(model, **options).backward(limited, batch)
+    loss = oomwise.Guard(model, separable=True, **options).backward(limited, batch)
     assert max(error_of(gradients(model), expected), error_of(loss, expected_loss)) < 1e-5
 
 
-@pytest.mark.parametrize("separable", [None, True])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_each_layout_is_split_into_parts_of_its_own_type(name, separable):
-    assert_splits(*LAYOUTS[name], separable=separable)
+def test_each_layout_is_split_into_parts_of_its_own_type(name):
+    assert_splits(*LAYOUTS[name])
 
 
 def test_a_layout_of_the_users_own():

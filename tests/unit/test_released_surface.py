@@ -30,7 +30,10 @@ SIGNATURES = {
         "node=None, confidence='measured', evidence=<factory>, forecast=None, phase=None)"
     ),
     "Finding.to_dict": "(self)",
-    "Guard": "(model, *, weight=None, scaler=None, separable=None, backward=None, count_rows=None, take_rows=None)",
+    "Guard": (
+        "(model, *, weight=None, scaler=None, repeatable=False, separable=None, backward=None, count_rows=None, "
+        "take_rows=None)"
+    ),
     "Guard.backward": "(self, loss_fn, batch)",
     "Report": (
         "(*, out_of_memory=False, outcome='', findings=<factory>, notes=<factory>, figures=None, devices=<factory>, "
@@ -40,14 +43,14 @@ SIGNATURES = {
     "explain": "(source=None)",
     "isolated": "(function, *, fresh=None)",
     "load_checkpoint": "(path, options=None, /, **objects)",
-    "protect": "(trainer=None, *, separable=None)",
+    "protect": "(trainer=None, *, repeatable=False, separable=None)",
     "save_checkpoint": "(path, options=None, /, **objects)",
     "share": "(records)",
     "simulated_gpu": "(capacity)",
     "watch": "(out=None, *, trace=False, to_loggers=False)",
 }
 FLAGS = {
-    "run": "--out --host-limit --simulate-gpu --trace --protect --separable --to-loggers --strict",
+    "run": "--out --host-limit --simulate-gpu --trace --protect --repeatable --separable --to-loggers --strict",
     "explain": "--json --html --follow --all",
     "compare": "--json",
     "replay": "--capacity --conf --json",

@@ -148,7 +148,7 @@ CASES = [
     (
         partial(calls.guard_backward, at(2)),
         "for x in data:\n    loss = net(x).mean()\n    sgd.zero_grad()\n    loss.backward()",
-        "guard = oomwise.Guard(net)\nfor x in data:\n    sgd.zero_grad()\n"
+        "guard = oomwise.Guard(net, repeatable=True)\nfor x in data:\n    sgd.zero_grad()\n"
         "    loss = guard.backward(lambda x: net(x).mean(), x)",
     ),
     (

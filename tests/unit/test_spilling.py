@@ -4,12 +4,14 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
+import itertools
 import re
 
 import pytest
 import torch
 from guard_harness import FailAt
 from harness import MIB
+from protecting import protected
 from plain_loops import Tower, adversarial, contrastive, results, rows
 from torch import nn
 
@@ -22,14 +24,6 @@ from oomwise.frameworks.common.protection_state import ProtectionState, trainer_
 from oomwise.probe import accelerators
 
 pytestmark = [pytest.mark.needs(torch="2.9"), pytest.mark.usefixtures("quick_collections")]
-
-
-@contextlib.contextmanager
-def protected(capacity):
-    """As `protect()`, but it ends."""
-    protect._patch_torch()
-    with oomwise.simulated_gpu(int(capacity)), trainer_running(ProtectionState()):
-        yield
 
 
 def with_room(train):
@@ -119,6 +113,29 @@ def test_the_optimizers_state_goes_after_the_activations_and_is_back_for_the_ste
         found = wide_training(use_closure)
 
     assert torch.equal(found, expected) and "of optimizer state to the host" in capfd.readouterr().err
+
+
+@pytest.mark.variant
+def test_gradients_that_pin_large_blocks_are_packed_together(monkeypatch):
+    def train():
+        torch.manual_seed(0)
+        widths = [64, 128, 256, 512, 512, 512]
+        convolutions = (nn.Conv2d(a, b, 3, 2 - (a == 512), 1) for a, b in itertools.pairwise(widths))
+        stem = nn.Conv2d(3, 64, 3, 1, 1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)
+        net = nn.Sequential(*stem, *(one for each in convolutions for one in (each, nn.ReLU()))).cuda()
+        adam = torch.optim.Adam(net.parameters())
+        for _ in range(2):
+            adam.zero_grad()
+            net(torch.randn(12, 3, 112, 112).cuda()).square().mean().backward()
+            adam.step()
+        return results([], net)
+
+    expected, _ = with_room(train)
+    with protected(200 * MIB):
+        assert torch.equal(train(), expected)
+    monkeypatch.setattr(spilling, "compact_gradients", lambda *_: True)
+    with protected(200 * MIB), pytest.raises(torch.OutOfMemoryError):
+        train()
 
 
 def test_it_is_ready_only_in_the_steps_that_may_run_out():
@@ -270,21 +287,41 @@ def test_a_full_host_gives_the_oom_with_what_was_tried(monkeypatch):
     assert "no room for more. It had released caches and moved 8 MiB of activations" in raised.value.__notes__[-1]
 
 
-def test_an_operator_that_has_changed_a_large_argument_is_not_run_again():
-    table, spiller, runs = torch.zeros(2**18), spilling.Spilling(), []
-    arguments = table, 0, torch.tensor([5]), torch.ones(1)
+@pytest.mark.parametrize("name", ["index_add_", "exp_", "add into its input", "an extension's"])
+def test_an_operator_that_may_have_changed_something_is_not_run_again(name):
+    table, aten, runs = torch.zeros(8), torch.ops.aten, []
+    op, args, kwargs = {
+        "index_add_": (aten.index_add_.default, (table, 0, torch.tensor([5]), torch.ones(1)), {}),
+        "exp_": (aten.exp_.default, (table,), {}),
+        "add into its input": (aten.add.out, (table[:4], table[4:]), {"out": table[:4]}),
+        "an extension's": (torch.ops.quantized.add.default, (table, table, 1.0, 0), {}),
+    }[name]
 
-    def run(writes):
-        runs.append(torch.Tensor.index_add_(*arguments) if writes or runs else None)
-        if len(runs) == 1:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+    def run(meets_inner=False):
+        runs.append(meets_inner)
+        raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    spiller.run_operator(torch.ops.aten.index_add_.default, arguments, {}, lambda: run(False))
-    runs.clear()
     with pytest.raises(torch.OutOfMemoryError):
-        spiller.run_operator(torch.ops.aten.index_add_.default, arguments, {}, lambda: run(True))
+        spilling.Spilling().run_operator(op, args, kwargs, run)
 
-    assert table.sum() == 2
+    assert runs == [True]
+
+
+def test_the_kernel_of_a_custom_operator_runs_once_and_its_result_gets_room():
+    runs = []
+
+    @torch.library.custom_op("oomwise_tests::widen", mutates_args=())
+    def widen(x: torch.Tensor) -> torch.Tensor:
+        runs.append(1)
+        return x.new_ones(5 * MIB)
+
+    with protected(44 * MIB):
+        loss = Tower(12).cuda()(rows()).mean()
+        earlier_bytes = accelerators.spilled.bytes
+        wide = widen(torch.ones(1).cuda())
+
+        assert runs == [1] and wide.is_cuda and accelerators.spilled.bytes > earlier_bytes
+        loss.backward()
 
 
 @pytest.mark.parametrize("has_key", [True, False])
@@ -326,18 +363,21 @@ def test_what_it_cannot_follow_is_named_once(name, capfd):
     assert capfd.readouterr().err.count(f"oomwise: {name.removesuffix('Engine')} ") == 1 and loop.step is None
 
 
-def test_guard_spills_before_it_recomputes_or_splits(capfd):
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_guard_spills_in_place_and_calls_the_loss_function_once(repeatable, capfd):
+    calls = []
+
     def step(backward_of):
         torch.manual_seed(0)
         net = Tower(16).cuda()
         backward = backward_of(net)
         for _ in range(2):
-            backward(lambda batch: net(batch).square().mean(), rows())
+            backward(lambda batch: calls.append(1) or net(batch).square().mean(), rows())
         return torch.cat([one.grad.flatten() for one in net.parameters()]).cpu()
 
     expected, peak_bytes = with_room(lambda: step(lambda _: lambda loss_of, batch: loss_of(batch).backward()))
     with oomwise.simulated_gpu(peak_bytes // 3):
-        found = step(lambda net: oomwise.Guard(net).backward)
+        found = step(lambda net: oomwise.Guard(net, repeatable=repeatable).backward)
 
     said = capfd.readouterr().err
-    assert torch.equal(found, expected) and said.count("of activations to the host, in") == 2
+    assert torch.equal(found, expected) and said.count("of activations to the host, which") == 2 and len(calls) == 4

@@ -202,13 +202,12 @@ def test_cudas_private_names_and_the_in_process_loader():
     assert next(simulation_api.iterate_in_process(torch.utils.data.DataLoader([7]))).item() == 7
 
 
-def test_buffers_and_batch_norm():
+def test_buffers():
     module = torch.nn.BatchNorm1d(2)
     module.register_buffer("cache", torch.ones(1), persistent=False)
 
     assert private_api.own_buffers(module)["running_mean"] is module.running_mean
     assert private_api.is_persistent(module, "running_mean") and not private_api.is_persistent(module, "cache")
-    assert all(issubclass(kind, private_api.BatchNorm) for kind in (torch.nn.SyncBatchNorm, torch.nn.LazyBatchNorm2d))
 
 
 def test_each_nested_backward_call_has_an_id_of_its_own():

@@ -13,8 +13,9 @@ import torch
 from oomwise._base.patching import Patches, hide_own_frames
 from oomwise._torch import private_api
 
-# It is given the operator, its arguments, and a function that runs it.
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+# It is given the operator, its arguments, and a function that runs it. With `meets_inner=True`, that function also
+# hands it the operators which the kernel calls, such as `empty`, where PyTorch allows that.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[..., Any]], Any]
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 _C: Any = torch._C
@@ -39,8 +40,16 @@ def _operator(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+def _has_number_for_tensor(op: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it is a call such as `x.add_(1)`, which `redispatch` does not take."""
+    numbers = [index for index, one in enumerate(args) if isinstance(one, (int, float, complex))]
+    return any(isinstance(op._schema.arguments[index].type, _C.TensorType) for index in numbers)
+
+
 class _SpareKey:
     """A dispatch key that PyTorch leaves unused. Under a mode, some gradients get formulas that round otherwise."""
+
+    meets_inner = True
 
     def __init__(self, handler: Handler, is_wanted: Callable[[str], bool]) -> None:
         self._key = _C._dispatch_key_parse(_KEY_NAME)
@@ -51,14 +60,21 @@ class _SpareKey:
         self._libraries["_"].fallback(torch.library.fallthrough_kernel, _KEY_NAME)
         for name in filter(is_wanted, _C._dispatch_get_all_op_names()):
             library = self._libraries[name.partition("::")[0]]
-            library.m.impl(name, _KEY_NAME, functools.partial(self._run, name), False)
+            library.m.impl(name, _KEY_NAME, functools.partial(self._run, name), True)
         private_api.hide_from_dynamo(self._run.__code__, with_callees=True)
 
-    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         op = _operator(name)
+
+        def run(meets_inner: bool = False) -> Any:
+            if not meets_inner or _has_number_for_tensor(op, args):
+                return op(*args, **kwargs)
+            with _C._SetExcludeDispatchKeyGuard(self._key, False):
+                return op.redispatch(keys.remove(self._key), *args, **kwargs)
+
         with self.suspended():
             try:
-                return self._handler(op, args, kwargs, lambda: op(*args, **kwargs))
+                return self._handler(op, args, kwargs, run)
             except BaseException as error:
                 hide_own_frames(error)
                 raise
@@ -70,6 +86,7 @@ class _SpareKey:
 class _BottomMode(private_api.CompilerFriendlyMode):
     """For the versions of PyTorch that have no spare key."""
 
+    meets_inner = False
     suspended = staticmethod(contextlib.nullcontext)
 
     def __init__(self, handler: Handler) -> None:
@@ -79,7 +96,7 @@ class _BottomMode(private_api.CompilerFriendlyMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
             return NotImplemented  # the subclass unwraps itself, and its parts come back here
-        return self._handler(op, args, kwargs or {}, lambda: op(*args, **(kwargs or {})))
+        return self._handler(op, args, kwargs or {}, lambda meets_inner=False: op(*args, **(kwargs or {})))
 
     def switch(self, is_on: bool) -> None:
         modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
@@ -151,10 +168,10 @@ def follow_data_assignments(patches: Patches, assigning: Callable[[torch.Tensor,
     patches.set(torch.Tensor, "data", property(field.__get__, assign))
 
 
-def expand_segments(patches: Patches) -> None:
-    """Turns expandable segments on for a while. Or a small gradient may pin the large block that an activation left.
+def expand_cuda_segments(patches: Patches) -> None:
+    """Turns expandable segments on until the patches are undone, unless the user has set that option.
 
-    It leaves the user's own choice alone. To change `max_split_size_mb` in the middle of a run would abort it.
+    To change `max_split_size_mb` in the middle of a run would abort it.
     """
     if private_api.has_started_cuda() and hasattr(_C, "_accelerator_getAllocatorSettings"):
         settings = _C._accelerator_getAllocatorSettings()

@@ -2,12 +2,12 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Container, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from oomwise._base.fault_barrier import reraise_if_from_job
@@ -15,7 +15,6 @@ from oomwise._base.fault_barrier import reraise_if_from_job
 _C: Any = torch._C
 _HAS_AUTOCAST_GETTER = hasattr(torch, "get_autocast_dtype")  # since 2.4
 MODULE_REGISTRIES = ("_modules", "_parameters", "_buffers")
-BatchNorm = _BatchNorm
 # Unlike `__iter__`, a DataLoader calls this only when its workers start.
 STARTS_WORKERS = "_get_iterator"
 
@@ -98,16 +97,14 @@ def is_compiled_in_place(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def has_gradient_hooks(leaf: torch.Tensor, own_type: type) -> bool:
-    """Returns whether the leaf has any, other than the methods of an `own_type`."""
-    hooks = [*(leaf._backward_hooks or {}).values(), *(leaf._post_accumulate_grad_hooks or {}).values()]
-    return any(not isinstance(getattr(hook, "__self__", None), own_type) for hook in hooks)
+def has_compiled() -> bool:
+    """Whether Dynamo has compiled any code in this process."""
+    return (frames := sys.modules.get("torch._dynamo.convert_frame")) is not None and bool(frames.input_codes.seen)
 
 
-def function_of(node: Any) -> type:
-    """Returns the custom autograd Function whose backward this node runs."""
-    function: type = node._forward_cls
-    return function
+def is_held_in_cpp(tensor: Any, by: int = 0) -> bool:
+    """Whether it has holders beyond its Python object and `by` others, as an operator is that is running on it."""
+    return bool(tensor._use_count() > 1 + by)
 
 
 def outer_saved_tensor_hooks() -> tuple[Callable[..., Any], ...]:

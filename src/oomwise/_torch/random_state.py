@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import pickle
 import random
 import sys
 from collections.abc import Iterable
@@ -27,6 +28,14 @@ def read(devices: Iterable[Any] = ()) -> dict[str, Any]:
     return state
 
 
+def is_unchanged(state: dict[str, Any] | None, devices: Iterable[Any] = ()) -> bool:
+    def plain(one: dict[str, Any]) -> bytes:
+        seed, cpu_state, device_states = one["torch"]
+        return pickle.dumps(one | {"torch": (seed, cpu_state, [tensor.tolist() for tensor in device_states.values()])})
+
+    return state is not None and plain(state) == plain(read(devices))
+
+
 def restore(state: dict[str, Any], is_new_process: bool = False) -> None:
     """Sets the state of each library that is imported. A new process also imports the others, and seeds its devices."""
     random.setstate(state["random"])
@@ -38,6 +47,20 @@ def restore(state: dict[str, Any], is_new_process: bool = False) -> None:
                 module.manual_seed(seed)
             module.set_rng_state(module.frombuffer(bytearray(cpu_state), dtype=module.uint8))
             for device, device_state in device_states.items():
-                getattr(module, device.type).set_rng_state(device_state, device)
+                backend = getattr(module, device.type)
+                if generators := getattr(backend, "default_generators", ()):
+                    set_state(generators[device.index or 0], device_state)
+                else:
+                    backend.set_rng_state(device_state, device)
         elif module:
             module.set_state(state[name])
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """Sets a torch generator. CUDA's own `set_state` would also make cuDNN's RNNs draw a new seed for their dropout."""
+    if generator.get_state().equal(state):
+        return
+    if generator.device.type == "cuda" and hasattr(generator, "graphsafe_set_state"):  # since 2.4
+        generator.graphsafe_set_state(generator.clone_state().set_state(state))
+    else:
+        generator.set_state(state)

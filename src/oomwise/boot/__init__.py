@@ -12,6 +12,7 @@ from oomwise._base.job_environment import (
     LAUNCH_VARIABLE,
     LOGGERS_VARIABLE,
     PROTECT_VARIABLE,
+    REPEATABLE_VARIABLE,
     SEPARABLE_VARIABLE,
     SIMULATE_VARIABLE,
     TRACE_VARIABLE,
@@ -51,7 +52,8 @@ def _start_features(
             "torch", lambda _: importlib.import_module("oomwise.probe.fingerprints").record_fingerprints(plan)
         )
     if protects:
-        separable = {"True": True, "False": False}.get(os.environ.get(SEPARABLE_VARIABLE, ""))
-        when_imported(
-            "torch", lambda _: importlib.import_module("oomwise.frameworks.protect").protect(separable=separable)
-        )
+        promises = {
+            "repeatable": os.environ.get(REPEATABLE_VARIABLE) == "True",
+            "separable": {"True": True, "False": False}.get(os.environ.get(SEPARABLE_VARIABLE, "")),
+        }
+        when_imported("torch", lambda _: importlib.import_module("oomwise.frameworks.protect").protect(**promises))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from oomwise._base.errors import OomwiseError, say
-from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE, SEPARABLE_VARIABLE
+from oomwise._base.job_environment import LOGGERS_VARIABLE, PROTECT_VARIABLE, REPEATABLE_VARIABLE, SEPARABLE_VARIABLE
 from oomwise._base.sizes import parse_size
 from oomwise.cli.options import ANY_PATH, JobCommand, host_limit_option, job_from, simulate_gpu_option
 
@@ -57,9 +57,14 @@ def run_and_report(
 @click.option("--trace", is_flag=True, help="Also record the GPU allocator's recent events, for replay.")
 @click.option("--protect", is_flag=True, help="Rescue steps that run out of GPU memory, by spilling to the host.")
 @click.option(
+    "--repeatable",
+    is_flag=True,
+    help="With --protect: promise that a trainer's step can run twice, so that its activations can be recomputed.",
+)
+@click.option(
     "--separable/--no-separable",
     default=None,
-    help="With --protect: split a trainer's batch first, or never. Default: last, after a check.",
+    help="With --protect: promise that too, and that a batch's rows are independent, so that it can be split.",
 )
 @click.option("--to-loggers", is_flag=True, help="Log memory and its forecast through Trainer or Lightning.")
 @click.option("--strict", is_flag=True, help="Exit with 3 if the job succeeds but has a memory problem.")
@@ -70,6 +75,7 @@ def run(
     simulate_gpu: str | None,
     trace: bool,
     protect: bool,
+    repeatable: bool,
     separable: bool | None,
     to_loggers: bool,
     strict: bool,
@@ -81,10 +87,12 @@ def run(
     """
     host_limit_bytes = None if host_limit is None else parse_size(host_limit)
     job = job_from(words, simulate_gpu)
-    if separable is not None and not protect:
-        raise OomwiseError("--separable and --no-separable say how to protect a job: add --protect")
+    if (repeatable or separable is not None) and not protect:
+        flag = "--repeatable" if repeatable else "--separable" if separable else "--no-separable"
+        raise OomwiseError(f"{flag} says how to protect a job: add --protect")
     if protect:
-        job.variables.update({PROTECT_VARIABLE: "1", SEPARABLE_VARIABLE: str(separable)})
+        promises = {REPEATABLE_VARIABLE: str(repeatable), SEPARABLE_VARIABLE: str(separable)}
+        job.variables.update({PROTECT_VARIABLE: "1", **promises})
     if to_loggers:
         job.variables[LOGGERS_VARIABLE] = "1"
     caps = {"--host-limit": host_limit, "--simulate-gpu": simulate_gpu}

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from oomwise.evidence.records import FrameworkSettings
 
 ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-RESCUE_BATCH = Flag(
-    "Spill to the host what does not fit on a GPU, or else split a trainer's batch",
+RESCUE_BATCH = Flag("Spill to the host what does not fit on the GPU", "oomwise run", "--protect", changes_results=False)
+SPLIT_BATCH = Flag(
+    "If the rows of a batch do not affect each other, have one that is too large split",
     "oomwise run",
-    "--protect",
-    changes_results=False,
+    "--protect --separable",
+    changes_results=True,
+    reason="rounding, and other dropout masks",
 )
 RECOMPUTE_BLOCKS = Advice(
     "Recompute the activations of each large block",

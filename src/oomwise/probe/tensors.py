@@ -60,11 +60,6 @@ def storages(tensor: object, depth: int = 0) -> Iterator[torch.UntypedStorage]:
             yield from storages(part, depth + 1)
 
 
-def is_summable(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-    return is_dense and not tensor.is_complex()
-
-
 def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
     """Sums the bits as integers that wrap around, which is exact in any order and needs no temporary."""
     dtype = _INTEGERS[tensor.element_size()]

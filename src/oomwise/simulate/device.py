@@ -1,5 +1,6 @@
 """Tracks which storages are on the simulated GPU, and gives each a block from the allocator model."""
 
+import dataclasses
 import functools
 import os
 import sys
@@ -15,10 +16,11 @@ import torch
 from oomwise._base.code_origin import is_own_file
 from oomwise._base.devices import SIMULATED
 from oomwise._base.oom_messages import SIMULATED_MARK
+from oomwise._base.patching import Patches
 from oomwise._base.sizes import KIB
 from oomwise._torch import private_api, simulation_api
 from oomwise.allocator.driver import Driver
-from oomwise.allocator.settings import settings_from_environment
+from oomwise.allocator.settings import VARIABLES, settings_from_environment
 from oomwise.allocator.tracer import Entry, TracedAllocator
 from oomwise.evidence.oom_figures import OomFigures
 from oomwise.probe.events import notify
@@ -40,6 +42,8 @@ class SimulatedDevice:
         self.stream = 0
         # Runs each operator, with its allocations, while the job is ready to spill.
         self.operator_handler: Callable[..., Any] | None = None
+        # Makes each allocation inside an operator that runs only once.
+        self.allocation_handler: Callable[[Callable[[], Any]], Any] | None = None
         self.indices_used: set[int] = set()
         self._lock = threading.RLock()
         # For each storage on the device: the weak reference that notices its death, its size and its allocation.
@@ -97,9 +101,13 @@ class SimulatedDevice:
 
     def allocate(self, size_bytes: int) -> Any:
         """Returns a new allocation, for the caller to `free`. Raises `OutOfMemoryError` if there is no room."""
-        with self._lock:
-            self.apply_frees()
-            return self._take_block(size_bytes) if size_bytes else None
+
+        def take() -> Any:
+            with self._lock:
+                self.apply_frees()
+                return self._take_block(size_bytes) if size_bytes else None
+
+        return self.allocation_handler(take) if self.allocation_handler else take()
 
     def free(self, allocation: Any) -> None:
         self._pending_frees.append(allocation)
@@ -151,6 +159,11 @@ class SimulatedDevice:
             self.apply_frees()
             self.allocator.frames = self._stack()
             self.allocator.empty_cache()
+
+    def expand_segments(self, patches: Patches) -> None:
+        """Turns expandable segments on until the patches are undone, unless the user has set that option."""
+        if not any("expandable_segments" in os.environ.get(name, "") for name in VARIABLES):
+            patches.set(self.allocator, "settings", dataclasses.replace(self.allocator.settings, expandable=True))
 
     def set_fraction(self, fraction: float) -> None:
         self.allocator.allowed = int(fraction * self.capacity_bytes) if fraction < 1 else None

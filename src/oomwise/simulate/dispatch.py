@@ -1,5 +1,6 @@
 """Intercepts every operator, and puts its results on the simulated GPU if its inputs are there."""
 
+import functools
 import math
 import threading
 import weakref
@@ -65,7 +66,8 @@ class DeviceMode(simulation_api.DispatchMode):
             kwargs["pin_memory"] = False
         try:
             if handler := self.device.operator_handler:
-                return handler(op, args, kwargs, lambda: self.run(op, info, args, kwargs, tensors, is_on_device))
+                run = functools.partial(self.run, op, info, args, kwargs, tensors, is_on_device)
+                return handler(op, args, kwargs, lambda meets_inner=False: run())
             return self.run(op, info, args, kwargs, tensors, is_on_device)
         except BaseException as error:
             hide_own_frames(error)
@@ -106,7 +108,7 @@ class ComputingMode(DeviceMode):
         except Exception:  # no shape rule, or bad arguments, which the real kernel will report
             return
         if max(sizes, default=0) > self.device.capacity_bytes - self.device.allocated_bytes():
-            self.device.allocate(max(sizes))
+            self.device.free(self.device.allocate(max(sizes)))  # spilling may make room for it
 
 
 def may_exceed(args: Any, tensors: list[Any], size_bytes: int) -> bool:

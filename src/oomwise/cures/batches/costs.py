@@ -1,5 +1,6 @@
 """Estimates what one row of a given length costs: its tokens, or the bytes measured on the model."""
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -10,10 +11,10 @@ import torch
 
 from oomwise._base.errors import OomwiseError
 from oomwise._torch import private_api, tree
-from oomwise.cures.guard import recovery
-from oomwise.cures.guard.gradients import GradientProjection
+from oomwise.cures import recovery
 from oomwise.cures.guard.recompute import uncompiled
-from oomwise.cures.guard.rollback import RollbackPoint, buffers_of
+from oomwise.cures.guard.rollback import RollbackPoint
+from oomwise.cures.guard.work import BatchWork
 from oomwise.probe import events, tensors
 
 # Odd sizes, so that no activation is shaped like a weight.
@@ -83,20 +84,16 @@ def measure(model: torch.nn.Module, loss_at: LossAt | None, longest: int) -> Cos
 
 def _peak_bytes(model: torch.nn.Module, loss_at: LossAt | None, length: int) -> int:
     weights, modules = list(model.parameters()), list(model.modules())
-    point = RollbackPoint(list(buffers_of(modules)), modules, {weight.device for weight in weights}, set())
-    gradients = GradientProjection()
-    modes_before = [module.training for module in modules]
-    try:
-        gradients.divert([weight for weight in weights if weight.requires_grad])
+    with contextlib.ExitStack() as undo:
+        undo.callback(RollbackPoint(BatchWork(), modules, None, {weight.device for weight in weights}, set()).restore)
+        for weight in (one for one in weights if one.requires_grad):
+            undo.callback(setattr, weight, "grad", weight.grad)
+            weight.grad = None
+            undo.enter_context(weight.register_post_accumulate_grad_hook(lambda leaf: setattr(leaf, "grad", None)))
         model.train()
         with events.unobserved(), uncompiled(), torch.enable_grad(), _ActivationPeak(weights) as peak:
             (loss_at(_ROWS, length) if loss_at else _loss_on_tokens(model, length)).backward()
         return int(peak.bytes)
-    finally:
-        gradients.restore()
-        point.restore()
-        for module, was_training in zip(modules, modes_before, strict=True):
-            module.training = was_training
 
 
 def _loss_on_tokens(model: Any, length: int) -> torch.Tensor:

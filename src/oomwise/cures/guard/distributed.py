@@ -16,8 +16,8 @@ from oomwise._base.errors import OomwiseError
 from oomwise._base.patching import patched
 from oomwise._base.sizes import MIB
 from oomwise._torch import private_api
-from oomwise.cures.guard.recovery import retry_on_oom
 from oomwise.cures.guard.work import CannotRetry
+from oomwise.cures.recovery import retry_on_oom
 
 _BUCKET_BYTES = 16 * MIB
 _FAILURE_NOTICE_TIMEOUT = datetime.timedelta(seconds=10)

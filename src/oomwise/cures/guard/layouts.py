@@ -35,7 +35,7 @@ class _ViewRows(list[int]):
 
 
 def layouts_of(batch: Any) -> list[BatchLayout]:
-    """Returns the possible layouts, the likeliest first. The separability check shows which one is right."""
+    """Returns the possible layouts, the likeliest first."""
     leading = _leading_sizes(batch)
     by_dimension = [
         BatchLayout(BY_DIMENSION, size, functools.partial(_take, batch, size, False)) for size in leading[:1]

@@ -41,9 +41,9 @@ class _WindowIsFull(Exception):
 class Recomputation:
     """`rerun` runs the forward pass again from the same state. `resident` tensors, such as weights, are not dropped."""
 
-    def __init__(self, windows: int, rerun: Callable[[], object], resident: list[torch.Tensor]) -> None:
+    def __init__(self, windows: int, rerun: Callable[[], object], resident: list[Any]) -> None:
         self._windows, self._rerun = windows, rerun
-        self._resident = set(map(_storage_key, resident))
+        self._resident = {_storage_key(one) for one in resident if one is not None}
         self._slots: list[weakref.ref[_Slot]] = []
         self._sizes_bytes: list[int] = []
 
@@ -98,7 +98,7 @@ class Recomputation:
         try:
             with contextlib.suppress(_WindowIsFull), torch.enable_grad(), saved_tensors_hooks(keep, _refuse):
                 self._rerun()
-            if not all(_agree(slot.sample, samples.get(index)) for index, slot in window.items()):
+            if not all(agree(slot.sample, samples.get(index)) for index, slot in window.items()):
                 raise CannotRetry(_DIFFERS)
         finally:
             window.clear()  # any graph that the step has kept from this pass keeps `keep` alive
@@ -119,14 +119,15 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[steps].clone()
 
 
-def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    """Whether two samples are equal up to rounding. A user's own generator or counter would make them differ."""
+def agree(first: torch.Tensor | None, second: torch.Tensor | None, tolerance: float = 1e-4) -> bool:
+    """Whether two results are equal up to rounding. State that could not be put back would make them differ."""
     if first is None or second is None or first.shape != second.shape or first.dtype != second.dtype:
-        return False
+        return first is second
+    first, second = first.cpu(), second.cpu()
     if not first.is_floating_point():
         # Some of an RNN kernel's workspace is never written, nor is flash attention's seed when it has no dropout.
         return first.is_complex() or first.dtype in _MAY_BE_UNWRITTEN or torch.equal(first, second)
-    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
+    tolerance = max(tolerance, 4 * torch.finfo(first.dtype).eps)
     first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
     return not first.numel() or bool((first - second).abs().max() <= tolerance * first.abs().max())
 

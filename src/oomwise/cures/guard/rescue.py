@@ -1,5 +1,6 @@
-"""Gets one batch through in the cheapest way that is still right: again, spilled, recomputed, or in parts."""
+"""Gets one batch through in the cheapest way that the user has allowed: again, in parts, spilled, or recomputed."""
 
+import contextlib
 import functools
 import time
 from collections import deque
@@ -7,19 +8,17 @@ from typing import Any, NamedTuple
 
 from oomwise._torch import tree
 from oomwise.cures.guard.gradients import Additions
-from oomwise.cures.guard.layouts import BatchShape, FailedShapes, batch_shape, describe_batch, longest_row
-from oomwise.cures.guard.merging import LOSS, SAME, merge
-from oomwise.cures.guard.passes import AS_IS, SPILLING, FailedPass, PassRunner
-from oomwise.cures.guard.recovery import release_caches, retry_on_oom
-from oomwise.cures.guard.separability import SeparabilityCheck, Split
-from oomwise.cures.guard.work import CannotRetry, NotSeparable, PassKind, PassResult, Unproven
+from oomwise.cures.guard.layouts import BatchShape, FailedShapes, batch_shape, describe_batch, layouts_of, longest_row
+from oomwise.cures.guard.passes import AS_IS, SPILLING, FailedPass, PassRunner, Take
+from oomwise.cures.guard.splitting import Split, usable_layouts
+from oomwise.cures.guard.work import CannotRetry, CannotSplit, PassKind, PassResult
+from oomwise.cures.recovery import release_caches, retry_on_oom
 from oomwise.cures.spill.spilling import describe_moved
 from oomwise.evidence.records import Rescue
 
 _WINDOWS = (3, 8, 24, 72)
 # More windows do nothing for a forward pass, which keeps no activations under any of them.
 _MOST_FORWARD_FAILURES = 2
-_HOW_TO_VOUCH = ". If you know that its rows are independent, pass separable=True or --separable"
 
 
 class _BatchPart(NamedTuple):
@@ -28,31 +27,35 @@ class _BatchPart(NamedTuple):
 
 
 class BatchRescue:
-    def __init__(self, passes: PassRunner, check: SeparabilityCheck, failed_shapes: FailedShapes, batch: Any) -> None:
-        self._passes, self._separability, self._failed_shapes = passes, check, failed_shapes
+    def __init__(self, passes: PassRunner, is_separable: bool, failed_shapes: FailedShapes, batch: Any) -> None:
+        self._passes, self._is_separable, self._failed_shapes = passes, is_separable, failed_shapes
         self._original_batch: list[Any] = [batch]  # emptied after the first pass
         self.batch = tree.in_new_containers(batch)
         self._pending = deque([_BatchPart(None)])
         self._done: list[tuple[range | None, PassResult]] = []
-        self._has_skipped = self._has_retried = False
+        self._has_skipped = self._has_retried = self._has_tried_part = False
         self._forward_failures = self._windows_used = self._windows_tried = 0
         self._split: Split | None = None
         self._why_not_split: str | None = None
-        self._averaged_unchecked: list[str] = []
         self._began_s = time.perf_counter()
 
     def run(self) -> PassResult:
         """Returns the whole batch's result, or raises CannotRetry when no way is left."""
-        ways = [self._keep_less, self._divide][:: -1 if self._separability.is_vouched_for else 1]
         while self._pending:
-            if self._run_as_is() or any(way() for way in ways):
+            try:
+                if self._run_as_is() or self._divide() or self._keep_less():
+                    continue
+            except CannotSplit as objection:  # no part has had its pass yet
+                self._split, self._why_not_split = None, f"{objection}, so the batch cannot be split"
+                self._pending = deque([self._pending[0]._replace(rows=None)])
+                self._passes.cache.is_splittable[self._shape().kind] = False
                 continue
             if not self._has_skipped:
                 raise CannotRetry(self._describe_what_does_not_fit())
             # What failed at an earlier step may fit now, so try what was skipped before giving up.
             self._failed_shapes.forget()
-            self._separability.forget_objections()
-            self._has_skipped, self._why_not_split = False, None
+            self._passes.cache.is_splittable.clear()
+            self._has_skipped = False
         return self._done[0][1] if self._split is None else retry_on_oom(self._merge)
 
     def _run_as_is(self) -> bool:
@@ -69,18 +72,14 @@ class BatchRescue:
         return False
 
     def _divide(self) -> bool:
-        if self._split is None and self._why_not_split is None:
-            try:
-                self._split = self._separability.find_split(self._passes, self.batch)
-                self._passes.work.merge_rules = self._split.rules
-            except NotSeparable as objection:
-                self._why_not_split = f"{objection}, so the batch cannot be split"
-                self._why_not_split += _HOW_TO_VOUCH * isinstance(objection, Unproven)
-        if self._split is None:
+        if not self._is_separable or self._why_not_split:
             return False
+        if self._split is None and self._is_splittable() is False:
+            self._has_skipped = True
+            return False
+        self._split = self._split or self._passes.work.plan_split(self._passes, self.batch)
         part = self._pending[0]
         rows = range(self._split.layout.rows) if part.rows is None else part.rows
-        # Only the parts that were checked are known to add up.
         size = self._split.rows_in_part or -(-len(rows) // 2)
         if len(rows) <= size:
             return False
@@ -128,10 +127,12 @@ class BatchRescue:
         rows, already_added = self._pending[0]
         # The first pass gets the caller's own object, as it would without us.
         take = self._original_batch.pop if self._original_batch else functools.partial(self._take, rows)
-        rule = self._split.rules.get(LOSS, SAME) if self._split else SAME
-        loss_weight = 1.0 if rows is None else retry_on_oom(lambda: self._weight(rule, rows))
         kind = PassKind.WHOLE if rows is None else PassKind.LAST_PART if len(self._pending) == 1 else PassKind.PART
-        result = self._passes.run(take, kind, loss_weight, windows, already_added)
+        result: PassResult | FailedPass = FailedPass()
+        if self._fits_in_trial(take, rows, windows):
+            split = self._split
+            loss_weight = retry_on_oom(lambda: split.loss_weight(rows)) if split and rows else 1.0
+            result = self._passes.run(take, kind, loss_weight, windows, already_added)
         self._original_batch.clear()
         if isinstance(result, FailedPass):
             self._pending[0] = _BatchPart(rows, already_added | result.additions)
@@ -140,17 +141,27 @@ class BatchRescue:
         self._done.append((self._pending.popleft().rows, result))
         return True
 
-    def _weight(self, rule: str, rows: range | None) -> float:
-        assert self._split is not None and rows is not None
-        return 1.0 if rule == SAME else self._split.weights.of(rule, rows, range(self._split.layout.rows))
+    def _fits_in_trial(self, take: Take, rows: range | None, windows: int) -> bool:
+        """Runs the forward pass once more where nothing else would show that the step differs from pass to pass."""
+        passes = self._passes
+        if not passes.work.trains:
+            return True
+        if rows is None:  # recomputation compares its own passes
+            return not passes.failures or windows > SPILLING or passes.measure_loss(take, windows)
+        if not (self._has_tried_part or self._is_splittable() or passes.try_part_twice(take, windows)):
+            return False
+        self._has_tried_part = passes.cache.is_splittable[self._shape().kind] = True
+        return True
+
+    def _is_splittable(self) -> bool | None:
+        """Returns what earlier batches of this kind showed. After a new OOM, that is found out again."""
+        return None if self._passes.failures else self._passes.cache.is_splittable.get(self._shape().kind)
 
     def _merge(self) -> PassResult:
         assert self._split is not None
-        parts, results = zip(*self._done, strict=True)
-        merged, self._averaged_unchecked = merge(
-            results, self._split.rules, lambda rule: [self._weight(rule, rows) for rows in parts]
-        )
-        return PassResult(*merged)
+        merged = self._split.merge(*zip(*self._done, strict=True))
+        self._passes.compare_merged(merged.loss)
+        return merged
 
     def as_record(self) -> Rescue:
         passes, windows = self._passes, self._windows_used * (self._windows_used > SPILLING)
@@ -166,13 +177,8 @@ class BatchRescue:
         if self._split:
             ways.append(f"split its {self._split.layout.rows:,} rows into {len(self._done):,} parts")
         text = f"{describe_batch(self.batch)}; {' and '.join(ways) or 'released caches and ran it again'}"
-        text += f", in {time.perf_counter() - self._began_s:.1f} s" + ". A split is not bit-identical" * bool(
-            self._split
-        )
-        if names := list(dict.fromkeys(self._averaged_unchecked)):
-            verb = "was" if len(names) == 1 else "were"
-            text += f"; {' and '.join(names)} {verb} averaged over the parts, which is wrong for a ratio"
-        return text
+        text += f", in {time.perf_counter() - self._began_s:.1f} s"
+        return f"{text}. A split is not bit-identical{self._split.remark}" if self._split else text
 
     def describe_attempts(self) -> str:
         """Returns sentences on what was tried in vain, each with a space before it."""
@@ -187,8 +193,10 @@ class BatchRescue:
     def _describe_what_does_not_fit(self) -> str:
         rows = self._pending[0].rows
         size = describe_batch(retry_on_oom(lambda: self._view(rows)))
-        layout = self._split.layout if self._split else next(iter(self._separability.layouts(self.batch)), None)
-        longest = retry_on_oom(lambda: longest_row(layout)) if layout else None
+        longest = None
+        with contextlib.suppress(CannotSplit):
+            layout = self._split.layout if self._split else usable_layouts(layouts_of(self.batch))[0]
+            longest = retry_on_oom(lambda: longest_row(layout))
         if rows is not None and len(rows) > 1:
             return f"samples {rows[0]} to {rows[-1]} of the batch, counting from 0, do not fit together ({size})"
         if rows is not None:

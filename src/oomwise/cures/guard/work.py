@@ -2,9 +2,13 @@
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+
+if TYPE_CHECKING:
+    from oomwise.cures.guard.passes import PassRunner
+    from oomwise.cures.guard.splitting import Split
 
 Undo = Callable[[], None]
 
@@ -17,12 +21,8 @@ class CannotRecompute(CannotRetry):
     """The forward pass itself needs its activations. The batch may still be split."""
 
 
-class NotSeparable(Exception):
+class CannotSplit(Exception):
     """The batch must not be split. The message says why, as a clause."""
-
-
-class Unproven(NotSeparable):
-    """The check has not shown that the rows are independent, though the user may know that they are."""
 
 
 class PassResult(NamedTuple):
@@ -36,7 +36,7 @@ class PassKind(enum.Enum):
     WHOLE = enum.auto()
     PART = enum.auto()
     LAST_PART = enum.auto()  # every other row has had its pass
-    CHECK = enum.auto()  # of the separability check, whose results are discarded
+    TRIAL = enum.auto()  # it is undone, and logs nothing
 
 
 class BatchWork:
@@ -45,15 +45,15 @@ class BatchWork:
     trains = True
     # Two batches with the same identity and the same structure are taken to run the same code.
     identity: Hashable = None
-    why_not_split: str | None = None
     step: int | None = None
-    # Guard's loss is a mean by contract. A framework's results may be sums, which only a comparison shows.
-    is_known_mean = False
+    # The user's function or object, from which the rest of what a pass may change is reached.
+    code: object = None
+    # Whether `save_state` and the merging of parts take care of the numbers that `code` holds.
+    keeps_own_counters = False
 
     # The runner sets the rest.
     is_rescuing = False  # the batch has run out of memory, or is known to be too large
     peer_checks: Sequence[Callable[[], None]] = ()  # to be called before any collective
-    merge_rules: dict[tuple[Any, ...], str] | None = None  # once the batch is split
 
     def forward(self, part: Any, kind: PassKind) -> PassResult:
         raise NotImplementedError
@@ -61,6 +61,10 @@ class BatchWork:
     def backward(self, loss: torch.Tensor, is_real: bool) -> None:
         raise NotImplementedError
 
+    def plan_split(self, passes: "PassRunner", batch: Any) -> "Split":
+        """Returns how the batch is split and its results add up, or raises CannotSplit."""
+        raise NotImplementedError
+
     def save_state(self) -> list[Undo]:
-        """Returns functions that restore whatever a pass changes besides gradients, buffers and random state."""
+        """Returns functions that restore whatever a pass changes that the runner cannot find."""
         return []

@@ -1,8 +1,13 @@
-"""Reads how full a device is that the job already uses."""
+"""Reads how full a device is that the job already uses, and has its allocator waste less."""
 
+import functools
 from typing import Any, NamedTuple
 
+import torch
+
 from oomwise._base.devices import SIMULATED
+from oomwise._base.patching import Patches
+from oomwise._torch import interception, private_api
 from oomwise.probe import accelerators
 
 _KINDS = (SIMULATED, "cuda")
@@ -47,3 +52,25 @@ def limit_bytes(device: str, reserved_bytes: int) -> int:
         return int(backend.allocator.allowed or backend.capacity_bytes)
     free_bytes, total_bytes = backend.mem_get_info(index)
     return int(min(reserved_bytes + free_bytes, total_bytes * backend.get_per_process_memory_fraction(index)))
+
+
+def expand_segments(patches: Patches) -> None:
+    """Turns expandable segments on for a while. Or a small gradient may pin the large block that an activation left."""
+    if accelerators.simulated.device is not None:
+        accelerators.simulated.device.expand_segments(patches)
+    elif private_api.has_started_cuda() and _has_virtual_memory():
+        interception.expand_cuda_segments(patches)
+
+
+@functools.cache
+def _has_virtual_memory() -> bool:
+    """Tries it, since PyTorch does not ask the driver. vGPUs and some Jetsons have none."""
+    # A new stream has no cached block, so it needs a segment.
+    with Patches() as patches, private_api.no_torch_function(), private_api.no_torch_dispatch():
+        interception.expand_cuda_segments(patches)
+        try:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.empty(1, device="cuda")
+        except RuntimeError as error:
+            return isinstance(error, torch.cuda.OutOfMemoryError)
+    return True

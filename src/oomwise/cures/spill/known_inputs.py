@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from oomwise._torch import tree
+from oomwise._torch import private_api, tree
 
 # The second step has the optimizer's state and what the first left behind.
 _FIRST_STEPS = 3
@@ -39,7 +39,8 @@ def _is_within(sizes: tuple[int, ...], others: tuple[int, ...]) -> bool:
 class KnownInputs:
     def __init__(self) -> None:
         self._records: dict[int, dict[Hashable, collections.deque[_Record]]] = {}
-        self._weights: dict[int, list[weakref.ref[torch.Tensor]]] = {}  # to walk a model at each call is too slow
+        # To walk a model at each call is too slow, and `Module.to` cannot swap a weight that has a weak reference.
+        self._with_weights: dict[int, list[weakref.ref[torch.nn.Module]]] = {}
 
     def describe(self, model: torch.nn.Module, arguments: Any) -> Call:
         leaves = [leaf for _, leaf in tree.leaves(arguments)]
@@ -47,10 +48,12 @@ class KnownInputs:
         tensors = [one for one in leaves if isinstance(one, torch.Tensor)]
         shapes = [() if one.is_nested else one.shape for one in tensors[:_MOST_SHAPES]]
         if id(model) not in self._records:
-            self._records[id(model)], self._weights[id(model)] = {}, list(map(weakref.ref, model.parameters()))
-            for table in (self._records, self._weights):
+            self._records[id(model)] = {}
+            self._with_weights[id(model)] = list(map(weakref.ref, filter(private_api.own_parameters, model.modules())))
+            for table in (self._records, self._with_weights):
                 weakref.finalize(model, table.pop, id(model), None)
-        trained = sum(getattr(reference(), "requires_grad", False) for reference in self._weights[id(model)])
+        modules = [module for reference in self._with_weights[id(model)] if (module := reference()) is not None]
+        trained = sum(one.requires_grad for one in private_api.own_parameters(*modules))
         sizes = (sum(one.numel() for one in tensors), *(size for shape in shapes for size in shape))
         return Call(
             id(model), (torch.is_grad_enabled(), model.training, trained, *map(len, shapes)), sizes if tensors else ()

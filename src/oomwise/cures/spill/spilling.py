@@ -1,4 +1,4 @@
-"""A stretch of the job in which an operator that cannot allocate gets room, and runs again."""
+"""A stretch of the job in which an operator that cannot allocate gets room, and goes on."""
 
 import atexit
 import contextlib
@@ -7,11 +7,13 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oomwise._base.devices import HOST, SIMULATED
 from oomwise._base.errors import OomwiseError
@@ -20,9 +22,11 @@ from oomwise._base.patching import Patches
 from oomwise._base.sizes import MIB, format_size
 from oomwise._base.versions import SPILLING, require_version
 from oomwise._torch import interception, private_api
-from oomwise.cures.guard.recovery import is_oom, release_caches
+from oomwise.cures.batch_finders import is_finding_batch_size
+from oomwise.cures.recovery import empty_device_caches, is_oom, release_caches
 from oomwise.cures.spill import device_memory, saved_tensors, transfer
-from oomwise.cures.spill.operators import StateBefore, effects_of
+from oomwise.cures.spill.compaction import compact_gradients
+from oomwise.cures.spill.operators import OperatorCall, effects_of
 from oomwise.cures.spill.optimizer_state import OptimizerState
 from oomwise.cures.spill.saved_tensors import SMALLEST_SPILLED_BYTES, SavedStorage, SavedTensors
 from oomwise.probe import accelerators
@@ -36,10 +40,12 @@ _UNKNOWN_REQUEST_BYTES = 64 * MIB
 _ROOM_TO_FETCH_AHEAD = 3
 
 # What is spilled can outlive the stretch in which that was done.
-_saved, _state = SavedTensors(), OptimizerState()
+_saved = SavedTensors()
+_state = OptimizerState(lambda bring_back: (Spilling.current or Spilling()).bring_state_back(bring_back))
 _lock = threading.RLock()  # autograd has a thread for each device
 
 
+@functools.cache
 def why_unavailable() -> str | None:
     try:
         require_version(SPILLING)
@@ -67,21 +73,23 @@ class Spilling:
         self.peaks = Counter[str]()
         self.moved_bytes = Counter[str]()
         self.failures, self.seconds = 0, 0.0
+        self.models = weakref.WeakSet[torch.nn.Module]()
         self.may_spill_state = True
-        self._is_async = False
+        self.has_given_up = self._is_async = self._has_expanded = False
         self._patches = Patches()
 
     def start(self) -> None:
         if Spilling.current is not self:
             stop_spilling()
             Spilling.current = self
+            _hold_state_in_optimizers()
             interception.give_way_to_torch_func(self._patches, _HOOKS)
             interception.hand_back_originals(saved_tensors.as_saved)
             interception.follow_data_assignments(self._patches, _saved.data_assigned)
             # FSDP makes room for its gathered weights with this, which is no operator.
             self._patches.wrap(torch.UntypedStorage, "resize_", self._resize)
         if self._is_async:
-            interception.expand_segments(self._patches)
+            self._expand_segments()
         switch_thread()
 
     def _resize(self, original: Callable[..., T], *args: Any) -> T:
@@ -103,45 +111,75 @@ class Spilling:
 
     def gave_up(self, error: BaseException, reason: str) -> None:
         """Is called before an OOM is raised after all. The reason is a clause."""
+        self.has_given_up = True
 
-    def bring_state_back(self) -> None:
+    def bring_state_back(self, bring_back: Callable[[], None] | None = None) -> None:
         if not _state.has_been_searched:
             return
         earlier, self.may_spill_state, start_s = self.may_spill_state, False, time.perf_counter()
         try:
-            self.retry(_state.bring_back)
+            with _lock, private_api.no_torch_function():
+                self.retry(bring_back or _state.bring_back)
         finally:
             self.may_spill_state = earlier
             self.seconds += time.perf_counter() - start_s
 
-    def retry(self, call: Callable[[], T], restore: Callable[[], bool] = lambda: True) -> T:
-        """Returns `call()`, and makes room for as long as it runs out. `restore` says whether it may be repeated."""
+    def retry(self, call: Callable[[], T], restore: Callable[[], None] | None = None, is_needed: bool = True) -> T:
+        """Returns `call()`, and makes room for as long as it runs out. `restore` undoes what a failed call did."""
         has_collected = False
         while True:
             try:
                 with _interceptor().suspended():
                     return call()
             except RuntimeError as error:
-                if not is_oom(error) or (oom := oom_of(error)) is None or oom.device == HOST:
+                if not is_rescuable(error):
                     raise
-                with _lock, _interceptor().suspended():
+                with _lock, _interceptor().suspended(), private_api.no_torch_function():
                     # What the failed run has made must go, and a traceback would keep it.
                     error.__traceback__, start_s = None, time.perf_counter()
-                    if not self.failures:
-                        self.first_failure(error)
-                    if Spilling.current is self:
-                        interception.expand_segments(self._patches)
-                    self.failures += 1
-                    reason = self._make_room(_device_of(oom.device), oom.requested_bytes or _UNKNOWN_REQUEST_BYTES)
+                    if restore:
+                        restore()
+                    reason = self._rescue(error)
                     if reason and not has_collected:
-                        reason, has_collected = None, True
+                        has_collected = True
                         release_caches()
-                    if reason is None and not restore():
-                        reason = "the operator may have changed its arguments, so it cannot run again"
+                        reason = self._compact(error) if is_needed else None
                     self.seconds += time.perf_counter() - start_s
                     if reason:
-                        self.gave_up(error, reason)
+                        if is_needed:
+                            self.gave_up(error, reason)
                         raise
+
+    def _rescue(self, error: RuntimeError) -> str | None:
+        """Makes room for what was refused. Returns why it could not, if it could not."""
+        if not self.failures:
+            self.first_failure(error)
+        if Spilling.current is self:
+            self._expand_segments()
+        self.failures += 1
+        named, requested_bytes = oom_of(error) or (None, None)
+        reason = self._make_room(_device_of(named), requested_bytes or _UNKNOWN_REQUEST_BYTES)
+        # A library asks the driver, and not PyTorch's cache. And a freed segment must not be split up again.
+        empty_device_caches()
+        return reason
+
+    def _compact(self, error: RuntimeError) -> str | None:
+        """Packs the gradients if the request would then fit. Returns a reason if the step cannot go on."""
+        named, requested_bytes = oom_of(error) or (None, None)
+        if not (requested_bytes and (device := _device_of(named))):
+            return None
+        counters = device_memory.read_counters(device)
+        has_room = counters.allocated_bytes + requested_bytes <= device_memory.limit_bytes(
+            device, counters.reserved_bytes
+        )
+        is_lost = has_room and not compact_gradients(self.models, device, requested_bytes)
+        return "its gradients did not fit again after they were moved, and are now None" if is_lost else None
+
+    def _expand_segments(self) -> None:
+        if not self._has_expanded:
+            self._has_expanded = True
+            self._patches.callback(setattr, self, "_has_expanded", False)
+            device_memory.expand_segments(self._patches)
 
     def _make_room(self, device: str | None, size_bytes: int) -> str | None:
         """Returns why nothing could be spilled, if nothing was."""
@@ -167,20 +205,56 @@ class Spilling:
                 break
         return freed_bytes
 
-    def run_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+    def run_operator(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
         effects = effects_of(op)
-        if not effects.can_repeat:
-            return run()
-        if effects.is_random or effects.updated:
-            result = self.retry(run, self.retry(lambda: StateBefore(effects, args, kwargs)).restore)
-        else:
+        if effects.can_repeat and not (effects.written or effects.statistics or effects.is_random):
             result = self.retry(run)
+        elif (call := OperatorCall(effects, args, kwargs)).can_repeat():
+            self.retry(call.save_state)
+            result = self.retry(run, call.restore_state)
+        else:
+            return self._run_once(call, run)
         first = result[0] if type(result) in (tuple, list) and result else result
         if not effects.is_view and type(first) is torch.Tensor:
             for storage in itertools.islice(storages(first), 1):
                 if storage.nbytes() >= SMALLEST_SPILLED_BYTES:
                     self._keep_under_ceiling(accelerators.device_of(storage))
         return result
+
+    def _run_once(self, call: OperatorCall, run: Callable[..., Any]) -> Any:
+        """Runs an operator that may have changed something by the time it fails.
+
+        The tensors that its kernel makes each get room where they are made. Buffers that it takes straight from the
+        allocator cannot be met there, so they get room beforehand.
+        """
+        simulated = accelerators.simulated.device
+        if (
+            room_bytes := call.room_bytes(simulated is not None or _interceptor().meets_inner)
+        ) >= SMALLEST_SPILLED_BYTES:
+            self._reserve(
+                max(filter(transfer.is_plain, call.read), key=torch.Tensor.numel).untyped_storage(), room_bytes
+            )
+        with Patches() as patches:
+            if simulated is not None:
+                patches.set(simulated, "allocation_handler", self.retry)
+            try:
+                return run(meets_inner=True)
+            except RuntimeError as error:
+                if is_rescuable(error) and not self.has_given_up:
+                    self.gave_up(error, "the operator may have changed its arguments, so it cannot run again")
+                raise
+
+    def _reserve(self, beside: torch.UntypedStorage, size_bytes: int) -> None:
+        """Leaves a free block of this size in the allocator's cache if it can, unless the device has that much free."""
+        if not device_memory.is_in_use(device := accelerators.device_of(beside)):
+            return
+        reserved_bytes = device_memory.read_counters(device).reserved_bytes
+        if (
+            reserved_bytes + size_bytes > device_memory.limit_bytes(device, reserved_bytes)
+            and not is_finding_batch_size()
+        ):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                self.retry(lambda: transfer.empty_on_device(size_bytes, beside.device), is_needed=False)
 
     def _keep_under_ceiling(self, device: str) -> None:
         if not device_memory.is_in_use(device):
@@ -214,11 +288,30 @@ def describe_moved(moved_bytes: Counter[str]) -> str:
     return f"moved {moved} to the host" if moved else ""
 
 
+def is_rescuable(error: BaseException) -> bool:
+    is_on_host = (oom := oom_of(error)) is not None and oom.device == HOST
+    return is_oom(error) and not is_on_host and not is_finding_batch_size()
+
+
 def _device_of(named: str | None) -> str | None:
     """Returns the device that an error names, or None if it may be any."""
     if accelerators.simulated.device is not None:
         return f"{SIMULATED}:0"
     return named if named and ":" in named and device_memory.is_in_use(named) else None
+
+
+def hold_state(*_: object) -> None:
+    """Brings the optimizers' state back for their step, and keeps it there. A step that failed may have left it."""
+    if not torch.compiler.is_dynamo_compiling():
+        spiller = Spilling.current or Spilling()
+        spiller.bring_state_back()
+        spiller.may_spill_state = False
+
+
+@functools.cache
+def _hold_state_in_optimizers() -> None:
+    private_api.hide_from_dynamo(hold_state.__code__)
+    register_optimizer_step_pre_hook(hold_state)
 
 
 def stop_spilling() -> None:
@@ -235,7 +328,7 @@ def switch_thread() -> None:
         simulated.operator_handler = _handle_operator if is_on else None
 
 
-def _handle_operator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+def _handle_operator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:
     return run() if (spilling := Spilling.current) is None else spilling.run_operator(op, args, kwargs, run)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from oomwise._torch import private_api
-from oomwise.cures.guard.recovery import is_oom
+from oomwise._torch import interception, private_api
 from oomwise.cures.spill.host_room import HostRoom
 from oomwise.probe import accelerators
 
 # A block is free only once its copy has ended, so the job must not run far ahead of the copies.
 _MOST_COPIES_IN_FLIGHT = 2
+_STEPS_TO_KEEP_PINNED = 8
 _empty = torch.ops.aten.empty.memory_format  # the simulated GPU wraps `torch.empty`
 _room = HostRoom()
 _in_flight = collections.deque[Any]()
@@ -46,9 +46,23 @@ def current_stream(device: torch.device) -> Any:
     return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
+def wait_for_all_streams(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 @functools.cache
 def _side_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
+
+
+def empty_on_device(size_bytes: int, device: torch.device) -> torch.Tensor:
+    """Allocates unseen. The simulated GPU's tensors are on the CPU."""
+    with _unseen():
+        block: torch.Tensor = _empty([size_bytes], dtype=torch.uint8, device=device)
+        if device.type == "cpu" and accelerators.simulated.device is not None:
+            accelerators.simulated.device.place(block)
+    return block
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -62,14 +76,35 @@ def _point_at(tensors: list[torch.Tensor], storage: torch.UntypedStorage) -> Non
         tensor.data = view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+class _PinnedMemory:
+    """PyTorch keeps each pinned block that is freed. That makes the next step fast, but it cannot be swapped."""
+
+    def __init__(self) -> None:
+        self._idle_steps: int | None = None  # None while spilling has left none
+
+    def take(self, size_bytes: int) -> torch.Tensor | None:
+        # PyTorch rounds up to a power of two. Hosts word a refusal in many ways, such as "invalid argument".
+        if _room.take(1 << (size_bytes - 1).bit_length()):
+            self._idle_steps = 0
+            with contextlib.suppress(RuntimeError):
+                block: torch.Tensor = _empty([size_bytes], dtype=torch.uint8, device="cpu", pin_memory=True)
+                return block
+        return None
+
+    def step_ended(self) -> None:
+        if self._idle_steps is not None:
+            self._idle_steps += 1
+            if self._idle_steps > _STEPS_TO_KEEP_PINNED:
+                self._idle_steps = None
+                interception.release_pinned_memory()
+
+
+pinned_memory = _PinnedMemory()
+
+
 def _host_buffer(size_bytes: int, wants_pinned: bool) -> tuple[torch.Tensor, bool]:
-    # PyTorch rounds pinned memory up to a power of two.
-    if wants_pinned and _room.take(1 << (size_bytes - 1).bit_length()):
-        try:
-            return _empty([size_bytes], dtype=torch.uint8, device="cpu", pin_memory=True), True
-        except RuntimeError as error:
-            if not is_oom(error):
-                raise
+    if wants_pinned and (block := pinned_memory.take(size_bytes)) is not None:
+        return block, True
     if not _room.take(size_bytes):
         raise HostIsFull
     try:
@@ -96,9 +131,7 @@ class Spilled:
     def bring_back(self, tensors: list[torch.Tensor]) -> Any:
         """Returns the event to wait for, if there is one. After an OOM, nothing has changed."""
         with _unseen():
-            on_device = _empty([self.size_bytes], dtype=torch.uint8, device=self._place)
-            if self._place.type == "cpu" and accelerators.simulated.device is not None:
-                accelerators.simulated.device.place(on_device)
+            on_device = empty_on_device(self.size_bytes, self._place)
             event = self._copy(on_device, _as_bytes(tensors[0].untyped_storage()), on_device, ())
             _point_at(tensors, on_device.untyped_storage())
         return event

@@ -14,7 +14,7 @@ from oomwise._base.wording import count, describe_shape
 from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import AtDeath, Cause, Hint, Reason
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.fixes import ROUNDING, Advice, Edit, Fix
+from oomwise.diagnose.fixes import Advice, Edit, Fix
 from oomwise.diagnose.recording.levels import highest
 from oomwise.source.rewrites import calls
 
@@ -203,16 +203,16 @@ def _caps(name: str, shape: list[int], usual: list[int], ordinary: list[StepBloc
 
 
 def _make_room(view: ProcessView, device: str, batch: Batch) -> Fix:
-    if batch.evaluation or view.setup.settings:
-        return [remedies.RESCUE_BATCH]
-    guard = Edit(
-        "Have such a batch recomputed or split, with the same gradients",
-        "loss = oomwise.Guard(model).backward(loss_of, batch)",
+    spill: Fix = [] if device == HOST else [remedies.RESCUE_BATCH]
+    if view.setup.settings:
+        return [*spill, remedies.SPLIT_BATCH]
+    recompute = Edit(
+        "If the step can run twice without harm, have such a batch recomputed, with the same gradients",
+        "loss = oomwise.Guard(model, repeatable=True).backward(loss_of, batch)",
         rewrite=partial(calls.guard_backward, batch.location),
-        changes_results=True,
-        reason=ROUNDING,
+        changes_results=False,
     )
-    return [guard] if device == HOST else [remedies.RESCUE_BATCH, guard]
+    return spill if batch.evaluation else [*spill, recompute]
 
 
 def _crop(variable: str, caps: dict[int, int]) -> Advice:

@@ -15,7 +15,7 @@ from oomwise._base.errors import say
 from oomwise._base.fault_barrier import FaultBarrier
 from oomwise._base.sizes import MIB, format_size
 from oomwise._torch import private_api
-from oomwise.cures.guard.recovery import release_caches
+from oomwise.cures.recovery import release_caches
 from oomwise.frameworks.common.protection_state import process
 from oomwise.probe.host_memory import HostMemory
 

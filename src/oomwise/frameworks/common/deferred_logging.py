@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from oomwise._base.patching import Patches
+from oomwise._torch import tree
 from oomwise.cures.guard import distributed
 from oomwise.cures.guard.work import PassKind
+from oomwise.frameworks.common.merging import LEFT_OUT
 
 Calls = list[tuple[str, tuple[Any, ...], dict[str, Any]]]
 
@@ -44,5 +46,13 @@ class DeferredLogging:
     def flush(self, calls: Calls) -> None:
         """Makes those of the step's calls that have not been made yet."""
         for name, args, kwargs in calls[self._calls_made :]:
-            self._methods[name](*args, **kwargs)
+            args = tuple(_without_left_out(one) if type(one) is dict else one for one in args)
+            if not any(one is LEFT_OUT for _, one in tree.leaves((args, kwargs))):
+                self._methods[name](*args, **kwargs)
             self._calls_made += 1
+
+
+def _without_left_out(values: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns the dict itself if it is whole, since a trainer adds to the one that it is given."""
+    kept = {name: value for name, value in values.items() if value is not LEFT_OUT}
+    return values if len(kept) == len(values) else kept

@@ -2,23 +2,27 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from oomwise._base.errors import say
+from oomwise._base.patching import hide_own_frames
 from oomwise._base.versions import Requirement, require_version
-from oomwise.cures.guard.guard import StepRunner
-from oomwise.cures.guard.separability import SplitOptions
+from oomwise.cures.batch_finders import is_finding_batch_size
+from oomwise.cures.guard.promises import Promises
+from oomwise.cures.guard.runner import StepRunner
+from oomwise.cures.recovery import add_note, is_oom
 from oomwise.cures.spill.spilling import stop_spilling
 
+T = TypeVar("T")
 _ATTRIBUTE = "_oomwise_protection"
 
 
 @dataclass
 class _ProcessState:
     protects_everything: bool = False
-    separable: bool | None = None
+    promises: Promises = field(default_factory=Promises)
     running_trainers: int = 0
 
     @property
@@ -37,24 +41,39 @@ class ProtectionState:
     """
 
     def __init__(
-        self, install: Callable[[str], None] | None = None, trainer_module: str = "", separable: bool | None = None
+        self,
+        install: Callable[[str], None] | None = None,
+        trainer_module: str = "",
+        separable: bool | None = None,
+        repeatable: bool = False,
     ) -> None:
         if install is not None:
             install(trainer_module)
-        self._arguments = install, trainer_module, separable
-        self.training, self.evaluation = (StepRunner(SplitOptions(separable=separable)) for _ in range(2))
+        self._arguments, self.promises = (
+            (install, trainer_module, separable, repeatable),
+            Promises(repeatable, separable),
+        )
+        self.training, self.evaluation = (
+            StepRunner(self.promises, self.promises.advice_for_trainer()) for _ in range(2)
+        )
         self._said: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProtectionState, self._arguments
 
-    @property
-    def separable(self) -> bool | None:
-        return self._arguments[2]
-
     def attach_to(self, owner: object) -> None:
-        if self.separable is not None or _ATTRIBUTE not in vars(owner):
+        if self.promises != Promises() or _ATTRIBUTE not in vars(owner):
             vars(owner)[_ATTRIBUTE] = self
+
+    def advising(self, step: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Runs a step that may only be spilled. If that is not enough, its OOM names the options that allow more."""
+        try:
+            return step(*args, **kwargs)
+        except Exception as error:
+            if is_oom(error) and not is_finding_batch_size():
+                add_note(error, f"by default a step is only spilled from the GPU.{self.promises.advice_for_trainer()}")
+            hide_own_frames(error)
+            raise
 
     def say_once(self, message: str) -> None:
         if message not in self._said:
@@ -67,7 +86,7 @@ def protection_of(trainer: Any) -> ProtectionState | None:
     attributes = vars(trainer)
     of_model = getattr(attributes.get("model"), _ATTRIBUTE, None)
     if _ATTRIBUTE not in attributes and (process.protects_everything or of_model):
-        ProtectionState(separable=(of_model or process).separable).attach_to(trainer)
+        ProtectionState(**(of_model or process).promises._asdict()).attach_to(trainer)
     found: ProtectionState | None = attributes.get(_ATTRIBUTE)
     return found
 

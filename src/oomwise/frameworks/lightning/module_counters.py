@@ -9,8 +9,8 @@ import torch
 
 from oomwise._base.sizes import MIB
 from oomwise._torch import tree
-from oomwise.cures.guard.merging import ALL_ZERO
 from oomwise.cures.guard.work import Undo
+from oomwise.frameworks.common.merging import ALL_ZERO
 from oomwise.probe.user_frames import is_user_module
 
 _MOST_DICT_ENTRIES, _MOST_DEPTH = 64, 3
@@ -102,7 +102,7 @@ def _difference(before: Any, after: Any) -> Any:
 class ModuleCounters:
     """Records what each pass adds to the module's attributes, so that it can be undone, or merged like any result.
 
-    A number that never changed during the separability check is left as the parts leave it.
+    A number that never changed in the trials before a split is left as the parts leave it.
     """
 
     def __init__(self, owner: object) -> None:

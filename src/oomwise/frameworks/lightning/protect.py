@@ -9,9 +9,12 @@ import torch
 
 from oomwise._base.patching import Function, Patches, patch, patched
 from oomwise.cures.guard import distributed
-from oomwise.cures.guard.guard import StepRunner
+from oomwise.cures.guard.passes import PassRunner
+from oomwise.cures.guard.runner import StepRunner
 from oomwise.cures.guard.work import BatchWork, CannotRetry, PassKind, PassResult, Undo
 from oomwise.frameworks.common.deferred_logging import DeferredLogging
+from oomwise.frameworks.common.merge_rules import measure_split
+from oomwise.frameworks.common.merging import LEFT_OUT, MeasuredSplit
 from oomwise.frameworks.common.protection_state import (
     ProtectionState,
     protection_of,
@@ -52,29 +55,35 @@ def _wrap_run_stage(original: Function) -> Function:
     def run_stage(trainer: Any) -> Any:
         protection = protection_of(trainer)
         with trainer_running(protection), Patches() as patches:
-            if protection and (
-                reason := why_unsupported(trainer) or protection.training.why_unsupported(trainer.strategy.model)
-            ):
-                protection.say_once(f"{reason}; it can only be spilled")
-            elif protection:
-                if trainer.training and not trainer.lightning_module.automatic_optimization:
-                    protection.say_once("a step under manual optimization cannot be run again; it can only be spilled")
-                loop, strategy = trainer.fit_loop.epoch_loop.automatic_optimization, trainer.strategy
-                patches.set(
-                    loop, "_make_closure", functools.partial(_make_closure, protection, loop, loop._make_closure)
-                )
-                for name in _EVALUATION_STEPS:
-                    evaluate = functools.partial(_evaluate, protection, trainer, name, getattr(strategy, name))
-                    patches.set(strategy, name, evaluate)
+            if protection:
+                _protect_steps(protection, trainer, patches)
             return original(trainer)
 
     return run_stage
+
+
+def _protect_steps(protection: ProtectionState, trainer: Any, patches: Patches) -> None:
+    loop, strategy = trainer.fit_loop.epoch_loop.automatic_optimization, trainer.strategy
+    may_repeat = protection.promises.may_repeat
+    if reason := why_unsupported(trainer) or protection.training.why_unsupported(strategy.model):
+        if may_repeat:
+            protection.say_once(f"{reason}; it can only be spilled")
+        return
+    if may_repeat and trainer.training and not trainer.lightning_module.automatic_optimization:
+        protection.say_once("a step under manual optimization cannot be run again; it can only be spilled")
+    patches.set(loop, "_make_closure", functools.partial(_make_closure, protection, loop, loop._make_closure))
+    for name in _EVALUATION_STEPS:
+        patches.set(strategy, name, functools.partial(_evaluate, protection, trainer, name, getattr(strategy, name)))
 
 
 def _make_closure(
     protection: ProtectionState, loop: Any, original: Function, kwargs: Any, optimizer: Any, batch_idx: int
 ) -> Any:
     closure = original(kwargs, optimizer, batch_idx)
+    if not protection.promises.may_repeat:
+        closure._step_fn = functools.partial(protection.advising, closure._step_fn)
+        closure._backward_fn = closure._backward_fn and functools.partial(protection.advising, closure._backward_fn)
+        return closure
     if "batch" not in kwargs or closure._backward_fn is None:
         protection.say_once("a training_step that takes `dataloader_iter` can only be spilled")
         return closure
@@ -91,34 +100,45 @@ def _make_closure(
 def _evaluate(protection: ProtectionState, trainer: Any, name: str, original: Function, batch: Any, *args: Any) -> Any:
     if isinstance(batch, Iterator):
         return original(batch, *args)
+    if not protection.promises.may_repeat:
+        return protection.advising(original, batch, *args)
     return _EvaluationStep(trainer, name, lambda part: original(part, *args)).run(protection.evaluation, batch)[1]
 
 
 class _LightningWork(BatchWork):
+    keeps_own_counters = True
+
     def __init__(self, trainer: Any, hook: str) -> None:
         self._trainer, self._module, self._hook = trainer, trainer.lightning_module, hook
         self._metrics: list[Any] = [one for one in modules_under(self._module) if "_defaults" in vars(one)]
         self._counters = ModuleCounters(self._module)
         self._logging = DeferredLogging(self._module, ["log"])
-        self.identity, self.step = hook, trainer.global_step + 1
+        self.identity, self.step, self.code = hook, trainer.global_step + 1, self._module
+        self._split: MeasuredSplit | None = None
 
     def _call(self, part: Any) -> PassResult:
         raise NotImplementedError
 
     def run(self, runner: StepRunner, batch: Any) -> PassResult:
         loss, outputs = runner.run([self._trainer.strategy.model], self, batch)
-        if self.merge_rules is not None:
+        if self._split is not None:
             self._counters.merge_parts(outputs["counters"], self._counter_rules())
             for index, value in outputs["metrics"].items():
-                self._metrics[index]._forward_cache = value
+                self._metrics[index]._forward_cache = None if value is LEFT_OUT else value
         with patched(self._module, "_current_fx_name", self._hook):
             self._logging.flush(outputs["logged"])
         return PassResult(loss, outputs["returned"])
 
+    def plan_split(self, passes: PassRunner, batch: Any) -> MeasuredSplit:
+        self._split = measure_split(passes, batch)
+        return self._split
+
     def _counter_rules(self) -> dict[Any, str]:
-        return {path[-1]: rule for path, rule in (self.merge_rules or {}).items() if path[1:3] == ("counters", "added")}
+        rules = self._split.rules if self._split else {}
+        return {path[-1]: rule for path, rule in rules.items() if path[1:3] == ("counters", "added")}
 
     def forward(self, part: Any, kind: PassKind) -> PassResult:
+        self._split = None if kind is PassKind.WHOLE else self._split
         self._counters.rewind(self._counter_rules())
         caches, before = [metric._forward_cache for metric in self._metrics], self._counters.snapshot()
         # Lightning does not put the hook's name back after an error.

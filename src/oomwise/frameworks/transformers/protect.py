@@ -16,11 +16,14 @@ import torch
 from oomwise._base.patching import Function, Patches, patch, patched
 from oomwise._torch import tree
 from oomwise.cures.guard import distributed
-from oomwise.cures.guard.guard import StepRunner
-from oomwise.cures.guard.work import BatchWork, PassKind, PassResult, Undo
+from oomwise.cures.guard.passes import PassRunner
+from oomwise.cures.guard.runner import StepRunner
+from oomwise.cures.guard.splitting import Split
+from oomwise.cures.guard.work import BatchWork, CannotSplit, PassKind, PassResult, Undo
 from oomwise.frameworks import trl
 from oomwise.frameworks.common.allocators import release_between_trials
 from oomwise.frameworks.common.deferred_logging import Calls, DeferredLogging
+from oomwise.frameworks.common.merge_rules import measure_split
 from oomwise.frameworks.common.protection_state import (
     ProtectionState,
     protection_of,
@@ -77,13 +80,14 @@ def _usable_protection(trainer: Any, model: torch.nn.Module) -> ProtectionState 
     protection = protection_of(trainer)
     if protection is None or not (reason := why_unsupported(trainer) or protection.training.why_unsupported(model)):
         return protection
-    protection.say_once(f"{reason}; it can only be spilled")
+    if protection.promises.may_repeat:
+        protection.say_once(f"{reason}; it can only be spilled")
     return None
 
 
 def _wrap_train(base: type, original: Function) -> Function:
     def train(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if protection := protection_of(trainer):
+        if (protection := protection_of(trainer)) and protection.promises.may_repeat:
             kinds = type(trainer).__mro__
             for kind in filter(_replaces_training_step, kinds[: kinds.index(base)]):
                 protection.say_once(
@@ -105,6 +109,8 @@ def _wrap_training_step(original: Function) -> Function:
         protection = _usable_protection(trainer, model)
         if protection is None:
             return original(trainer, model, inputs, *args, **kwargs)
+        if not protection.promises.may_repeat:
+            return protection.advising(original, trainer, model, inputs, *args, **kwargs)
         if not model.training:
             model.train()
         work = _TrainingStep(trainer, lambda part: original(trainer, model, part, *args, **kwargs))
@@ -115,9 +121,10 @@ def _wrap_training_step(original: Function) -> Function:
 
 def _wrap_evaluation_loop(original: Function) -> Function:
     def evaluation_loop(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if protection_of(trainer) is None:
+        if (protection := protection_of(trainer)) is None:
             return original(trainer, *args, **kwargs)
-        with patched(trainer, "prediction_step", functools.partial(_predict, trainer, trainer.prediction_step)):
+        predict = functools.partial(_predict, trainer, trainer.prediction_step)
+        with trainer_running(protection), patched(trainer, "prediction_step", predict):
             return original(trainer, *args, **kwargs)
 
     return evaluation_loop
@@ -125,10 +132,11 @@ def _wrap_evaluation_loop(original: Function) -> Function:
 
 def _predict(trainer: Any, original: Function, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     protection = _usable_protection(trainer, model)
-    if protection is None or (
-        trl.why_not_split(trainer) and not hasattr(inputs, "keys")
-    ):  # preparing it generates text
+    is_generated = trl.why_not_split(trainer) and not hasattr(inputs, "keys")  # preparing it generates text
+    if protection is None or is_generated:
         return original(model, inputs, *args, **kwargs)
+    if not protection.promises.may_repeat:
+        return protection.advising(original, model, inputs, *args, **kwargs)
     inputs = trainer._prepare_inputs(inputs)
     work = _PredictionStep(trainer, lambda part: original(model, part, *args, **kwargs))
     with _counting_items_once(trainer, tree.in_new_containers(inputs)):
@@ -158,7 +166,12 @@ class _TrainerWork(BatchWork):
         self._metrics = trl.TrlMetrics(trainer, self) if trl.trainer_names(trainer) else None
         self.identity, self.step = self.trains, trainer.state.global_step + 1
         self._logging = DeferredLogging(trainer, _LOGGING_METHODS)
-        self.why_not_split = trl.why_not_split(trainer)
+        self.code = trainer, getattr(trainer, "compute_loss_func", None)
+
+    def plan_split(self, passes: PassRunner, batch: Any) -> Split:
+        if reason := trl.why_not_split(self._trainer):
+            raise CannotSplit(reason)
+        return measure_split(passes, batch)
 
     def run(self, runner: StepRunner, model: torch.nn.Module, inputs: Any) -> PassResult:
         # A loss of sentence-transformers may have weights of its own.

@@ -183,7 +183,9 @@ def guard_backward(location: str | None, project: Project) -> list[Change]:
     if not inputs or file.scope_of(loops[-1]) is not file.scope_of(statement):
         raise CannotEdit
     return [
-        file.insert_before(loops[-1], f"guard = oomwise.Guard({file.quote(_model_call(statement).func)})"),
+        file.insert_before(
+            loops[-1], f"guard = oomwise.Guard({file.quote(_model_call(statement).func)}, repeatable=True)"
+        ),
         file.delete(statement),
         file.replace(backward, f"{loss.id} = guard.backward({arguments})"),
         *file.importing("oomwise", statement),

@@ -11,7 +11,7 @@ import torch
 from oomwise._base.code_origin import is_own_file
 from oomwise._base.devices import SHARED_MEMORY
 from oomwise._base.errors import say
-from oomwise._base.oom_messages import oom_of
+from oomwise._base.oom_messages import may_hide_refusal, oom_of
 from oomwise.probe import accelerators
 
 T = TypeVar("T")
@@ -21,7 +21,7 @@ _TRIES = 4
 def is_oom(error: BaseException) -> bool:
     """Whether this is an OOM that a retry with less memory can cure, which a full /dev/shm is not."""
     oom = oom_of(error)
-    return oom is not None and oom.device != SHARED_MEMORY
+    return may_hide_refusal(error) if oom is None else oom.device != SHARED_MEMORY
 
 
 def drop_traceback(error: BaseException) -> str:
@@ -51,12 +51,16 @@ def release_caches(thoroughly: bool = True) -> bool:
     A thorough collection takes a fifth of a second once a framework is loaded.
     """
     found = gc.collect(2 if thoroughly else 1)
+    empty_device_caches()
+    return bool(found)
+
+
+def empty_device_caches() -> None:
     for backend in accelerators.built_backends().values():
         if backend.is_initialized():
             backend.empty_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
-    return bool(found)
 
 
 def retry_on_oom(action: Callable[[], T]) -> T:
