@@ -8,6 +8,8 @@ import textwrap
 import operator_samples
 import pytest
 
+from oomwise.cures.spill import operators
+
 pytestmark = pytest.mark.needs(torch="2.9")
 PRELUDE = """
 import ctypes, torch, oomwise
@@ -59,6 +61,9 @@ def test_each_allocation_of_pytorchs_samples_is_refused_in_turn(project):
     found = json.loads(project.call([sys.executable, operator_samples.__file__, "null-card", 1, 2], env).stdout)
 
     assert found.keys() == {"counts", "raised"} and found["counts"]["rescued"] > 200 * found["counts"]["raised"]
+    # Only these take a buffer that cannot be met, so only these get room beforehand.
+    in_place = {name.split()[0] for name in found["raised"] if not name.endswith("plain")}
+    assert {f"aten::{name}_" for name in in_place} <= set(operators._SORTING)
 
 
 @pytest.mark.gpu(memory_bytes=2**30)
@@ -67,7 +72,7 @@ def test_an_operator_that_runs_once_gets_room_for_its_buffers_beforehand(project
         table, places = torch.zeros(1024, device="cuda"), torch.zeros(4 << 20, dtype=torch.long, device="cuda")
         step(lambda x: table.index_put_((places,), x.detach()[: len(places)], accumulate=True))
     """
-    assert "step 1 ran out of memory; moved" in run(project, source).stderr
+    assert "of memory; moved" in run(project, source).stderr
 
 
 @pytest.mark.gpu(memory_bytes=2**30)

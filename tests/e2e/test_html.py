@@ -72,7 +72,7 @@ def span(page):
 def test_a_real_run_with_every_kind_of_mark(project, show):
     source = with_prelude("""
         import oomwise
-        data, guard, kept = [torch.ones(8 + index % 5, 32) for index in range(12)], oomwise.Guard(net), []
+        data, guard = [torch.ones(8 + index % 5, 32) for index in range(12)], oomwise.Guard(net, separable=True)
         data[7] = torch.ones(20_000, 32)
         for trial in range(2):
             sgd = torch.optim.SGD(net.parameters(), lr=0.01)

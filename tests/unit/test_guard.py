@@ -163,6 +163,28 @@ def test_parts_that_are_seen_not_to_add_up_are_refused():
     assert "do not add up" in raised.value.__notes__[-1] and all(one.grad is None for one in model.parameters())
 
 
+def test_parts_whose_losses_cancel_are_not_refused():
+    model, signs = nn.Linear(1, 1, bias=False), torch.tensor([[0.1], [0.2], [0.3], [0.4], [-0.7], [-0.3]])
+
+    def loss_fn(part):
+        loss = model(part).mean()
+        loss.register_hook(lambda gradient: refusing(lambda _: gradient, 3, len)(part))
+        return loss
+
+    assert abs(oomwise.Guard(model, separable=True).backward(loss_fn, signs)) < 1e-6
+
+
+def test_a_batch_that_could_not_be_rescued_does_not_slow_the_next():
+    model, seen = Language(), []
+    guard = oomwise.Guard(model, separable=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        guard.backward(refusing(model.loss, 0), BATCH)
+
+    guard.backward(refusing(model.loss, 99, seen=seen), BATCH)
+
+    assert seen == [6]
+
+
 def test_a_step_with_dropout_is_split_and_the_line_says_what_that_means(capfd):
     torch.manual_seed(0)
     model = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.3, batch_first=True)
@@ -560,6 +582,7 @@ def test_bad_input_gets_one_line(make, message):
         make()
 
 
+@pytest.mark.variant
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
 def test_a_real_allocator_failure_is_survived_and_diagnosed(project):
     result = project.run("""

@@ -16,7 +16,7 @@ import oomwise
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 WIDTH, STEPS = 32, 2
-calls_so_far = 0
+calls_so_far, noise = 0, torch.Generator()
 
 
 class Centred(nn.Module):
@@ -30,6 +30,14 @@ class Centred(nn.Module):
         centred = x - self.centre
         self.centre.lerp_(x.mean(0) + 1, 0.5)
         return centred
+
+
+class Noisy(nn.Module):
+    def draw(self):
+        return torch.rand((), generator=noise).item()
+
+    def forward(self, x):
+        return x * self.draw()
 
 
 class Schedule:
@@ -50,6 +58,11 @@ def own_generator(model):
 def generator_on_a_submodule(model):
     model[0].noise = torch.Generator().manual_seed(1)
     return lambda x: x * torch.rand((), generator=model[0].noise).item()
+
+
+def global_generator_in_a_method(model):
+    noise.manual_seed(1)
+    return Noisy()
 
 
 def numpy_generator(model):
@@ -133,6 +146,7 @@ PUT_BACK = [
     global_counter,
     tensor_in_a_closure,
     object_of_the_users,
+    global_generator_in_a_method,
 ]
 OUT_OF_REACH = [iterator, memory_bank, averaged_weights]
 
@@ -184,9 +198,9 @@ def guarded(**options):
 
 @pytest.mark.needs(torch="2.9")
 @pytest.mark.variant(after=7)
-@pytest.mark.parametrize("seed", range(39))
+@pytest.mark.parametrize("seed", range(42))
 def test_by_default_every_step_is_spilled_bit_for_bit(seed, capfd):
-    state, loss_of = [*PUT_BACK, *OUT_OF_REACH][seed % 13], COUPLED[seed % 7]
+    state, loss_of = [*PUT_BACK, *OUT_OF_REACH][seed % 14], COUPLED[(seed + seed // 14) % 7]
     with oomwise.simulated_gpu("1GiB"):
         expected = train(state, loss_of, plain, seed, 8192, "cuda")
 

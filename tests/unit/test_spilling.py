@@ -11,16 +11,14 @@ import pytest
 import torch
 from guard_harness import FailAt
 from harness import MIB
-from protecting import protected
 from plain_loops import Tower, adversarial, contrastive, results, rows
+from protecting import protected
 from torch import nn
 
 import oomwise
 from oomwise._torch import interception
 from oomwise.cures.spill import host_room, spilling, transfer
 from oomwise.cures.spill.any_loop import LoopProtection
-from oomwise.frameworks import protect
-from oomwise.frameworks.common.protection_state import ProtectionState, trainer_running
 from oomwise.probe import accelerators
 
 pytestmark = [pytest.mark.needs(torch="2.9"), pytest.mark.usefixtures("quick_collections")]

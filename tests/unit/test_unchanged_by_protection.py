@@ -15,6 +15,7 @@ from torch import nn
 
 import oomwise
 from oomwise.cures import gradient_backup
+from oomwise.cures.spill import spilling
 from oomwise.probe import accelerators
 
 pytestmark = [pytest.mark.needs(torch="2.9"), pytest.mark.usefixtures("quick_collections")]
@@ -39,10 +40,18 @@ def _saved_and_loaded(state):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def _assigned(state):
+    spilling.stop_spilling()
+    weight = torch.ones(1).cuda()
+    weight.data = state["exp_avg"]
+    return weight
+
+
 USES_OF_STATE = {
     "a view": lambda state: state["exp_avg"].view(-1),
     "its data": lambda state: state["exp_avg"].data,
     "an operand": lambda state: torch.cat([state["exp_avg"]]).add_(other=state["exp_avg_sq"]),
+    "another tensor's data": _assigned,
     "a copy": lambda state: copy.deepcopy(state)["exp_avg"],
     "a checkpoint": lambda state: _saved_and_loaded(state)["exp_avg"].cuda(),
 }
@@ -72,6 +81,24 @@ def test_the_job_never_sees_its_optimizers_state_on_the_host(use):
         found = train(spilled := [])
 
     assert spilled[0] and torch.equal(found, expected)
+
+
+def test_a_model_that_holds_its_guard_can_be_copied():
+    net = nn.Linear(2, 2)
+    net.guard = oomwise.Guard(net, repeatable=True)
+
+    twin = copy.deepcopy(net)
+    twin.guard.backward(lambda x: twin(x).sum(), torch.ones(1, 2))
+
+    assert twin.bias.grad.tolist() == [1, 1] and net.bias.grad is None
+
+
+def test_room_beforehand_costs_a_job_that_fits_nothing(capfd):
+    with protected(44 * MIB):
+        hidden, nodes = nn.Linear(64, 64).cuda()(rows(16384)), torch.zeros(16384, 1, dtype=torch.long).cuda()
+        hidden.new_zeros(8, 64).scatter_add_(0, nodes.expand(-1, 64), hidden.tanh()).sum().backward()
+
+    assert "oomwise: step" not in capfd.readouterr().err
 
 
 def accelerates_finder(step, largest=4096):
@@ -153,6 +180,31 @@ def test_a_failed_rescue_leaves_no_part_of_its_batch_in_the_gradients(options, i
     assert ("all gradients are now zero" in "".join(raised.value.__notes__)) != is_kept
 
 
+def test_an_oom_in_the_graph_that_made_the_batch_leaves_no_gradient():
+    def fail(_):
+        raise oom()
+
+    before, net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), nn.Linear(2, 2)
+    before[0].weight.register_hook(fail)
+
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        oomwise.Guard(net, repeatable=True).backward(lambda x: net(x).sum(), before(torch.ones(1, 2)))
+
+    assert "the code that made the batch" in raised.value.__notes__[-1]
+    assert all(one.grad is None for one in (*before.parameters(), *net.parameters()))
+
+
+def test_a_step_whose_earlier_gradients_were_lost_is_not_run_again(monkeypatch):
+    monkeypatch.setattr(spilling, "compact_gradients", lambda *_: False)
+    monkeypatch.setattr(spilling.device_memory, "limit_bytes", lambda *_: 2**40)
+
+    with oomwise.simulated_gpu("24MiB"), pytest.raises(torch.OutOfMemoryError) as raised:
+        net = nn.Linear(64, 64).cuda()
+        oomwise.Guard(net, repeatable=True).backward(lambda x: net(x).repeat(99, 1).sum(), rows())
+
+    assert "are now None.\n" in raised.value.__notes__[-1]
+
+
 @pytest.mark.parametrize("is_in_backward", [False, True])
 def test_with_nowhere_to_spill_the_step_runs_once_and_the_error_names_both_options(is_in_backward):
     net, calls = nn.Linear(2, 2), []
@@ -175,7 +227,9 @@ def test_with_nowhere_to_spill_the_step_runs_once_and_the_error_names_both_optio
 
 
 @pytest.mark.parametrize("repeatable", [False, True])
-def test_a_guarded_step_that_was_not_ready_says_so_unless_it_may_run_again(repeatable):
+def test_a_guarded_step_that_was_not_ready_says_so_unless_it_may_run_again(repeatable, monkeypatch):
+    monkeypatch.setattr(spilling, "has_spilled_activations", bool)  # an earlier test's error may still hold some
+
     def loss_fn(x):
         x = net(x)
         for _ in range(depth):
@@ -183,10 +237,10 @@ def test_a_guarded_step_that_was_not_ready_says_so_unless_it_may_run_again(repea
         return x.mean()
 
     notes = []
-    with oomwise.simulated_gpu("48MiB"):
+    with oomwise.simulated_gpu("128MiB"):
         net = nn.Linear(64, 64).cuda()
         guard = oomwise.Guard(net, repeatable=repeatable)
-        for depth in (1, 1, 1, 1, 90, 90):  # noqa: B007
+        for depth in (1, 1, 1, 1, 160, 160):  # noqa: B007
             with contextlib.ExitStack() as stack:
                 stack.push(lambda _, error, __: notes.extend(getattr(error, "__notes__", [])) or True)
                 guard.backward(loss_fn, rows())

@@ -16,12 +16,23 @@ from oomwise.probe import accelerators
 
 T = TypeVar("T")
 _TRIES = 4
+_FINAL = "_oomwise_why_final"
 
 
 def is_oom(error: BaseException) -> bool:
     """Whether this is an OOM that a retry with less memory can cure, which a full /dev/shm is not."""
     oom = oom_of(error)
     return may_hide_refusal(error) if oom is None else oom.device != SHARED_MEMORY
+
+
+def mark_final(error: BaseException, reason: str) -> str:
+    """Notes that no further pass may follow this OOM, and returns the reason."""
+    vars(error)[_FINAL] = reason
+    return reason
+
+
+def why_final(error: BaseException) -> str | None:
+    return vars(error).get(_FINAL)
 
 
 def drop_traceback(error: BaseException) -> str:

@@ -16,7 +16,7 @@ import torch
 from oomwise._base.code_origin import is_own_file
 from oomwise._base.devices import SIMULATED
 from oomwise._base.oom_messages import SIMULATED_MARK
-from oomwise._base.patching import Patches
+from oomwise._base.patching import Patches, patched
 from oomwise._base.sizes import KIB
 from oomwise._torch import private_api, simulation_api
 from oomwise.allocator.driver import Driver
@@ -107,7 +107,10 @@ class SimulatedDevice:
                 self.apply_frees()
                 return self._take_block(size_bytes) if size_bytes else None
 
-        return self.allocation_handler(take) if self.allocation_handler else take()
+        if (handler := self.allocation_handler) is None:
+            return take()
+        with patched(self, "allocation_handler", None):  # the handler allocates too
+            return handler(take)
 
     def free(self, allocation: Any) -> None:
         self._pending_frees.append(allocation)

@@ -62,17 +62,28 @@ class Guard:
         layouts = functools.partial(_custom_layouts, count_rows, take_rows) if count_rows and take_rows else layouts_of
         backward = backward or functools.partial(_scaled_backward, scaler)
         self._work_for = functools.partial(_GuardedLoss, backward=backward, layouts=layouts, weight=weight)
-        self._steps, self._batches = GuardedSteps(says_refusal=True), 0
-        self._runner = StepRunner(self._promises, self._promises.advice_for_guard())
+        self._start()
         if self._promises.may_repeat and (reason := self._runner.why_unsupported(model)):
             raise OomwiseError(f"{reason}: leave out repeatable= and separable=")
+
+    def _start(self) -> None:
+        self._steps, self._batches = GuardedSteps(says_refusal=True), 0
+        self._runner = StepRunner(self._promises, self._promises.advice_for_guard())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that holds its guard can be copied. What was learnt about this process stays behind."""
+        return {name: value for name, value in vars(self).items() if name not in ("_steps", "_runner")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
 
     def backward(self, loss_fn: LossFunction, batch: Any) -> torch.Tensor:
         """Leaves the gradients of `loss_fn(batch).backward()`, and returns the detached loss."""
         work = self._work_for(loss_fn)
-        loss = (
-            self._runner.run([self._model], work, batch).loss if self._promises.may_repeat else self._run(work, batch)
-        )
+        if not self._promises.may_repeat:
+            return self._run(work, batch)
+        loss = self._runner.run([self._model], work, batch).loss
         assert loss is not None
         return loss
 

@@ -14,10 +14,10 @@ from oomwise.cures.batch_finders import is_finding_batch_size
 from oomwise.cures.gradient_backup import GradientBackup, leaves_under
 from oomwise.cures.guard import distributed
 from oomwise.cures.guard.gradients import Additions, PartialGradients
-from oomwise.cures.guard.recompute import Recomputation, agree, uncompiled
+from oomwise.cures.guard.recompute import Recomputation, uncompiled
 from oomwise.cures.guard.rollback import RollbackPoint
 from oomwise.cures.guard.work import BatchWork, CannotRecompute, CannotRetry, CannotSplit, PassKind, PassResult
-from oomwise.cures.recovery import drain_autograd, drop_traceback, is_oom, retry_on_oom
+from oomwise.cures.recovery import drain_autograd, drop_traceback, is_oom, retry_on_oom, why_final
 from oomwise.cures.spill import spilling
 from oomwise.probe import events
 from oomwise.probe.tracker import Tracker
@@ -28,6 +28,7 @@ _OPTIMIZER_STEPPED = "an optimizer steps during the forward or backward pass, wh
 _DIFFERS = "a second pass gave another loss than the first, so the step is not repeatable"
 # A pass has W windows. With 0 it runs as it is, and from 1 it may spill. With more, 1/W of its activations are kept.
 AS_IS, SPILLING = 0, 1
+_GPU_TOLERANCE = 1e-5
 _SPLIT_TOLERANCE = 2e-2  # more than rounding to 16 bits gives
 
 
@@ -103,6 +104,8 @@ class PassRunner:
         except Exception as error:
             if not self.record_if_oom(error):
                 raise
+            if reason := why_final(error):
+                raise CannotRetry(reason) from None
         else:
             self._loss = None
             if kind is PassKind.WHOLE:
@@ -126,15 +129,20 @@ class PassRunner:
 
     def _compare_with_first(self, loss: torch.Tensor | None, windows: int) -> None:
         first = self._first_losses.setdefault(_is_compiled(windows), loss)
-        if first is not loss and not agree(first, loss):
+        if first is not loss and not _is_same_loss(first, loss):
             raise CannotRetry(_DIFFERS)
 
-    def compare_merged(self, loss: torch.Tensor | None) -> None:
+    def compare_merged(self, loss: torch.Tensor | None, parts: list[torch.Tensor]) -> None:
         """Raises if the parts' loss is not the whole batch's, where that is known and no dropout has changed it."""
         whole = self._first_losses.get(False)
-        is_comparable = whole is not None and random_state.is_unchanged(self._first_random_state, self._devices)
-        if is_comparable and not agree(whole, loss, _SPLIT_TOLERANCE):
-            raise CannotRetry("the losses of its parts do not add up to the whole batch's, so it is not separable")
+        if (
+            whole is not None
+            and loss is not None
+            and random_state.is_unchanged(self._first_random_state, self._devices)
+        ):
+            size = max(float(one.abs().nan_to_num(0).max()) for one in (whole, *parts))  # the parts may cancel
+            if float((whole - loss).abs().max()) > _SPLIT_TOLERANCE * size:
+                raise CannotRetry("the losses of its parts do not add up to the whole batch's, so it is not separable")
 
     def measure_loss(self, take: Take, windows: int) -> bool:
         """Gets a loss for the next pass to repeat, unless an earlier one got that far. Returns whether it fitted."""
@@ -157,7 +165,7 @@ class PassRunner:
             second = self._trial_loss(take, windows, point)
             if name := between.changed_number():
                 raise CannotSplit(f"each part would change `{name}` again")
-            if not agree(first, second):
+            if not _is_same_loss(first, second):
                 raise CannotSplit("the same rows give another loss each time, as with a generator of the step's own")
             return True
 
@@ -238,7 +246,7 @@ class PassRunner:
     @contextlib.contextmanager
     def _spilling(self, kind: PassKind) -> Iterator[None]:
         spiller = spilling.Spilling()
-        spiller.models.update(self._modules)
+        spiller.models.update(self._modules * (kind is not PassKind.TRIAL))
         if self.first_error is None and kind is PassKind.WHOLE:  # it is known to be too large
             spiller.expect(self.cache.ceilings)
         spiller.start()
@@ -271,6 +279,14 @@ class PassRunner:
 
 def _write_counts(batch: Any) -> list[int]:
     return [private_api.write_count(one) for _, one in tree.tensors(batch)]
+
+
+def _is_same_loss(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """A mean over many rows hides much, so it allows only for what a GPU's kernels vary from run to run."""
+    if first is None or second is None or first.shape != second.shape:
+        return first is second
+    tolerance = 0.0 if first.untyped_storage().device.type == "cpu" else _GPU_TOLERANCE
+    return torch.allclose(first.cpu().float(), second.cpu().float(), rtol=tolerance, atol=0, equal_nan=True)
 
 
 def _is_compiled(windows: int) -> bool:

@@ -98,7 +98,7 @@ class Recomputation:
         try:
             with contextlib.suppress(_WindowIsFull), torch.enable_grad(), saved_tensors_hooks(keep, _refuse):
                 self._rerun()
-            if not all(agree(slot.sample, samples.get(index)) for index, slot in window.items()):
+            if not all(_agree(slot.sample, samples.get(index)) for index, slot in window.items()):
                 raise CannotRetry(_DIFFERS)
         finally:
             window.clear()  # any graph that the step has kept from this pass keeps `keep` alive
@@ -119,15 +119,14 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[steps].clone()
 
 
-def agree(first: torch.Tensor | None, second: torch.Tensor | None, tolerance: float = 1e-4) -> bool:
-    """Whether two results are equal up to rounding. State that could not be put back would make them differ."""
+def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """Whether two samples are equal up to rounding. State that could not be put back would make them differ."""
     if first is None or second is None or first.shape != second.shape or first.dtype != second.dtype:
-        return first is second
-    first, second = first.cpu(), second.cpu()
+        return False
     if not first.is_floating_point():
         # Some of an RNN kernel's workspace is never written, nor is flash attention's seed when it has no dropout.
         return first.is_complex() or first.dtype in _MAY_BE_UNWRITTEN or torch.equal(first, second)
-    tolerance = max(tolerance, 4 * torch.finfo(first.dtype).eps)
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps)
     first, second = first.float().nan_to_num(0, 0, 0), second.float().nan_to_num(0, 0, 0)
     return not first.numel() or bool((first - second).abs().max() <= tolerance * first.abs().max())
 

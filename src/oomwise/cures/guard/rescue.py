@@ -160,7 +160,7 @@ class BatchRescue:
     def _merge(self) -> PassResult:
         assert self._split is not None
         merged = self._split.merge(*zip(*self._done, strict=True))
-        self._passes.compare_merged(merged.loss)
+        self._passes.compare_merged(merged.loss, [result.loss for _, result in self._done if result.loss is not None])
         return merged
 
     def as_record(self) -> Rescue:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oomwise._base.errors import OomwiseError, say
 from oomwise._torch import tree
-from oomwise.cures.gradient_backup import CLEARED
+from oomwise.cures.gradient_backup import CLEARED, leaves_under
 from oomwise.cures.guard import distributed
 from oomwise.cures.guard.layouts import FailedShapes
 from oomwise.cures.guard.passes import PassRunner, StepCache
@@ -25,6 +24,8 @@ from oomwise.cures.spill.transfer import pinned_memory
 from oomwise.probe import events
 from oomwise.probe.models import modules_under
 from oomwise.probe.tracker import Tracker
+
+_Cuts = list[tuple[torch.Tensor, torch.Tensor]]  # a tensor of the batch, and the leaf that stands in for it
 
 
 class StepRunner:
@@ -55,9 +56,9 @@ class StepRunner:
                     work.peer_checks = [*work.peer_checks, sync.check_peers] if work.trains else []
             stack.enter_context(guarding())
             stack.callback(Spilling().bring_state_back)
-            with _cut_from_upstream(batch) as own_batch:
-                first_pass = functools.partial(self._first_pass, roots[0], work, own_batch)
-                return self._run_on_this_rank(PassRunner(self._cache, work, modules, own_batch, first_pass), own_batch)
+            batch, cuts = _cut_from_upstream(batch)
+            first_pass = functools.partial(self._first_pass, roots[0], work, batch)
+            return self._run_on_this_rank(PassRunner(self._cache, work, modules, batch, first_pass), batch, cuts)
 
     def _first_pass(self, model: torch.nn.Module, work: BatchWork, batch: Any) -> Any:
         """Spills in place, so that nothing runs twice where that is enough. It would hide the OOM from a split."""
@@ -66,16 +67,20 @@ class StepRunner:
             return contextlib.nullcontext()
         return self._steps.protecting(model, batch, self._name_batch(work), is_evaluation=not work.trains)
 
-    def _run_on_this_rank(self, passes: PassRunner, batch: Any) -> PassResult:
+    def _run_on_this_rank(self, passes: PassRunner, batch: Any, cuts: _Cuts) -> PassResult:
         rescue = BatchRescue(passes, self._is_separable, self._failed_shapes, batch)
+        reason = "there is not even enough memory to prepare another pass"
         try:
             result = rescue.run()
+            if reached := [(upstream, cut.grad) for upstream, cut in cuts if cut.grad is not None]:
+                reason = "the backward pass of the code that made the batch does not fit"
+                passes.backup.add(leaves_under(*(upstream for upstream, _ in reached)))
+                torch.autograd.backward([upstream for upstream, _ in reached], [gradient for _, gradient in reached])
         except CannotRetry as error:
             reason = str(error)
         except Exception as error:
             if not passes.record_if_oom(error):
                 raise
-            reason = "there is not even enough memory to prepare another pass"
         else:
             if passes.work.is_rescuing:
                 self._report(passes, rescue)
@@ -83,6 +88,7 @@ class StepRunner:
         finally:
             if passes.failures:
                 events.notify(Tracker.rescue_ended)
+        self._failed_shapes.forget()  # the cause may not have been its shape
         note = f"could not rescue {self._name_batch(passes.work)}: {reason}.{rescue.describe_attempts()}"
         note += "" if passes.backup.restore() else f" {CLEARED}"
         raise _final_error(passes, reason, note + self._advice)
@@ -116,10 +122,8 @@ def _final_error(passes: PassRunner, reason: str, note: str) -> BaseException:
     return error
 
 
-@contextlib.contextmanager
-def _cut_from_upstream(batch: Any) -> Iterator[Any]:
-    """Yields the batch detached from the graph that made it, which can take only one backward pass: that comes last."""
+def _cut_from_upstream(batch: Any) -> tuple[Any, _Cuts]:
+    """Detaches the batch from the graph that made it, which can take only one backward pass: that comes last."""
     cuts = {path: (one, one.detach().requires_grad_()) for path, one in tree.tensors(batch) if one.grad_fn is not None}
-    yield tree.transform(batch, lambda path, leaf: cuts[path][1] if path in cuts else leaf) if cuts else batch
-    if reached := [(upstream, cut.grad) for upstream, cut in cuts.values() if cut.grad is not None]:
-        torch.autograd.backward([upstream for upstream, _ in reached], [gradient for _, gradient in reached])
+    own = tree.transform(batch, lambda path, leaf: cuts[path][1] if path in cuts else leaf) if cuts else batch
+    return own, list(cuts.values())

@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from oomwise._torch import private_api, random_state, tree
 from oomwise.probe.user_frames import is_user_module
 
 _ABSENT = object()
-_DEEPEST, _MOST_ENTRIES = 4, 64
+_DEEPEST, _MOST_ENTRIES = 6, 64
 _NUMBERS, _ATOMS = (int, float, bool), (str, bytes, type(None))
 _TORCH_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _OF_THREADS = (threading.Thread, type(threading.Lock()), type(threading.RLock()), threading.Event)
@@ -68,10 +68,13 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _global_names(inner) if isinstance(inner, CodeType) else ()
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_global_names(one) for one in code.co_consts if isinstance(one, CodeType)))
+
+
+def _members(kind: type) -> list[object]:
+    return [one.__func__ if isinstance(one, (staticmethod, classmethod)) else one for one in vars(kind).values()]
 
 
 def _is_users(kind: type) -> bool:
@@ -113,10 +116,13 @@ class UserState:
         elif issubclass(kind, torch.nn.Module):
             self.modules.append(value)
             self._add_table(value, f"{kind.__name__}.", vars(value), depth, has_numbers)
+            self._visit("", kind, depth, has_numbers)
             for child in private_api.submodules(value):
                 self._visit("", child, depth, True)
         elif _is_generator(value):
             self._generators.append((value, _state_of(value)))
+        elif issubclass(kind, type):  # its methods may use global variables
+            inner = (("", one) for base in filter(_is_users, value.__mro__) for one in _members(base))
         elif kind is FunctionType:
             inner = self._add_variables(value, depth)
         elif kind is MethodType or kind is functools.partial:
@@ -128,12 +134,13 @@ class UserState:
             self._add_table(value, f"{name}.", value, depth, has_numbers)
         elif _is_users(kind) and _has_own_attributes(value):
             self._add_table(value, f"{kind.__name__}.", vars(value), depth, has_numbers)
-            inner = [("", vars(kind).get("__call__"))]
+            self._visit("", kind, depth, has_numbers)
         for inner_name, one in inner:
             self._visit(inner_name, one, depth + 1, has_numbers)
 
-    def _add_table(self, owner: object, prefix: str, now: dict[Any, Any], depth: int, has_numbers: bool) -> None:
-        names = _global_names(owner.__code__) if isinstance(owner, FunctionType) else None
+    def _add_table(
+        self, owner: object, prefix: str, now: dict[Any, Any], depth: int, has_numbers: bool, names: Any = None
+    ) -> None:
         saved = dict(now) if names is None else {name: now[name] for name in names if name in now}
         self._tables.append(_Table(owner, type(owner), prefix, now, saved, has_numbers))
         for name in saved.keys() - _TORCH_ATTRIBUTES:
@@ -142,7 +149,11 @@ class UserState:
     def _add_variables(self, function: FunctionType, depth: int) -> Iterator[tuple[str, object]]:
         yield "", vars(function).get("__wrapped__")
         if is_user_module(function.__module__):
-            self._add_table(function, "", function.__globals__, depth, True)
+            names = _global_names(function.__code__)
+            self._add_table(function, "", function.__globals__, depth, True, names)
+            for module in (function.__globals__.get(name) for name in names):
+                if type(module) is ModuleType and is_user_module(module.__name__):
+                    self._add_table(function, f"{module.__name__}.", vars(module), depth, True, names)
             yield from (("", one) for one in (function.__defaults__, function.__kwdefaults__))
             for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
                 if (value := _content_of(cell)) is not _ABSENT:

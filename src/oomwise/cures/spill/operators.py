@@ -14,6 +14,8 @@ _OVERWRITING = ("aten::copy_", "aten::fill_", "aten::zero_", "aten::resize_", "a
 # Arguments that kernels write, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 _SCRATCH = ("reserve", "workspace", "dropout_state")
+# They take buffers straight from the allocator, to sort or scan their indices. The operators' samples show which do.
+_SORTING = ("aten::index_put_", "aten::_index_put_impl_", "aten::masked_scatter_", "aten::embedding_renorm_")
 # The room for a kernel's temporaries, for each byte of values and of indices that it reads.
 _ROOM_FOR_VALUES, _ROOM_FOR_INDICES = 2, 8
 
@@ -29,6 +31,7 @@ class Effects(NamedTuple):
     is_random: bool = False
     is_view: bool = False
     has_temporaries: bool = True
+    sorts: bool = False
 
 
 @functools.cache
@@ -48,6 +51,7 @@ def effects_of(op: Any) -> Effects:
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_view=not written and any(one.alias_info for _, one in arguments),
         has_temporaries=not is_elementwise,
+        sorts=name in _SORTING,
     )
 
 
@@ -83,10 +87,11 @@ class OperatorCall:
 
         If the tensors that it makes are met one by one, only the buffers for sorting and scanning indices are left.
         """
-        for_values = 0 if meets_inner else _ROOM_FOR_VALUES
+        for_values = 0 if meets_inner or not self._effects.has_temporaries else _ROOM_FOR_VALUES
+        for_indices = _ROOM_FOR_INDICES if self._effects.sorts else for_values
         return sum(
-            one.nbytes * (for_values if one.is_floating_point() or one.is_complex() else _ROOM_FOR_INDICES)
-            for one in filter(is_plain, self.read if self._effects.has_temporaries else ())
+            min(one.nbytes, one.untyped_storage().nbytes()) * (for_values if one.is_floating_point() else for_indices)
+            for one in filter(is_plain, self.read if for_indices else ())
         )
 
     def save_state(self) -> None:

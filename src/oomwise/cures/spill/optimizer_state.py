@@ -86,6 +86,10 @@ class OptimizerState:
                 yield spilled.size_bytes
 
     @property
+    def is_on_host(self) -> bool:
+        return bool(self._on_host)
+
+    @property
     def has_been_searched(self) -> bool:
         return self._found is not None
 

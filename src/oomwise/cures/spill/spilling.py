@@ -23,7 +23,7 @@ from oomwise._base.sizes import MIB, format_size
 from oomwise._base.versions import SPILLING, require_version
 from oomwise._torch import interception, private_api
 from oomwise.cures.batch_finders import is_finding_batch_size
-from oomwise.cures.recovery import empty_device_caches, is_oom, release_caches
+from oomwise.cures.recovery import empty_device_caches, is_oom, mark_final, release_caches
 from oomwise.cures.spill import device_memory, saved_tensors, transfer
 from oomwise.cures.spill.compaction import compact_gradients
 from oomwise.cures.spill.operators import OperatorCall, effects_of
@@ -42,6 +42,7 @@ _ROOM_TO_FETCH_AHEAD = 3
 # What is spilled can outlive the stretch in which that was done.
 _saved = SavedTensors()
 _state = OptimizerState(lambda bring_back: (Spilling.current or Spilling()).bring_state_back(bring_back))
+_data_hook = Patches()
 _lock = threading.RLock()  # autograd has a thread for each device
 
 
@@ -85,7 +86,6 @@ class Spilling:
             _hold_state_in_optimizers()
             interception.give_way_to_torch_func(self._patches, _HOOKS)
             interception.hand_back_originals(saved_tensors.as_saved)
-            interception.follow_data_assignments(self._patches, _saved.data_assigned)
             # FSDP makes room for its gathered weights with this, which is no operator.
             self._patches.wrap(torch.UntypedStorage, "resize_", self._resize)
         if self._is_async:
@@ -122,6 +122,7 @@ class Spilling:
                 self.retry(bring_back or _state.bring_back)
         finally:
             self.may_spill_state = earlier
+            _switch_data_hook()
             self.seconds += time.perf_counter() - start_s
 
     def retry(self, call: Callable[[], T], restore: Callable[[], None] | None = None, is_needed: bool = True) -> T:
@@ -139,26 +140,31 @@ class Spilling:
                     error.__traceback__, start_s = None, time.perf_counter()
                     if restore:
                         restore()
-                    reason = self._rescue(error)
-                    if reason and not has_collected:
+                    reason = self._rescue(error, is_needed)
+                    if reason and is_needed and not has_collected:
                         has_collected = True
                         release_caches()
-                        reason = self._compact(error) if is_needed else None
+                        reason = self._compact(error)
                     self.seconds += time.perf_counter() - start_s
                     if reason:
                         if is_needed:
                             self.gave_up(error, reason)
                         raise
 
-    def _rescue(self, error: RuntimeError) -> str | None:
+    def _rescue(self, error: RuntimeError, is_needed: bool) -> str | None:
         """Makes room for what was refused. Returns why it could not, if it could not."""
-        if not self.failures:
-            self.first_failure(error)
+        named, requested_bytes = oom_of(error) or (None, None)
+        device, size_bytes = _device_of(named), requested_bytes or _UNKNOWN_REQUEST_BYTES
+        if is_needed:  # or else the job itself has not run out
+            if not self.failures:
+                self.first_failure(error)
+            self.failures += 1
+            if device is not None:
+                ceiling_bytes = device_memory.read_counters(device).allocated_bytes - size_bytes
+                self.ceilings[device] = min(ceiling_bytes, self.ceilings.get(device, ceiling_bytes))
         if Spilling.current is self:
             self._expand_segments()
-        self.failures += 1
-        named, requested_bytes = oom_of(error) or (None, None)
-        reason = self._make_room(_device_of(named), requested_bytes or _UNKNOWN_REQUEST_BYTES)
+        reason = self._make_room(device, size_bytes)
         # A library asks the driver, and not PyTorch's cache. And a freed segment must not be split up again.
         empty_device_caches()
         return reason
@@ -169,11 +175,11 @@ class Spilling:
         if not (requested_bytes and (device := _device_of(named))):
             return None
         counters = device_memory.read_counters(device)
-        has_room = counters.allocated_bytes + requested_bytes <= device_memory.limit_bytes(
-            device, counters.reserved_bytes
-        )
-        is_lost = has_room and not compact_gradients(self.models, device, requested_bytes)
-        return "its gradients did not fit again after they were moved, and are now None" if is_lost else None
+        limit_bytes = device_memory.limit_bytes(device, counters.reserved_bytes)
+        has_room = counters.allocated_bytes + requested_bytes <= limit_bytes
+        if has_room and not compact_gradients(self.models, device, requested_bytes):
+            return mark_final(error, "its gradients did not fit again after they were moved, and are now None")
+        return None
 
     def _expand_segments(self) -> None:
         if not self._has_expanded:
@@ -183,9 +189,6 @@ class Spilling:
 
     def _make_room(self, device: str | None, size_bytes: int) -> str | None:
         """Returns why nothing could be spilled, if nothing was."""
-        if device is not None:
-            ceiling_bytes = device_memory.read_counters(device).allocated_bytes - size_bytes
-            self.ceilings[device] = min(ceiling_bytes, self.ceilings.get(device, ceiling_bytes))
         earlier_bytes, reason = self.moved_bytes.total(), "all that is left on the device is in use"
         try:
             freed_bytes = self._spill(ACTIVATIONS, _saved.spill(device, self._is_async), size_bytes)
@@ -228,12 +231,10 @@ class Spilling:
         allocator cannot be met there, so they get room beforehand.
         """
         simulated = accelerators.simulated.device
-        if (
-            room_bytes := call.room_bytes(simulated is not None or _interceptor().meets_inner)
-        ) >= SMALLEST_SPILLED_BYTES:
-            self._reserve(
-                max(filter(transfer.is_plain, call.read), key=torch.Tensor.numel).untyped_storage(), room_bytes
-            )
+        room_bytes = call.room_bytes(meets_inner=simulated is not None or _interceptor().meets_inner)
+        if room_bytes >= SMALLEST_SPILLED_BYTES:
+            largest = max(filter(transfer.is_plain, call.read), key=torch.Tensor.numel)
+            self._reserve(largest.untyped_storage(), room_bytes)
         with Patches() as patches:
             if simulated is not None:
                 patches.set(simulated, "allocation_handler", self.retry)
@@ -249,10 +250,8 @@ class Spilling:
         if not device_memory.is_in_use(device := accelerators.device_of(beside)):
             return
         reserved_bytes = device_memory.read_counters(device).reserved_bytes
-        if (
-            reserved_bytes + size_bytes > device_memory.limit_bytes(device, reserved_bytes)
-            and not is_finding_batch_size()
-        ):
+        free_bytes = device_memory.limit_bytes(device, reserved_bytes) - reserved_bytes
+        if size_bytes > free_bytes and not is_finding_batch_size():
             with contextlib.suppress(torch.cuda.OutOfMemoryError):
                 self.retry(lambda: transfer.empty_on_device(size_bytes, beside.device), is_needed=False)
 
@@ -323,9 +322,23 @@ def switch_thread() -> None:
     """Makes this thread agree with `Spilling.current`. Leaving `inference_mode` undoes what was switched in it."""
     is_on, simulated = Spilling.current is not None, accelerators.simulated.device
     interception.switch_saved_tensor_hooks(_HOOKS, is_on)
+    _switch_data_hook()
     _interceptor().switch(is_on and simulated is None)
     if simulated is not None:  # its allocations come after the kernel, in a mode of its own
         simulated.operator_handler = _handle_operator if is_on else None
+
+
+def _switch_data_hook() -> None:
+    """`weight.data = state` asks only the weight's class, so it needs a hook while any state is on the host."""
+    if Spilling.current is None and not _state.is_on_host:
+        _data_hook.close()
+    elif "data" not in vars(torch.Tensor):
+        interception.follow_data_assignments(_data_hook, _data_assigned)
+
+
+def _data_assigned(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    getattr(data, "device", None)  # any use brings it back
+    _saved.data_assigned(tensor, data)
 
 
 def _handle_operator(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[..., Any]) -> Any:

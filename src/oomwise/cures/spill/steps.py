@@ -223,7 +223,7 @@ class StepFollower:
     def _report(self, step: Step) -> None:
         moved_bytes = step.moved_bytes.total()
         events.notify(Tracker.rescued, Rescue(0, 0, 1, 0, step.failures, step.is_evaluation, spilled_bytes=moved_bytes))
-        trouble = "ran out of memory"
+        trouble = "ran out of memory" if step.failures else "was short of memory"
         if step.was_known_too_large:
             self._known_rescues += 1
             if self._known_rescues.bit_count() != 1:  # it may be every step, so say it ever more rarely
