@@ -12,10 +12,10 @@ GPU_TESTS := -m gpu --variants too -rs tests/cuda
 demo: $(VENV)/.base  ## Train a small model that has a memory fault, and show the verdict
 	$(BIN)/oomwise demo
 
-test: $(VENV)/.dev  ## Test every feature and cause
+test: $(VENV)/.dev  ## Run the quick tests
 	$(PYTEST)
 
-test-variants: $(VENV)/.dev  ## Test further cases of what `test` covers
+test-variants: $(VENV)/.dev  ## Run the slow tests, and further cases
 	$(PYTEST) --variants only
 
 test-all: test test-variants  ## Both of those

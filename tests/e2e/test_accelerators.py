@@ -125,7 +125,7 @@ def test_rocm_and_mps_go_by_their_own_names(monkeypatch):
         ("1, 1, 40, 16, 14.5", "oversized-request"),
     ],
 )
-@pytest.mark.variant(after=3)
+@pytest.mark.variant
 def test_a_device_oom_keeps_its_figures_and_snapshot(project, figures_gib, cause):
     result = project.run(with_prelude(f"{STAND_IN}fail({figures_gib})"), expect=1)
 

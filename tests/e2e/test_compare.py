@@ -37,7 +37,7 @@ def test_it_shows_that_a_fix_worked(project):
 
 
 @pytest.mark.parametrize("stop", ["    if step == 11: break\n", "    if step == 1: typo\n"])
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 def test_a_run_that_stops_early_proves_no_fix(project, stop):
     before = project.run(LOOP)
     after = project.run(LOOP.rstrip() + "\n" + stop, expect=int("typo" in stop))
@@ -48,6 +48,7 @@ def test_a_run_that_stops_early_proves_no_fix(project, stop):
     assert project.oomwise("compare", before.folder, after.folder).stdout.startswith("oomwise: cannot tell")
 
 
+@pytest.mark.variant
 def test_of_two_tries_in_one_folder_the_latest_counts(project):
     project.write(LOOP + "torch.empty(2**42)", "train.py")
     project.oomwise("run", "--out", "before", "train.py")

@@ -53,6 +53,7 @@ def shell_case(page):
     return pytest.param(page, marks=marks.get(page, ()))
 
 
+@pytest.mark.variant
 @pytest.mark.parametrize("page", [shell_case(page) for page in sorted(PAGES) if blocks(page, "sh")])
 def test_each_command_succeeds(project, page):
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if can_run(line)]

@@ -24,7 +24,7 @@ def run_example(project, name, expect, *more_flags):
         ("long_batch", 1, "long-batch", "oomwise.BudgetSampler("),
     ],
 )
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 def test_one_dies_and_the_other_finishes(project, name, code, cause, cure):
     if name == "dies_on_resume":
         assert run_example(project, name, 0).causes == []

@@ -95,6 +95,7 @@ for epoch in range(100):
 """
 
 
+@pytest.mark.variant
 def test_the_evaluation_after_an_epoch_counts_and_a_failure_there_is_a_note(project):
     report = fit(project, EPOCHS.replace("data = ", f"{CHECKPOINTING}\ndata = "), command=("train.py", 512, "fail"))
 
@@ -105,6 +106,7 @@ def test_the_evaluation_after_an_epoch_counts_and_a_failure_there_is_a_note(proj
     )
 
 
+@pytest.mark.variant
 def test_each_plan_holds_when_it_is_followed(project):
     report = fit(project, EPOCHS, "--gpu=2GiB", "--plan", command=("train.py", 32), expect=1)
 

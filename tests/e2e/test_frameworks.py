@@ -7,6 +7,7 @@ from harness import with_prelude
 from script_parts import LLAMA
 
 
+@pytest.mark.variant
 def test_trainer_keeps_every_logit_for_compute_metrics(project):
     faulty = project.run(f"""{LLAMA}
 arguments = TrainingArguments(max_steps=4, save_steps=2, per_device_eval_batch_size=8, **QUIET)
@@ -94,6 +95,7 @@ SentenceTransformerTrainer(
     assert "has shape 8 × 500; the usual shape is 8 × 10" in result.finding["evidence"][0]
 
 
+@pytest.mark.variant
 def test_lightning_outputs_that_keep_their_graphs(project):
     result = project.run("""
         import lightning, torch

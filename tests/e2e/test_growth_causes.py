@@ -7,6 +7,7 @@ import pytest
 from harness import MIB, with_prelude
 
 
+@pytest.mark.variant
 def test_a_list_of_batches_is_a_leak_with_one_forecast(project):
     faulty = project.run_faulty(
         with_prelude("""
@@ -260,6 +261,7 @@ def test_a_reference_cycle_is_named_and_collected(project):
     project.assert_cured(faulty)
 
 
+@pytest.mark.variant
 def test_freed_memory_that_malloc_keeps(project):
     faulty = project.run_faulty(
         with_prelude("""
@@ -302,7 +304,7 @@ main()
 
 
 @pytest.mark.parametrize("kept", ["fit(fold)", '{"fold": fold, "model": fit(fold)}'])
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 @pytest.mark.xfail(version("torch").startswith("2.4."), reason="there the fix can free only 74% of the promise")
 def test_folds_that_keep_their_models(project, kept):
     faulty = project.run_faulty(FOLDS.replace("KEPT", kept))

@@ -5,6 +5,7 @@ from harness import TORCHRUN
 from two_ranks import SET_UP, on_two_ranks
 
 
+@pytest.mark.variant
 def test_every_rank_gets_the_gradients_of_plain_ddp_or_an_error(project):
     first, second = on_two_ranks(
         project,
@@ -91,14 +92,14 @@ except Exception as error:
     assert first["error"] == "OomwiseError" and "communicates with other ranks" in second["notes"][-1]
 
 
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 @pytest.mark.parametrize("framework", ["lightning", "sft", "dpo"])
 def test_a_framework_with_one_rank_short_of_memory(project, framework):
     first, second = on_two_ranks(
         project,
         f"""
 import protected_runs
-found = protected_runs.compare(protected_runs.{framework}, 0.85 if rank else 9, {"repeatable" if framework == "dpo" else "separable"}=True)
+found = protected_runs.compare(protected_runs.{framework}, 0.85 if rank else 9, separable=True)
 report(error=found.error, failures=found.failures, logs=found.logs, expected_logs=found.expected_logs)
 """,
     )

@@ -154,7 +154,7 @@ for (rows,) in torch.utils.data.DataLoader(data, batch_size=500, shuffle=True, n
 
 
 @pytest.mark.parametrize("name", HEALTHY)
-@pytest.mark.variant(after=4)
+@pytest.mark.variant(after=1)
 def test_no_finding(project, name):
     result = project.run(HEALTHY[name], "--strict")
 

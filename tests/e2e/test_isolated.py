@@ -78,7 +78,7 @@ def search(function, **options):
     return [(one.state, one.params, one.value, one.user_attrs, one.intermediate_values) for one in study.trials]
 
 
-@pytest.mark.variant(after=3)
+@pytest.mark.variant
 @both_ways
 @pytest.mark.parametrize("has_database", [False, True])
 def test_a_study_is_the_same_as_without(fresh, has_database, tmp_path):
@@ -101,6 +101,7 @@ def test_a_trial_in_a_closure_and_several_jobs():
     ]
 
 
+@pytest.mark.variant
 @both_ways
 @pytest.mark.parametrize(
     ("work", "error", "message"),

@@ -66,6 +66,7 @@ def wait_until_gone(folder):
             time.sleep(0.02)
 
 
+@pytest.mark.variant
 def test_the_verdict_reaches_the_log_before_the_kill_and_again_after_the_restart(pod):
     command = [*IN_A_POD, "run", "--out", "out", "train.py"]
     pod.write(LEAK)

@@ -58,6 +58,7 @@ def assert_shows_the_leak(series):
     assert 0 < list(series["oomwise/steps_to_limit"].values())[-1] < 2**40 / 2**22
 
 
+@pytest.mark.variant
 def test_trainer_logs_memory_and_the_forecast_and_prints_what_it_did(project):
     result = project.run(TRAINER, "--to-loggers")
 

@@ -30,7 +30,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_explain_works_without_torch_and_demo_with_it(project, package):
     source, home = project.folder / "source", project.folder / "environment"

@@ -5,6 +5,7 @@ from harness import MIB, with_prelude
 from script_parts import DEEP_MODEL, RESUME, SAVE
 
 
+@pytest.mark.variant
 def test_a_checkpoint_kept_after_resume(project):
     project.run(RESUME + "train(1)\n" + SAVE)
 
@@ -63,6 +64,7 @@ for step in range(1, 41):
 """
 
 
+@pytest.mark.variant
 def test_one_long_batch(project):
     faulty = project.run_faulty(LONG_BATCH)
 
@@ -83,6 +85,7 @@ for batch in range(1, 81):
     assert (result.causes, result.finding["step"]) == (["long-batch"], 13)
 
 
+@pytest.mark.variant
 def test_evaluation_with_gradients(project):
     faulty = project.run_faulty(f"""{DEEP_MODEL}
 def validate():

@@ -169,6 +169,7 @@ Trainer(llama(2000), arguments, DataCollatorForSeq2Seq(word_tokenizer()), data).
     assert len(said) == 1 and said[0].startswith("oomwise: step 10 ran out of memory")
 
 
+@pytest.mark.variant
 def test_a_search_holds_one_model_at_a_time(tmp_path):
     models, alive = [], []
 

@@ -92,7 +92,7 @@ def test_an_elastic_restart_is_compared_with_the_fresh_attempt(project):
     assert "Attempt 1 of 2: Rank 1 failed first: it raised AssertionError. Rank 0 died after it." in result.notes
 
 
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 @pytest.mark.parametrize("launcher", ["spawn", "torchrun", "accelerate"])
 def test_each_launcher_names_the_rank_that_leaks_and_the_one_that_was_killed(project, launcher):
     source = f"""
@@ -192,7 +192,7 @@ PROCESS = "child = torch.multiprocessing.Process(target=work, args=(1,)); child.
         (SPAWN, "{}['label']", "Rank 1 failed first: it raised KeyError"),
     ],
 )
-@pytest.mark.variant(after=2)
+@pytest.mark.variant
 def test_an_error_outside_the_model_ends_a_child(project, start, fault, words):
     source = with_prelude("import os, sys" + CHILDREN.replace("START", start).replace("FAULT", fault))
 

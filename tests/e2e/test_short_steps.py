@@ -31,7 +31,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.variant(after=1)
+@pytest.mark.variant
 @pytest.mark.parametrize(
     ("loop", "phase"), [("accumulated", "backward"), ("two optimizers", "optimizer"), ("closure", "forward")]
 )

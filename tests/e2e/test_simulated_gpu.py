@@ -131,6 +131,7 @@ loss = nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()
 }
 
 
+@pytest.mark.variant(after=1)
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_full_device_gets_its_cause(project, cause):
     source = with_prelude(FAULTS[cause])
@@ -174,6 +175,7 @@ def test_the_example_that_fragments_is_cured_by_the_setting_that_replay_finds(pr
     assert project.run(source, "--simulate-gpu", "180MiB", env={variable: setting}).causes == []
 
 
+@pytest.mark.variant
 def test_each_rank_has_a_device_of_its_own(project):
     source = with_prelude("""
         import os

@@ -19,6 +19,7 @@ import oomwise
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:3[0-8]|9[0-7])[;m]")
 
 
+@pytest.mark.variant
 def test_follow_shows_a_running_job_and_ends_with_its_verdict(project):
     script = project.write(
         with_prelude("""

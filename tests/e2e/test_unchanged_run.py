@@ -99,12 +99,14 @@ def test_a_search_keeps_nothing_alive_and_runs_no_code_of_the_jobs(project):
     assert alone.stdout == "True\n" * 6 + "['rate'] True []\n"
 
 
+@pytest.mark.variant
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 keeps a wrapper's frame in a traceback")
 def test_a_traceback_through_the_model_is_the_same(project):
     alone = assert_same_as_alone(project, with_prelude("train_step()\nnet(torch.ones(3))"))
     assert alone.returncode == 1 and "cannot be multiplied" in alone.stderr
 
 
+@pytest.mark.variant
 def test_wrapped_functions_are_scripted_and_pickled_as_before(project):
     alone = assert_same_as_alone(
         project,
@@ -286,6 +288,7 @@ def test_nohup_protects_the_job(project):
     assert process.returncode == 0
 
 
+@pytest.mark.variant
 def test_what_a_signal_handler_raises_is_not_swallowed(project):
     result = project.run(
         with_prelude("""

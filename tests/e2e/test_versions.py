@@ -20,6 +20,7 @@ def remarks(stderr):
     return [line for line in stderr.splitlines() if line.startswith("oomwise: ") and " needs " in line]
 
 
+@pytest.mark.variant
 @pytest.mark.parametrize(
     ("version", "part", "is_watched_inside"),
     [("2.2.2+cu121", "watching inside the job needs torch 2.3", False), ("2.3.1", "GPU needs torch 2.4", True)],
