@@ -19,7 +19,7 @@ import pytest
 from harness import MIB, OOMWISE, can_unshare
 
 import oomwise
-from oomwise.supervise.trial_run import landlock, original_paths, running, trial_run
+from oomwise.supervise.trial_run import landlock, original_paths, processes, running, trial_run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -253,6 +253,70 @@ def test_a_project_in_shared_memory_is_guarded_too(machine):
         assert machine.run_source("print(json.dumps(attempt(lambda: os.remove('train.py'))))") == "done"
 
 
+@under(*OVERLAYS)
+def test_what_is_in_shared_memory_stays_and_nothing_new_is_left_there(machine):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as top:
+        os.chmod(top, 0o755)
+        best = machine.make(Path(top, "run", "best.pt"), "precious")
+        (machine.project / "fast").symlink_to(best.parent)
+
+        seen = machine.run_source(
+            f"""
+            read = Path("fast/best.pt").read_text()
+            writes = Path("fast/best.pt").unlink, Path("fast/new.pt").touch, Path("{top}.new").touch
+            print(json.dumps([read, *map(attempt, writes)]))
+            """
+        )
+
+        assert seen == ["precious", "done", "done", "done"] and not os.path.exists(f"{top}.new")
+        assert os.listdir(best.parent) == ["best.pt"] and best.read_text() == "precious"
+
+
+@under(*OVERLAYS)
+def test_a_cache_keeps_new_downloads_and_nothing_in_it_changes(machine):
+    hub, torch_hub = machine.home / ".cache/huggingface/hub", machine.home / ".cache/torch/hub"
+    old = [hub / "runs/best.pt", hub / "models--a/blobs/1", hub / "notes.txt", torch_hub / "checkpoints/old.pth"]
+    new = [hub / "models--a/blobs/2", hub / "models--b/blobs/3", torch_hub / "checkpoints/new.pth"]
+    for path in old:
+        machine.make(path, "precious")
+
+    machine.run_source(
+        f"""
+        for path in map(Path, {list(map(str, old + new))}):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            attempt(lambda: path.write_text("new"))
+        print(json.dumps([attempt(Path(name).unlink) for name in {list(map(str, old))}]))
+        """
+    )
+
+    assert [path.read_text() for path in old + new] == ["precious"] * 4 + ["new"] * 3
+
+
+@needs_mounts
+@under("overlay")
+def test_a_filesystem_that_is_not_known_to_take_an_overlay_gets_none(machine):
+    seen = machine.run_source(
+        """
+        kinds = [line.split()[2] for line in open("/proc/self/mounts") if line.split()[1].endswith("/data")]
+        print(json.dumps([kinds, attempt(Path("../data/new").touch)]))
+        """,
+        under=with_mounts("mount -t mqueue none ../data"),
+    )
+
+    assert seen == [["mqueue"], "EROFS"]
+
+
+def test_where_a_limit_cannot_be_set_a_variable_marks_the_processes(monkeypatch):
+    def rlimit(process, kind, limits=None):
+        if limits is not None:  # as under gVisor
+            raise psutil.AccessDenied(process.pid)
+        return psutil.RLIM_INFINITY, psutil.RLIM_INFINITY
+
+    monkeypatch.setattr(psutil.Process, "rlimit", rlimit)
+
+    assert not processes._can_mark_by_limit.__wrapped__()
+
+
 @under("landlock as ordinary", "landlock")
 def test_landlock_forbids_what_the_copy_cannot_take_and_says_so(machine):
     machine.make(machine.project / "out" / "log.txt", "precious")
@@ -330,12 +394,12 @@ def test_results_and_downloads_are_kept_trackers_are_off_and_processes_share_mem
         Path("/proc/self/comm").write_text("trainer")
         Path(os.devnull).write_text("nothing")
         namespaces = [os.readlink(f"/proc/self/ns/{{kind}}") for kind in ("pid", "net")]
-        print(json.dumps([shared, os.environ["WANDB_MODE"], sys.stdin.read(), namespaces, os.stat("/dev/shm").st_dev]))
+        print(json.dumps([shared, os.environ["WANDB_MODE"], sys.stdin.read(), namespaces]))
         """
     )
 
     namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-    assert seen == [3, "disabled", "", namespaces, os.stat("/dev/shm").st_dev]
+    assert seen == [3, "disabled", "", namespaces]
     assert [path.read_text() for path in machine.top.rglob("file")] == ["kept"] * 3
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -23,6 +24,7 @@ class Launch(NamedTuple):
     replacements: dict[str, str]
     named: list[str]
     parent_pid: int
+    caches: Sequence[str] = ()
 
 
 def main(plan_descriptor: str, failure_descriptor: str) -> NoReturn:
@@ -43,12 +45,12 @@ def main(plan_descriptor: str, failure_descriptor: str) -> NoReturn:
 
 def _guard(launch: Launch) -> None:
     mark_this_process(Path(launch.scratch))
-    writable = list(map(Path, launch.writable))
+    writable, named, caches = (list(map(Path, names)) for names in (launch.writable, launch.named, launch.caches))
     if launch.mechanism == "overlay":
         replacements = {Path(path): Path(file) for path, file in launch.replacements.items()}
-        overlay.enter(Path(launch.scratch), launch.is_in_ram, writable, replacements, list(map(Path, launch.named)))
+        overlay.enter(Path(launch.scratch), launch.is_in_ram, writable, replacements, named, caches)
     elif launch.mechanism == "landlock":
-        landlock.forbid_writes_outside(writable)
+        landlock.forbid_writes_outside([*writable, *caches])
     kernel.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != launch.parent_pid:
         os._exit(1)

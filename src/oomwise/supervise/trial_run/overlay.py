@@ -17,6 +17,7 @@ from oomwise._base.errors import NO_ROOM
 from oomwise._base.sizes import MIB
 from oomwise.supervise.trial_run import kernel
 from oomwise.supervise.trial_run.ownership import copy_access, copy_for_writing, foreign_paths
+from oomwise.supervise.trial_run.scratch import LOCAL_DISKS
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
@@ -26,6 +27,12 @@ _AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = -100, 0x800, 0x
 _ROOT = Path("/")
 _UNCHANGED = (Path("/dev"), Path("/proc"), Path("/sys"))
 _KINDS_WITHOUT_FILES = {"autofs", "binfmt_misc", "cgroup", "cgroup2", "devpts", "devtmpfs", "nsfs", "proc", "sysfs"}
+# Only these are known to work under an overlay. GPFS accepts the mount, and then its reads can crash the kernel.
+_LOWER_LAYER_KINDS = {*LOCAL_DISKS, "9p", "fuse", "nfs", "nfs4", "overlay", "ramfs", "rootfs", "tmpfs", "virtiofs"}
+_SHARED_MEMORY = Path("/dev/shm")
+# Where downloads go in the Hub's cache and in torch's, beside new folders at the top.
+_DOWNLOAD_FOLDERS = ("*/blobs", ".locks", "checkpoints")
+_MOST_SHIELDED_FILES = 1000
 # A socket cannot be reached through an overlay. These serve the names of users and hosts, and NVIDIA's driver.
 _SOCKET_FOLDERS = (
     "/run/nscd",
@@ -39,7 +46,12 @@ _LARGEST_COPY_BYTES = 4 * MIB
 
 
 def enter(
-    scratch: Path, is_in_ram: bool, kept: Sequence[Path], replacements: Mapping[Path, Path], named: Sequence[Path]
+    scratch: Path,
+    is_in_ram: bool,
+    kept: Sequence[Path],
+    replacements: Mapping[Path, Path],
+    named: Sequence[Path],
+    caches: Sequence[Path] = (),
 ) -> None:
     """Enters the view, or raises OSError. `named` are the paths that the command is likely to write under."""
     working_folder = Path.cwd()
@@ -52,12 +64,14 @@ def enter(
         _mount("tmpfs", layers, "tmpfs")
     view = _View(layers, has_user_namespace, foreign, [working_folder, *named])
     view.add(_ROOT)
-    if any(map(working_folder.is_relative_to, _UNCHANGED)):  # a project in /dev/shm
-        view.add_files(working_folder)
+    if _SHARED_MEMORY.is_dir() and not _SHARED_MEMORY.is_symlink():
+        view.add_shared_memory()
     if os.access(working_folder, os.W_OK) and not os.access(view.inside(working_folder), os.W_OK):
         raise OSError(errno.EROFS, "the working folder's filesystem takes no overlay")
     for folder in filter(os.path.isdir, _SOCKET_FOLDERS):
         view.add_read_only(Path(folder).resolve())
+    for cache in caches:
+        view.add_cache(cache)
     for kept_folder in kept:
         _bind(kept_folder, view.inside(kept_folder))
     for path, replacement in replacements.items():
@@ -133,6 +147,29 @@ class _View:
             known = [one for one in (*beneath, *self._named) if path in one.parents] if beneath else []
             self._add_each({path / one.relative_to(path).parts[0] for one in known})
 
+    def add_shared_memory(self) -> None:
+        """Adds a private /dev/shm with as much room as is left. It is no overlay, so its new files stay in RAM."""
+        status = os.statvfs(_SHARED_MEMORY)
+        size_bytes = max(status.f_bavail, 1) * status.f_frsize if status.f_blocks else 0
+        flags = status.f_flag & _NOSUID_NODEV_NOEXEC
+        _mount("tmpfs", self.inside(_SHARED_MEMORY), "tmpfs", flags, f"size={size_bytes},mode=1777")
+        self._add_each(self._make_mount_points(_SHARED_MEMORY, self.inside(_SHARED_MEMORY), largest_copy_bytes=-1))
+
+    def add_cache(self, cache: Path) -> None:
+        """Adds a folder whose new downloads are real, while what is already there stays as it is."""
+        _bind(cache, self.inside(cache))
+        self._add_each(list(cache.iterdir()))
+        for folder in (one for pattern in _DOWNLOAD_FOLDERS for one in cache.glob(pattern)):
+            with contextlib.suppress(OSError):
+                # An unfinished download is resumed, and a lock has no content.
+                files = (
+                    [] if folder.name == ".locks" else [one for one in folder.iterdir() if one.suffix != ".incomplete"]
+                )
+                if folder.resolve() == folder and len(files) <= _MOST_SHIELDED_FILES:
+                    _bind(folder, self.inside(folder))
+                    for file in (one for one in files if not one.is_symlink()):
+                        self.add_read_only(file)
+
     def add_read_only(self, path: Path) -> None:
         _bind(path, self.inside(path))
         attributes = struct.pack("=4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
@@ -170,6 +207,8 @@ class _View:
             self.add_read_only(path)
 
     def _overlay(self, folder: Path) -> bool:
+        if kernel.mount_of(folder, self._mounts).kind.partition(".")[0] not in _LOWER_LAYER_KINDS:
+            return False
         upper, work = self._new_folder(), self._new_folder()
         self._prepare_upper(folder, upper)
         flags = os.statvfs(folder).f_flag & _NOSUID_NODEV_NOEXEC
@@ -203,7 +242,15 @@ class _View:
 
     def _rebuild(self, folder: Path) -> None:
         """Adds a folder entry by entry. Only root may overlay a folder that has mounts beneath it, as `/` has."""
-        stand_in, mounted = self._new_folder(), []
+        stand_in = self._new_folder()
+        mounted = self._make_mount_points(folder, stand_in, _LARGEST_COPY_BYTES)
+        copy_access(folder, stand_in)
+        _bind(stand_in, self.inside(folder))
+        self._add_each(mounted)
+
+    def _make_mount_points(self, folder: Path, stand_in: Path, largest_copy_bytes: int) -> list[Path]:
+        """Gives `stand_in` an entry for each of the folder's, and returns those that are still to be added."""
+        mounted = []
         for entry in os.scandir(folder):
             path, copy = Path(entry.path), stand_in / entry.name
             with contextlib.suppress(FileNotFoundError):
@@ -212,9 +259,7 @@ class _View:
                 elif entry.is_dir():
                     copy.mkdir()
                     mounted.append(path)
-                elif not copy_for_writing(path, copy, _LARGEST_COPY_BYTES):
+                elif not copy_for_writing(path, copy, largest_copy_bytes):
                     copy.touch(stat.S_IRUSR)
                     mounted.append(path)
-        copy_access(folder, stand_in)
-        _bind(stand_in, self.inside(folder))
-        self._add_each(mounted)
+        return mounted

@@ -31,7 +31,14 @@ def _marker_limit(scratch: Path) -> int:
 
 @functools.cache
 def _can_mark_by_limit() -> bool:
-    return sys.platform == "linux" and psutil.Process().rlimit(psutil.RLIMIT_LOCKS)[1] == psutil.RLIM_INFINITY
+    """It tries to set the limit to what it is, since gVisor shows it as unlimited and refuses any change."""
+    if sys.platform != "linux":
+        return False
+    try:
+        psutil.Process().rlimit(psutil.RLIMIT_LOCKS, limits := psutil.Process().rlimit(psutil.RLIMIT_LOCKS))
+    except (psutil.Error, OSError):
+        return False
+    return limits[1] == psutil.RLIM_INFINITY
 
 
 def kill_users_of(scratch: Path, first: psutil.Process | None = None) -> None:

@@ -43,7 +43,8 @@ def guard_warning() -> str | None:
     truncate = "truncate(), " if landlock.version() < landlock.FIRST_VERSION_WITH_TRUNCATE else ""
     return (
         f"warning: an overlay is not allowed here, {copy}. A write through those links or outside this folder "
-        f"fails with PermissionError. Only {truncate}/dev/shm and files' permissions and times are unguarded"
+        f"fails with PermissionError. Only {truncate}/dev/shm, the caches of models, "
+        "and files' permissions and times are unguarded"
     )
 
 
@@ -68,10 +69,10 @@ def trial_run(
         environment["PYTHONPATH"] = python_path(environment)
         for folder in kept:
             folder.mkdir(parents=True, exist_ok=True)
-        writable = [*(folder.resolve() for folder in kept), *model_caches(environment)]
+        writable, caches = [folder.resolve() for folder in kept], model_caches(environment)
         replacements, working_folder = _write_replacements(scratch, replaced), None
         if guard.mechanism != "overlay":
-            command, working_folder = _move_into_copy(scratch, command, environment, writable, replacements)
+            command, working_folder = _move_into_copy(scratch, command, environment, writable + caches, replacements)
             writable.append(scratch)
         if guard.mechanism == "landlock":
             environment |= {name: str(scratch / name.lower()) for name in CACHE_VARIABLES}
@@ -83,6 +84,7 @@ def trial_run(
             replacements={str(path): str(file) for path, file in replacements.items()},
             named=list(map(str, named_paths(command, environment))),
             parent_pid=os.getpid(),
+            caches=list(map(str, caches)),
         )
         try:
             process = stack.enter_context(

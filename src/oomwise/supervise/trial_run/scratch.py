@@ -23,7 +23,7 @@ from oomwise.supervise.trial_run.processes import kill_users_of
 
 PREFIX = "oomwise-scratch-"
 _LOCK_NAME = "lock"
-_LOCAL_DISKS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs", "zfs"}
+LOCAL_DISKS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs", "zfs"}
 _CALL = (
     "import importlib, json, sys; sys.path += json.loads(sys.argv[1]); "
     "getattr(importlib.import_module(sys.argv[2]), sys.argv[3])(*sys.argv[4:])"
@@ -44,7 +44,7 @@ def place_on_disk() -> Path | None:
         mounts = kernel.read_mounts()
         for name in (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache")):
             place = Path(name).resolve()
-            if os.access(place, os.W_OK) and kernel.mount_of(place, mounts).kind in _LOCAL_DISKS:
+            if os.access(place, os.W_OK) and kernel.mount_of(place, mounts).kind in LOCAL_DISKS:
                 return place
     return None
 

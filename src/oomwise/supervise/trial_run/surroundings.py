@@ -10,7 +10,9 @@ from oomwise._base.job_environment import TRIAL_VARIABLE
 NOTHING_PUBLISHED = {
     TRIAL_VARIABLE: "1",  # the Hugging Face Hub has no variable that stops only uploads
     "WANDB_MODE": "disabled",
-    "COMET_MODE": "disabled",
+    "COMET_MODE": "disabled",  # for Trainer's callback; Comet itself reads the next two
+    "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
