@@ -50,7 +50,7 @@ def test_a_patch_is_proven_and_git_takes_it_and_nothing_else_is_written(project)
     done = fix(project, KEEPS_GRAPHS, GPU)
     untouched = {path.name: path.read_text() for path in project.folder.iterdir()}
     applied = project.call(["git", "apply"], input=done.stdout)
-    proof = "Losses and weights are identical over 25 steps, and so is the output."
+    proof = "Losses and weights are identical over 25 steps, and the output and 1 written file are the same."
 
     assert re.search(rf"oomwise: fixed\. Peak 1\d\d MiB -> [\d.]+ MiB\. {proof}", done.stderr), done.stderr
     assert "run 1 of at most" in done.stderr and "add --apply" in done.stderr
@@ -120,6 +120,29 @@ def test_a_healthy_job_has_nothing_to_fix_and_a_broken_one_is_bad_input(project)
 
 
 @pytest.mark.variant
+def test_each_name_of_a_checkpoint_is_deleted(project):
+    source = """
+        import torch
+        def build():
+            return torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(16)))
+        torch.save({"net": build().state_dict()}, "last.pt")
+        checkpoint = torch.load("last.pt")
+        state, net = checkpoint["net"], build()
+        net.load_state_dict(state)
+        sgd = torch.optim.SGD(net.parameters())
+        for step in range(3):
+            net(torch.ones(1024)).sum().backward()
+            sgd.step()
+            if step == 999:
+                checkpoint = {"net": net.state_dict()}
+                torch.save(checkpoint, "last.pt")
+    """
+    answer = fix(project, source, "--json", "--simulate-gpu=180MiB")
+
+    assert "+del state" in answer["diff"] and "+del checkpoint" in answer["diff"]
+
+
+@pytest.mark.variant
 def test_under_torchrun(project):
     joining = 'torch.distributed.init_process_group("gloo")\nnet = nn.parallel.DistributedDataParallel(net)\n'
     source = KEEPS_GRAPHS.replace("net.cuda()\n", joining).replace(".cuda()", "")
@@ -176,9 +199,17 @@ def test_ctrl_c_leaves_nothing_behind(project, tmp_path_factory):
 
 
 @pytest.mark.variant
-@pytest.mark.parametrize(
-    "name", ["dies_on_resume", "late_fragmentation", "leaking_trials", "copying_workers", "long_batch"]
-)
+def test_a_list_that_no_line_reads_is_emptied_only_with_unsafe(project):
+    source, flags = (ROOT / "examples" / "leaking_trials.py").read_text(), ("--json", "--simulate-gpu=200MiB")
+
+    careful, unsafe = fix(project, source, *flags, expect=1), fix(project, source, *flags, "--unsafe", expect=1)
+
+    assert statuses(careful) == statuses(unsafe) == [("trial-leak", "changes-results")]
+    assert careful["diff"] is None and "inspectors.clear()" in unsafe["diff"]
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize("name", ["dies_on_resume", "late_fragmentation", "copying_workers", "long_batch"])
 def test_each_example_gets_a_verified_patch(project, name):
     source = (ROOT / "examples" / f"{name}.py").read_text()
     flags = re.search(rf"oomwise run (.*) examples/{name}\.py", source)[1].split()

@@ -16,9 +16,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from click.testing import CliRunner
 from harness import MIB, OOMWISE, can_unshare
 
 import oomwise
+from oomwise.cli import _oomwise as cli
 from oomwise.supervise.trial_run import landlock, original_paths, processes, running, trial_run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -37,8 +39,13 @@ elif mechanism != "overlay":
     running.best_guard = lambda: running.FileGuard(mechanism)
 print(guard_warning(), file=sys.stderr)
 replaced = {Path(path): text.encode() for path, text in replaced.items()}
-with trial_run(command, {}, stdout=None, stderr=None, kept=[Path(kept)], replaced=replaced) as process:
-    sys.exit(process.wait())
+def show(written):
+    starts = [(path.name, file and file.read_text("latin-1")[:9]) for path, file in written.items()]
+    print(sorted(starts, key=str), file=sys.stderr)
+options = {"stdout": None, "stderr": None, "kept": [Path(kept)], "replaced": replaced, "on_written": show}
+with trial_run(command, {}, **options) as process:
+    code = process.wait()
+sys.exit(code)
 """
 ATTEMPT = """
 import errno, json, os, subprocess, sys
@@ -355,6 +362,29 @@ def test_landlock_takes_over_where_namespaces_are_refused(machine):
 def test_with_no_guard_the_warning_says_what_is_at_risk(machine):
     assert machine.run_source("print(json.dumps(attempt(lambda: os.remove('train.py'))))") == "done"
     assert "outside this folder changes your real files" in machine.stderr
+
+
+@pytest.mark.parametrize("command", ["fit", "fix"])
+def test_with_no_guard_and_no_terminal_nothing_runs_without_the_flag(command, tmp_path, monkeypatch):
+    for module in (running, sys.modules["oomwise.supervise.trial_run"]):
+        monkeypatch.setattr(module, "best_guard", lambda: running.FileGuard("none"))
+    (script := tmp_path / "train.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.chdir(tmp_path)
+
+    refused = CliRunner().invoke(cli, [command, script.name])
+    assert "add --unguarded" in str(refused.exception) + refused.output and not (tmp_path / "ran").exists()
+    CliRunner().invoke(cli, [command, "--unguarded", script.name])
+    assert (tmp_path / "ran").exists()
+
+
+@under(*GUARDS, "overlay in RAM as ordinary")
+def test_the_caller_gets_each_file_that_was_written(machine):
+    for name in ("log.txt", "untouched.txt"):
+        machine.make(machine.project / name, "old")
+
+    machine.run_source("os.mkdir('out'); print(Path('out/new').write_text('new') + open('log.txt', 'a').write('!'))")
+
+    assert machine.stderr.splitlines()[-1] == "[('log.txt', 'old!'), ('new', 'new')]"
 
 
 def test_paths_are_mapped_into_the_copy_and_back_but_not_those_that_are_kept(tmp_path, monkeypatch):

@@ -54,8 +54,8 @@ FLAGS = {
     "explain": "--json --html --follow --all",
     "compare": "--json",
     "replay": "--capacity --conf --json",
-    "fit": "--gpu --gpus --engine --plan --context --steps --show-output --json",
-    "fix": "--apply --unsafe --steps --json --host-limit --simulate-gpu",
+    "fit": "--gpu --gpus --engine --plan --context --steps --show-output --unguarded --json",
+    "fix": "--patch --apply --unsafe --steps --unguarded --json --host-limit --simulate-gpu",
     "demo": "",
 }
 CAUSE_NAMES = """

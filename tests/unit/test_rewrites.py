@@ -146,7 +146,7 @@ CASES = [
     (partial(calls.call_in_pieces, at(1), 8), "y = net(x).logits", None),
     (partial(calls.slice_before_copying, on(1)), "y = x.float()[:, -1]", "y = x[:, -1].float()"),
     (
-        partial(calls.guard_backward, at(2)),
+        partial(calls.guard_backward, at(2), "repeatable"),
         "for x in data:\n    loss = net(x).mean()\n    sgd.zero_grad()\n    loss.backward()",
         "guard = oomwise.Guard(net, repeatable=True)\nfor x in data:\n    sgd.zero_grad()\n"
         "    loss = guard.backward(lambda x: net(x).mean(), x)",

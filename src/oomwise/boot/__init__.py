@@ -34,6 +34,8 @@ def arm() -> None:
         capacity, protects = os.environ.get(SIMULATE_VARIABLE), bool(os.environ.get(PROTECT_VARIABLE))
         frameworks.expect_imports(frameworks.WATCH, *([frameworks.PROTECT] if protects else []))
         when_imported("torch", lambda _: _start_features(folder, launch_id, options, capacity, protects))
+        if plan := os.environ.get(FINGERPRINT_VARIABLE):  # last, so that it finds the simulated GPU in place
+            importlib.import_module("oomwise.probe.trial_conditions").set_up(plan)
 
 
 def _start_features(

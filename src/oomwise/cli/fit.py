@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import click
 
 from oomwise._base import progress
-from oomwise._base.errors import OomwiseError, say
+from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import MIB, format_size, parse_size
-from oomwise.cli.options import ANY_PATH, JobCommand, job_from, json_option, print_json
+from oomwise.cli.options import ANY_PATH, JobCommand, confirm_guard, job_from, json_option, print_json, unguarded_option
 from oomwise.cli.progress import showing_progress
 from oomwise.diagnose.policy import USUAL_CONTEXT_BYTES
 
@@ -38,6 +38,7 @@ _MOST_GPUS = 65_536
 @click.option("--context", default=_CONTEXT, show_default=True, metavar="SIZE", help="Memory for CUDA's context.")
 @click.option("--steps", type=click.IntRange(1), help="Optimizer steps to run. Default: 3, or 2 if they are slow.")
 @click.option("--show-output", is_flag=True, help="Show the script's own output, on standard error.")
+@unguarded_option
 @json_option
 @click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
 def fit(
@@ -48,6 +49,7 @@ def fit(
     context: str,
     steps: int | None,
     show_output: bool,
+    unguarded: bool,
     as_json: bool,
     words: tuple[str, ...],
 ) -> int:
@@ -59,7 +61,7 @@ def fit(
     from oomwise.evidence.cards import find_card
     from oomwise.evidence.rehearsal import RehearsalPlan
     from oomwise.supervise.fit_job import Rehearser
-    from oomwise.supervise.trial_run import guard_warning, scratch_folder
+    from oomwise.supervise.trial_run import scratch_folder
 
     card, job = None if gpu is None else find_card(gpu), job_from(words)
     context_bytes = 0 if context == "0" else parse_size(context)
@@ -68,8 +70,7 @@ def fit(
     if wants_plans and card is None:
         raise OomwiseError("a plan is for one kind of card: add --gpu, such as --gpu a100-80gb")
     settings_from_environment(os.environ)  # rejects bad settings before the script starts
-    if warning := guard_warning():
-        say(warning)
+    confirm_guard(unguarded)
     with showing_progress(not show_output), scratch_folder() as folder:
         plan = RehearsalPlan(str(folder), steps, card or find_card("a100-80gb"), engine, gpus)
         report = _answer(Rehearser(job, plan, show_output), job.name, card, context_bytes, wants_plans)

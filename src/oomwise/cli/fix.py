@@ -1,6 +1,6 @@
 """`oomwise fix`"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
@@ -9,11 +9,13 @@ from oomwise._base.sizes import parse_size
 from oomwise.cli.options import (
     ANY_PATH,
     JobCommand,
+    confirm_guard,
     host_limit_option,
     job_from,
     json_option,
     print_json,
     simulate_gpu_option,
+    unguarded_option,
 )
 from oomwise.cli.progress import showing_progress
 
@@ -23,23 +25,36 @@ if TYPE_CHECKING:
 _PROBLEM_REMAINS = 1
 
 
-def fix_and_report(runner: "Runner", *, applies: bool = False, is_unsafe: bool = False, as_json: bool = False) -> int:
-    """Searches for a patch, prints it with its proof, and returns the exit code for the command."""
+def fix_and_report(
+    runner: "Runner",
+    *,
+    applies: bool = False,
+    is_unsafe: bool = False,
+    as_json: bool = False,
+    diff: bytes | None = None,
+) -> int:
+    """Searches for a patch or takes the given one, prints it with its proof, and returns the command's exit code."""
     from oomwise.fix.apply import apply_edits
-    from oomwise.fix.outcome import outcome_of
+    from oomwise.fix.given_patch import read_patch
+    from oomwise.fix.outcome import outcome_of, outcome_of_given
+    from oomwise.fix.proof import Status
     from oomwise.fix.search import Search
     from oomwise.fix.summary import show_diff, show_summary
-    from oomwise.supervise.trial_run import guard_warning
 
-    if warning := guard_warning():
-        say(warning)
+    given, is_in_tree = (None, False) if diff is None else read_patch(diff)
     with showing_progress():
-        outcome = outcome_of(Search(runner), is_unsafe)
-    if not as_json:
+        search = Search(runner, given)
+        outcome = outcome_of_given(search, diff, given) if diff and given else outcome_of(search, is_unsafe)
+    if not (as_json or given):
         show_diff(outcome)
+    status = outcome.proof and outcome.proof.status
     try:
-        if applies and outcome.diff:
-            apply_edits(outcome.state.project)
+        if (
+            applies
+            and not is_in_tree
+            and (status is Status.VERIFIED or (is_unsafe and status not in (None, Status.FAILED)))
+        ):
+            apply_edits(outcome.edit)
             outcome.is_applied = True
     finally:  # the runs may have taken hours
         if as_json:
@@ -50,17 +65,21 @@ def fix_and_report(runner: "Runner", *, applies: bool = False, is_unsafe: bool =
 
 
 @click.command(cls=JobCommand)
+@click.option("--patch", type=click.File("rb"), metavar="FILE", help="Prove this unified diff. - is standard input.")
 @click.option("--apply", is_flag=True, help="Write the patch to your files.")
 @click.option("--unsafe", is_flag=True, help="Also take edits that change results, or cannot be verified.")
 @click.option("--steps", type=click.IntRange(1), help="End each run after this many steps. Default: run to the end.")
+@unguarded_option
 @json_option
 @host_limit_option
 @simulate_gpu_option
 @click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
 def fix(
+    patch: BinaryIO | None,
     apply: bool,
     unsafe: bool,
     steps: int | None,
+    unguarded: bool,
     as_json: bool,
     host_limit: str | None,
     simulate_gpu: str | None,
@@ -73,6 +92,8 @@ def fix(
     from oomwise.fix.runs import Runner
 
     runner = Runner(job_from(words, simulate_gpu), None if host_limit is None else parse_size(host_limit), steps)
+    diff = patch.read() if patch else None
+    confirm_guard(unguarded)
     if steps is None:
         say("each run goes to the job's end. For a long job, stop with Ctrl-C and add --steps 100")
-    return fix_and_report(runner, applies=apply, is_unsafe=unsafe, as_json=as_json)
+    return fix_and_report(runner, applies=apply, is_unsafe=unsafe, as_json=as_json, diff=diff)

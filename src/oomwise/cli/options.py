@@ -2,11 +2,12 @@
 
 import json
 import os
+import sys
 from typing import TYPE_CHECKING
 
 import click
 
-from oomwise._base.errors import OomwiseError
+from oomwise._base.errors import OomwiseError, say
 from oomwise._base.job_environment import SIMULATE_VARIABLE
 from oomwise._base.sizes import parse_size
 
@@ -23,6 +24,21 @@ host_limit_option = click.option(
 simulate_gpu_option = click.option(
     "--simulate-gpu", metavar="SIZE", help="Compute on the CPU, and run out of memory as a GPU of SIZE would."
 )
+unguarded_option = click.option(
+    "--unguarded", is_flag=True, help="Run the script even where this system cannot guard your files."
+)
+
+
+def confirm_guard(may_be_unguarded: bool) -> None:
+    """Says what a trial run leaves unguarded. Where that is all files, it asks before the run starts."""
+    from oomwise.supervise.trial_run import best_guard, guard_warning
+
+    if warning := guard_warning():
+        say(warning)
+    if best_guard().mechanism == "none" and not may_be_unguarded:
+        has_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+        if not (has_terminal and click.confirm("Run it all the same?", err=True)):
+            raise OomwiseError("the script was not run: to run it without a guard, add --unguarded")
 
 
 def print_json(result: object) -> None:

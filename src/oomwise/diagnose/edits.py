@@ -74,7 +74,9 @@ def drop_items(holder: Holder, comment: str, template: str) -> Advice:
         partial(holders.add_after, site_of(holder), template),
     )
     if not may_be_read(holder):
-        return Edit(f"No line of yours reads it. {comment}", example, rewrite=rewrite, changes_results=False)
+        return Edit(
+            f"No line of yours reads it. {comment}", example, rewrite=rewrite, changes_results=False, discards_data=True
+        )
     return Advice(
         comment, example, rewrite=rewrite, changes_results=True, reason="it discards data", discards_data=True
     )

@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-SUFFIX = ".fingerprints"
+SUFFIX, LINES_SUFFIX = ".fingerprints", ".lines"
 
 
 class FingerprintPlan(NamedTuple):
-    """The job ends after `last_step`, if that is given."""
+    """The job ends after `last_step`, if that is given. If it `is_skewed`, its clocks and memory figures are off."""
 
     folder: str
     last_step: int | None
+    records_lines: bool = False
+    is_skewed: bool = False
 
 
 class Line(NamedTuple):

@@ -7,30 +7,33 @@ import tempfile
 from pathlib import Path
 
 from oomwise._base.errors import OomwiseError
-from oomwise.source.project import Project
+from oomwise.source.reach import SourceEdit
 
 _WAY_OUT = "Nothing was written"
 
 
-def apply_edits(project: Project) -> None:
+def apply_edits(edit: SourceEdit) -> None:
     """Prepares every file before it replaces the first, so that a full disk or a refusal changes none."""
     with contextlib.ExitStack() as stack:
         prepared: dict[Path, str] = {}
-        for path, file in project.edited.items():
+        for path, data in edit.after.items():
             try:
-                if path.read_bytes() != project.originals[path].data:
-                    raise OomwiseError(f"{file.name} has changed since it was run. {_WAY_OUT}: run `oomwise fix` again")
+                if path not in edit.before:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.touch(exist_ok=False)
+                if path.read_bytes() != edit.before.get(path, b""):
+                    raise OomwiseError(f"{path.name} has changed since it was run. {_WAY_OUT}: run `oomwise fix` again")
                 if not os.access(path, os.W_OK):
-                    raise OomwiseError(f"{file.name} is read-only. {_WAY_OUT}: make it writable, or use the diff")
+                    raise OomwiseError(f"{path.name} is read-only. {_WAY_OUT}: make it writable, or use the diff")
                 prepared[path] = stack.enter_context(tempfile.TemporaryDirectory(prefix=".oomwise-", dir=path.parent))
                 with open(copy := Path(prepared[path], path.name), "wb") as new:
-                    new.write(file.data)
+                    new.write(data)
                     new.flush()
                     os.fsync(new.fileno())
                 shutil.copymode(path, copy)
                 with contextlib.suppress(OSError, AttributeError):  # root must not take a user's file
                     os.chown(copy, path.stat().st_uid, path.stat().st_gid)
             except OSError as error:
-                raise OomwiseError(f"cannot write {file.name} ({error.strerror}). {_WAY_OUT}: use the diff") from error
+                raise OomwiseError(f"cannot write {path.name} ({error.strerror}). {_WAY_OUT}: use the diff") from error
         for path, folder in prepared.items():
             os.replace(Path(folder, path.name), path)

@@ -1,13 +1,14 @@
 """Measures how far the results of two runs are apart."""
 
 import math
+import re
 import sys
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from oomwise.evidence.fingerprints import StepResult
-from oomwise.fix.output import Slot, without_slots
+from oomwise.fix.output import Variation, first_difference, is_rounding, kind_of
 from oomwise.fix.runs import Run
 
 
@@ -21,6 +22,8 @@ class Difference:
     losses: float = 0.0
     weights: float = 0.0
     changed_line: tuple[str, str] | None = None
+    changed_file: Path | None = None
+    files_compared: int = 0
     has_other_step_count: bool = False
 
     @property
@@ -28,8 +31,8 @@ class Difference:
         return math.inf if self.has_other_step_count else max(self.losses, self.weights)
 
     @property
-    def is_zero(self) -> bool:
-        return not self.in_numbers and self.changed_line is None
+    def is_in_output(self) -> bool:
+        return self.changed_line is not None or self.changed_file is not None
 
 
 def _relative(ours: Sequence[float], theirs: Sequence[float]) -> float:
@@ -57,24 +60,56 @@ def _add_steps(difference: Difference, ours: list[StepResult], theirs: list[Step
     return finished
 
 
-def _first_not_in(lines: Iterable[str], others: Iterable[str]) -> str | None:
-    return next(iter(Counter(lines) - Counter(others)), None)
+def _changed_line(reference: Run, run: Run, again: Run | None, stream: str) -> tuple[str, str] | None:
+    ours, theirs = getattr(reference, stream), getattr(run, stream)
+    if again is not None:
+        ours, theirs = map(Variation(ours, getattr(again, stream)).hide, (ours, theirs))
+    if reference.died and stream == "errors":  # a launcher reports the death there
+        kinds = set(map(kind_of, theirs))
+        ours = [line for line in ours if kind_of(line) in kinds]
+    lost, added = first_difference(ours, theirs) or ("", "")
+    # A run that died may lack lines, and has none of its own.
+    is_changed = (lost and added) or (lost and run.has_ended_well) or (added and reference.has_ended_well)
+    return (lost, added) if is_changed else None
 
 
-def difference_between(reference: Run, run: Run, varying: set[Slot] | None = None) -> Difference:
-    """Compares as far as both got. Lines are compared in any order, since ranks and workers print at once."""
+def _by_name(run: Run, steady: set[Path]) -> dict[Path, list[str]]:
+    """Joins the files whose names differ from run to run only in their numbers, as those with a time in them do."""
+    found: dict[Path, list[str]] = {}
+    for path, lines in sorted(run.files.items()):
+        name = path if path in steady else Path(re.sub(r"[^\W_]*\d[^\W_]*|(?<=tmp)\w{8}", "#", str(path)))
+        found[name] = found.get(name, []) + lines
+    return found
+
+
+def _changed_file(reference: Run, run: Run, again: Run | None, tolerance: float) -> Path | None:
+    steady = reference.files.keys() & again.files.keys() if again else reference.files.keys() | run.files.keys()
+    ours, theirs, second = (_by_name(one, steady) for one in (reference, run, again or reference))
+    # Where the original makes files with random names, so may the edited job.
+    new_names = sorted(theirs.keys() - ours.keys() - second.keys())[len(ours.keys() - second.keys()) :]
+    for path in sorted(ours.keys() & second.keys()):
+        if path not in theirs:
+            return path
+        one, other = ours[path], theirs[path]
+        if one != second[path]:
+            one, other = (sorted(Variation(ours[path], second[path]).hide(lines)) for lines in (one, other))
+        if one != other and not (tolerance and is_rounding(one, other, tolerance)):
+            return path
+    return next(iter(new_names), None)
+
+
+def difference_between(reference: Run, run: Run, again: Run | None = None, tolerance: float = 0.0) -> Difference:
+    """Compares as far as both got. `again` is another run of the reference, which shows what varies by itself."""
     difference = Difference()
     ranks = reference.steps.keys() | run.steps.keys()
     steps = [(reference.steps.get(rank, []), run.steps.get(rank, [])) for rank in ranks]
     difference.steps_compared = min((_add_steps(difference, *pair) for pair in steps), default=0)
     are_whole = reference.has_ended_well and run.has_ended_well
     difference.has_other_step_count = are_whole and any(len(ours) != len(theirs) for ours, theirs in steps)
-    ours, theirs = (
-        [without_slots(line, varying) if varying else line for line in one.output] for one in (reference, run)
-    )
-    difference.lines_compared = min(len(ours), len(theirs))
-    lost, added = _first_not_in(ours, theirs), _first_not_in(theirs, ours)
-    # A run that died may lack lines, and has none of its own.
-    if (lost and added) or (lost and run.has_ended_well) or (added and reference.has_ended_well):
-        difference.changed_line = lost or "", added or ""
+    difference.lines_compared = min(len(one.output) + len(one.errors) for one in (reference, run))
+    changes = (_changed_line(reference, run, again, stream) for stream in ("output", "errors"))
+    difference.changed_line = next(filter(None, changes), None)
+    if are_whole:
+        difference.changed_file = _changed_file(reference, run, again, tolerance)
+        difference.files_compared = len(reference.files)
     return difference

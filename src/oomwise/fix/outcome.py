@@ -6,8 +6,10 @@ from typing import Any
 from oomwise.diagnose.findings import Finding
 from oomwise.diagnose.fixes import render
 from oomwise.fix.proof import Proof, Status
-from oomwise.fix.search import Attempt, Search, State
+from oomwise.fix.runs import Run
+from oomwise.fix.search import Attempt, Search, State, edit_of
 from oomwise.source.diff import diff_between
+from oomwise.source.reach import SourceEdit
 
 _FORMAT = 1
 
@@ -33,7 +35,9 @@ class Outcome:
     remaining: list[Finding]
     # The original's peak is only as far as it got.
     is_peak_a_floor: bool
+    edit: SourceEdit
     is_applied: bool = False
+    is_given: bool = False
 
     @property
     def is_solved(self) -> bool:
@@ -42,7 +46,7 @@ class Outcome:
     def to_dict(self) -> dict[str, Any]:
         fixes = [
             {
-                "cause": one.attempt.finding.cause,
+                "cause": one.attempt.finding and one.attempt.finding.cause,
                 "status": one.attempt.proof.status.value,
                 "diff": _as_text(one.attempt.diff),
                 "peak_before": one.peak_before_bytes,
@@ -77,7 +81,27 @@ def outcome_of(search: Search, is_unsafe: bool) -> Outcome:
             attempt.run.peak_bytes(attempt.finding) if attempt.run and attempt.run.has_ended_well else None
         )
         fixes.append(FixResult(attempt, False, reference.peak_bytes(attempt.finding), peak_after_bytes))
-    return Outcome(state, diff_between(search.start.project, state.project), proof, fixes, remaining, reference.died)
+    diff = diff_between(search.start.project, state.project)
+    return Outcome(state, diff, proof, fixes, remaining, reference.died, edit_of(state.project))
+
+
+def outcome_of_given(search: Search, diff: bytes, edit: SourceEdit) -> Outcome:
+    attempt = search.try_given(diff)
+    assert attempt.run is not None
+    run, reference = (
+        attempt.run,
+        search.prover.reference if attempt.proof.steps_compared is not None else search.start.run,
+    )
+    if run.died:
+        attempt.proof = attempt.proof._replace(text=f"{attempt.proof.text} {_what_is_left(run)}".rstrip())
+    peak_after_bytes = run.peak_bytes(attempt.finding) if run.has_ended_well else None
+    fix = FixResult(attempt, True, reference.peak_bytes(attempt.finding), peak_after_bytes)
+    state = State(search.start.project, run, [attempt])
+    return Outcome(state, diff, attempt.proof, [fix], search.problems(run), reference.died, edit, is_given=True)
+
+
+def _what_is_left(run: Run) -> str:
+    return "".join(f"What is left is {one.cause}: {one.summary}" for one in run.report.findings[:1])
 
 
 def _best_attempt(search: Search, finding: Finding) -> Attempt:

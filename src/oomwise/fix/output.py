@@ -1,37 +1,28 @@
-"""Reduces what a job prints to its results: without times, memory figures, progress bars and tracebacks."""
+"""Compares the lines that two runs printed or wrote, apart from what is seen to vary between runs of the original."""
 
+import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-_NUMBER = r"\d[\d,]*(?:\.\d+)?(?:e[-+]?\d+)?"
-_CLOCK = r"\d{4}-\d\d-\d\d[T ]?|\d+:\d\d:\d\d(?:[.,]\d+)?"
-_WITH_UNIT = rf"{_NUMBER} ?(?:[mµn]?s|secs?|seconds|min|minutes|h|\w+/s(?:ec)?|s/\w+|[KMG]i?B)\b"
-_TIME_LABELS = r"time|elapsed|runtime|duration|took|per_second|throughput|speed|fps|(?<![a-z])eta"
-_LABELS = rf"{_TIME_LABELS}|mem(?:ory)?|allocated|reserved|vram|rss"
-_AFTER_LABEL = rf"(?:{_LABELS})(?:[ _]us(?:ed|age))?(?:\W{{1,2}}(?:[KMG]i?B|m?s)\b)?\W{{1,4}}(?:{_CLOCK}|{_NUMBER})"
-_VARIES = re.compile(rf"{_CLOCK}|{_AFTER_LABEL}|{_WITH_UNIT}|\btmp\w{{8}}\b|\b0x[0-9a-f]{{8,}}", re.IGNORECASE)
 # What PyTorch prints after a tensor's values.
 _TENSOR_DETAILS = re.compile(r",\s+(?:grad_fn=<[^>]*>|device='[^']*'|requires_grad=True)")
-_PROGRESS_BAR = re.compile(r"\r|\d%\||it/s")
-# Scripts that use `logging` print their metrics to standard error, among what is no result.
-_DECIMAL = re.compile(r"(?<![\w.])\d+\.\d+(?![\d.])")
-_NO_RESULT = re.compile(r"^\s|\.py\b|oomwise|Warning|Error")
 _TRACEBACK = "Traceback (most recent call last)"
 _ERROR = re.compile(r"^(?:\[\w+\]: )?([\w.]*(?:Error|Exception)\b.*)", re.MULTILINE)
-_WORD = re.compile(r"[^\s,=:]+")
+_LINE_NUMBER = re.compile(r'(\.py(?::|", line |\[|\())\d+')
+_WORD = re.compile(r"[^\s,=]+")
 _LONGEST_ERROR = 200
 
-# A kind of line, and the position of a word in it.
-Slot = tuple[str, int]
+
+def printed_lines(text: str, has_died: bool = False) -> list[str]:
+    """Returns what a terminal would show in the end, without our own lines. An edit moves the numbers of lines."""
+    text = _TENSOR_DETAILS.sub("", text.partition(_TRACEBACK)[0] if has_died else text)
+    shown = (line.rstrip("\r ").rpartition("\r")[2] for line in without_line_numbers(text).split("\n"))
+    return [line for line in shown if line and not line.startswith("oomwise: ")]
 
 
-def printed_results(stdout: str, stderr: str) -> list[str]:
-    def lines(text: str) -> Iterable[str]:
-        ended = (line.removesuffix("\r") for line in _TENSOR_DETAILS.sub("", text).split("\n"))
-        return (_VARIES.sub("…", line) for line in ended if line and not _PROGRESS_BAR.search(line))
-
-    logged = lines(stderr.partition(_TRACEBACK)[0])
-    return [*lines(stdout), *(line for line in logged if _DECIMAL.search(line) and not _NO_RESULT.search(line))]
+def without_line_numbers(text: str) -> str:
+    return _LINE_NUMBER.sub(r"\1…", text)
 
 
 def last_error(stderr: str) -> str:
@@ -40,24 +31,67 @@ def last_error(stderr: str) -> str:
     return (first[1] if first else stderr.strip().rpartition("\n")[2])[:_LONGEST_ERROR]
 
 
-def _kind_of(line: str) -> str:
-    return _WORD.sub(lambda word: "#" if re.search(r"\d", word[0]) else word[0], line)
+def kind_of(line: str) -> str:
+    return " ".join("#" if re.search(r"\d", word) else word for word in _WORD.findall(line))
 
 
-def varying_slots(one: list[str], other: list[str]) -> set[Slot]:
-    """Returns where two runs of the same script print different figures."""
-    by_kind: dict[str, tuple[list[str], list[str]]] = {}
-    for side, lines in enumerate((one, other)):
+def _by_kind(lines: Iterable[str]) -> dict[str, list[list[str]]]:
+    found = defaultdict[str, list[list[str]]](list)
+    for line in lines:
+        found[kind_of(line)].append(_WORD.findall(line))
+    return found
+
+
+class Variation:
+    """Where two runs of the same job differ: in some words of a kind of line, or in which lines there are."""
+
+    def __init__(self, one: list[str], other: list[str]) -> None:
+        ours, theirs = _by_kind(one), _by_kind(other)
+        self._known = ours.keys() | theirs.keys()
+        self._kinds = {kind for kind in self._known if len(ours[kind]) != len(theirs[kind])}
+        # Lines with a random word, such as a temporary name, are each of a new kind.
+        self._new_lines = sum(len(ours[kind]) for kind in self._kinds if not theirs[kind])
+        self._slots = set[tuple[str, int]]()
+        for kind in self._known - self._kinds:
+            columns = zip(zip(*ours[kind], strict=True), zip(*theirs[kind], strict=True), strict=True)
+            self._slots |= {(kind, at) for at, (first, second) in enumerate(columns) if sorted(first) != sorted(second)}
+
+    def hide(self, lines: list[str]) -> list[str]:
+        kept, new_lines = [], 0
         for line in lines:
-            by_kind.setdefault(_kind_of(line), ([], []))[side].append(line)
-    slots = set()
-    for kind, sides in by_kind.items():
-        rows = [[_WORD.findall(line) for line in lines[: min(map(len, sides))]] for lines in sides]
-        columns = zip(*(zip(*own, strict=True) for own in rows), strict=True)
-        slots |= {(kind, index) for index, (ours, theirs) in enumerate(columns) if sorted(ours) != sorted(theirs)}
-    return slots
+            kind = kind_of(line)
+            new_lines += kind not in self._known
+            if kind in self._kinds or (kind not in self._known and new_lines <= self._new_lines):
+                continue
+            words = ("…" if (kind, at) in self._slots else word for at, word in enumerate(_WORD.findall(line)))
+            kept.append(" ".join(words))
+        return kept
 
 
-def without_slots(line: str, slots: set[Slot]) -> str:
-    kind, positions = _kind_of(line), iter(range(len(line)))
-    return _WORD.sub(lambda word: "…" if (kind, next(positions)) in slots else word[0], line)
+def first_difference(ours: list[str], theirs: list[str]) -> tuple[str, str] | None:
+    """Returns a line of each that the other lacks, in any order, since ranks and workers print at once."""
+    lost, added = (next(iter(Counter(one) - Counter(other)), "") for one, other in ((ours, theirs), (theirs, ours)))
+    return (lost, added) if Counter(ours) != Counter(theirs) else None
+
+
+def is_rounding(ours: list[str], theirs: list[str], tolerance: float) -> bool:
+    """Whether the lines differ only in the last digits of their numbers, and in the digests that follow from those."""
+
+    def is_close(one: str, other: str, scale: float) -> bool:
+        return one == other or one[0] == other[0] == "#" or abs(_number(one) - _number(other)) <= tolerance * scale
+
+    for line, other_line in zip(ours, theirs, strict=False):
+        words, others = _WORD.findall(line), _WORD.findall(other_line)
+        scale = max((abs(value) for word in words if "." in word and math.isfinite(value := _number(word))), default=0)
+        if line != other_line and not (scale and len(words) == len(others)):
+            return False
+        if not all(is_close(one, other, scale) for one, other in zip(words, others, strict=True)):
+            return False
+    return len(ours) == len(theirs)
+
+
+def _number(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        return math.nan

@@ -3,13 +3,14 @@
 import enum
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from oomwise._base.wording import count
 from oomwise.diagnose.fixes import ROUNDING, Remedy
 from oomwise.fix.difference import Difference, difference_between
-from oomwise.fix.output import varying_slots
 from oomwise.fix.runs import Run
+from oomwise.source.reach import SourceEdit
 
 # About a hundred times the precision of float32, which some steps of rounding add up to.
 _MOST_ROUNDING = 1e-5
@@ -49,7 +50,13 @@ def _describe_change(difference: Difference) -> str:
         sentences.append("Some weights or buffers differ.")
     if difference.changed_line:
         sentences.append("It prints {1!r} in place of {0!r}.".format(*difference.changed_line))
+    if difference.changed_file:
+        sentences.append(f"The file {_short_name(difference.changed_file)} differs.")
     return " ".join(sentences)
+
+
+def _short_name(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _describe_match(difference: Difference, how: str) -> str:
@@ -59,47 +66,48 @@ def _describe_match(difference: Difference, how: str) -> str:
     if not difference.steps_compared:
         what = f"The losses of {count(difference.losses_compared, 'backward pass')} are {how}"
     same = "so is the output" if how == "identical" else "the output is the same"
+    if difference.files_compared:
+        return f"{what}, and the output and {count(difference.files_compared, 'written file')} are the same."
     return f"{what}, and {same}." if difference.lines_compared else f"{what}. It prints no results."
 
 
 class Prover:
-    """`rerun` runs the original script again, and is told whether to keep the simulated GPU's cap."""
+    """`rerun` runs the original script again, and is told whether to keep the simulated GPU's cap, and to skew it."""
 
-    def __init__(self, original: Run, is_simulated: bool, rerun: Callable[[bool], Run]) -> None:
+    def __init__(self, original: Run, is_simulated: bool, rerun: Callable[[bool, bool], Run]) -> None:
         self._original, self._rerun = original, rerun
         self._is_capped = not (is_simulated and original.died)
 
     @functools.cached_property
     def reference(self) -> Run:
-        return self._original if self._is_capped else self._rerun(False)
+        return self._original if self._is_capped else self._rerun(False, False)
 
     @functools.cached_property
     def _second_reference(self) -> Run:
-        return self._rerun(self._is_capped)
+        return self._rerun(self._is_capped, True)
 
     @property
     def has_whole_reference(self) -> bool:
         return self.reference.has_ended_well and not self.reference.was_cut
 
-    def prove(self, run: Run, remedies: Sequence[Remedy]) -> Proof:
-        difference, how, spread = difference_between(self.reference, run), "identical", 0.0
+    def prove(self, run: Run, remedies: Sequence[Remedy], edit: SourceEdit) -> Proof:
         risky = [one for one in remedies if one.changes_results]
-        may_round = any(one.reason == ROUNDING for one in risky)
-        is_rounding = may_round and difference.in_numbers <= _MOST_ROUNDING
-        if difference.changed_line or (difference.in_numbers and not is_rounding):
-            second = self._second_reference
-            spread = difference_between(self.reference, second).in_numbers
-            difference = difference_between(self.reference, run, varying_slots(self.reference.output, second.output))
+        tolerance = _MOST_ROUNDING * any(one.reason == ROUNDING for one in risky)
+        difference, how, spread = difference_between(self.reference, run, None, tolerance), "identical", 0.0
+        is_rounding = difference.in_numbers <= tolerance
+        if difference.is_in_output or not is_rounding:
+            spread = difference_between(self.reference, self._second_reference).in_numbers
+            difference = difference_between(self.reference, run, self._second_reference, tolerance)
         steps = difference.steps_compared
-        if difference.changed_line or not (is_rounding or difference.in_numbers <= _SPREADS_ALLOWED * spread):
+        if difference.is_in_output or not (is_rounding or difference.in_numbers <= _SPREADS_ALLOWED * spread):
             return Proof(Status.CHANGES_RESULTS, _describe_change(difference), steps)
-        if any(one.discards_data for one in risky):
-            return Proof(Status.CHANGES_RESULTS, "It discards data that your code reads.", steps)
+        if any(one.discards_data for one in remedies):
+            return Proof(Status.CHANGES_RESULTS, "It discards data.", steps)
         if spread:
             how = f"within {_percent(difference.in_numbers)} (two runs of the original differ by {_percent(spread)})"
         elif difference.in_numbers:
             how = f"equal up to rounding ({_percent(difference.in_numbers)})"
-        if doubt := self._doubt(difference, bool(risky), spread):
+        if doubt := self._doubt(difference, bool(risky), spread, edit):
             return Proof(Status.UNVERIFIED, doubt, steps)
         rest = (
             ""
@@ -108,15 +116,17 @@ class Prover:
         )
         return Proof(Status.VERIFIED, _describe_match(difference, how) + rest, steps)
 
-    def _doubt(self, difference: Difference, is_risky: bool, spread: float) -> str | None:
+    def _doubt(self, difference: Difference, is_risky: bool, spread: float, edit: SourceEdit) -> str | None:
         has_numbers = difference.steps_compared or difference.losses_compared
         if not (has_numbers or (difference.lines_compared and self.has_whole_reference)):
             ended = "has" if self.has_whole_reference else "ended before it had"
             return f"The original {ended} {'no' if self.has_whole_reference else 'a'} loss or output to compare with."
         if spread > 1:
             return "Two runs of the original have nothing in common, so seed it."
-        if is_risky and spread:
+        if spread and (is_risky or not edit.keeps_values):
             return f"Two runs of the original differ by {_percent(spread)}, which could hide what the edit changes."
         if is_risky and not self.has_whole_reference:
             return "The edit may change results, and the original has none for the end of the run to compare with."
+        if place := edit.line_not_run(self.reference.lines_run):
+            return f"{_short_name(place[0])}:{place[1]} did not run, and could use what the edit changes."
         return None

@@ -1,8 +1,11 @@
 """Runs the job once, as it is or with edits, and gathers its verdict and its results."""
 
 import json
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import psutil
 
@@ -12,11 +15,12 @@ from oomwise._base.sizes import GIB
 from oomwise.diagnose.findings import Finding, Report
 from oomwise.diagnose.registry import cause_of
 from oomwise.diagnose.verdicts.recording import explain_recording
-from oomwise.evidence.fingerprints import FingerprintPlan, StepResult, read_fingerprints
+from oomwise.evidence.fingerprints import LINES_SUFFIX, FingerprintPlan, StepResult, read_fingerprints
 from oomwise.evidence.reader import RecordingReader
 from oomwise.evidence.writer import SUFFIX
-from oomwise.fix.output import last_error, printed_results
-from oomwise.source.project import Project
+from oomwise.fix.output import last_error, printed_lines, without_line_numbers
+from oomwise.fix.written_files import lines_of
+from oomwise.source.reach import SourceEdit
 from oomwise.supervise.folders import new_launch_id
 from oomwise.supervise.job import Job, signal_name
 from oomwise.supervise.monitor import Monitor
@@ -25,6 +29,9 @@ from oomwise.supervise.trial_run import original_paths, scratch_folder, trial_ru
 _UNCAPPED_BYTES = 1024 * GIB
 # Without its cap, a simulated GPU that leaks would fill the machine.
 _UNCAPPED_SHARE_OF_RAM = 0.8
+# A progress bar that wraps would make new lines. A warning is about the code, and an edit may well end it.
+_VARIABLES = {"PYTHONHASHSEED": "0", "COLUMNS": "1000", "PYTHONWARNINGS": "ignore"}
+_OTHER_TIME_ZONE = {"TZ": "FAR-23:37"}  # so that each field of a date and time differs
 
 
 @dataclass
@@ -37,6 +44,9 @@ class Run:
     host_peak_bytes: int | None = None
     error: str | None = None
     was_cut: bool = False
+    errors: list[str] = field(default_factory=list)  # the lines of its standard error
+    files: dict[Path, list[str]] = field(default_factory=dict)
+    lines_run: dict[Path, set[int]] = field(default_factory=dict)
 
     @property
     def died(self) -> bool:
@@ -51,13 +61,15 @@ class Run:
         """Rises with each backward pass and each step."""
         return sum(len(step.losses) + 1 for steps in self.steps.values() for step in steps)
 
-    def peak_bytes(self, finding: Finding) -> int | None:
-        """Returns the peak of the memory that the finding is about."""
-        is_on_host = finding.where in ("host", "shm")
-        is_reserved = is_on_host or cause_of(finding).shown_at == "segments"
+    def peak_bytes(self, finding: Finding | None, moment: str = "peak") -> int | None:
+        """Returns the peak, or the `final` level, of the memory that the finding is about. With none, of any device."""
+        is_on_host = finding.where in ("host", "shm") if finding else self.report.devices.keys() <= {HOST}
+        is_reserved = is_on_host or (finding is not None and cause_of(finding).shown_at == "segments")
         devices = [one for name, one in self.report.devices.items() if (name == HOST) == is_on_host]
-        peaks = [one["peak_reserved"] if is_reserved else one["peak_allocated"] for one in devices]
-        return max(filter(None, [*peaks, self.host_peak_bytes if is_on_host else None]), default=None)
+        key = f"{moment}_{'reserved' if is_reserved else 'allocated'}"
+        levels = [cast("Mapping[str, int | None]", one)[key] for one in devices]
+        levels += [self.host_peak_bytes] * (is_on_host and moment == "peak")
+        return max(filter(None, levels), default=None)
 
 
 @dataclass(frozen=True)
@@ -70,38 +82,53 @@ class Runner:
     def is_simulated(self) -> bool:
         return SIMULATE_VARIABLE in self.job.variables
 
-    def run(self, project: Project, is_capped: bool = True) -> Run:
+    def run(self, edit: SourceEdit, is_edited: bool, is_capped: bool = True, is_skewed: bool = False) -> Run:
+        """Runs the job with the files as they are after the edit, or before it."""
         limit_bytes, launch_id = self.host_limit_bytes, new_launch_id()
+        files: dict[Path, list[str]] = {}
+
+        def read_files(written: dict[Path, Path | None]) -> None:
+            for path, file in written.items():
+                files[path] = [without_line_numbers(original_paths(line)) for line in lines_of(file)]
+
         with scratch_folder() as folder:
-            plan = FingerprintPlan(str(folder), self.last_step)
+            plan = FingerprintPlan(str(folder), self.last_step, not (is_edited or is_skewed), is_skewed)
             variables = self.job.variables | job_variables(str(folder), launch_id, False, limit_bytes)
-            variables |= {FINGERPRINT_VARIABLE: json.dumps(plan), "PYTHONHASHSEED": "0"}
-            variables["COLUMNS"] = "1000"  # a progress bar that wraps would look like results
-            if any(
-                new.text.count("cpu") > project.originals[path].text.count("cpu")
-                for path, new in project.edited.items()
-            ):
+            variables |= {
+                FINGERPRINT_VARIABLE: json.dumps(plan),
+                **_VARIABLES,
+                **(_OTHER_TIME_ZONE if is_skewed else {}),
+            }
+            replaced = edit.after if is_edited else edit.before
+            if any(data.count(b"cpu") > edit.before.get(path, b"").count(b"cpu") for path, data in replaced.items()):
                 variables[CHECK_DEVICES_VARIABLE] = "1"
             if not is_capped:
                 variables[SIMULATE_VARIABLE] = str(_UNCAPPED_BYTES)
                 limit_bytes = limit_bytes or int(_UNCAPPED_SHARE_OF_RAM * psutil.virtual_memory().available)
             monitor = Monitor(folder, launch_id, self.job.name, limit_bytes)
-            replaced = {path: file.data for path, file in project.edited.items()}
             with (
                 open(folder / "stdout", "wb") as stdout,
                 open(folder / "stderr", "wb") as stderr,
                 trial_run(
-                    self.job.command, variables, stdout=stdout, stderr=stderr, kept=[folder], replaced=replaced
+                    self.job.command,
+                    variables,
+                    stdout=stdout,
+                    stderr=stderr,
+                    kept=[folder],
+                    replaced=replaced,
+                    on_written=read_files,
                 ) as job,
             ):
                 monitor.start(job.pid, advises=False)
                 status = int(job.wait() or 0)
                 exit_code = 128 - status if status < 0 else status
                 ending = monitor.finish(exit_code, signal_name(exit_code))
-            return _gather(folder, launch_id, exit_code, ending.peak)
+            return _gather(folder, launch_id, exit_code, ending.peak, files)
 
 
-def _gather(folder: Path, launch_id: str, exit_code: int, host_peak_bytes: int | None) -> Run:
+def _gather(
+    folder: Path, launch_id: str, exit_code: int, host_peak_bytes: int | None, files: dict[Path, list[str]]
+) -> Run:
     for file in folder.glob(f"*{SUFFIX}"):
         file.write_text(original_paths(file.read_text()))
     recording = RecordingReader(folder, launch_id).refresh()
@@ -113,4 +140,14 @@ def _gather(folder: Path, launch_id: str, exit_code: int, host_peak_bytes: int |
     )
     has_failed = exit_code != 0 and not report.out_of_memory and not was_cut
     error = (last_error(stderr) or f"exit code {exit_code}") if has_failed else None
-    return Run(report, steps, printed_results(stdout, stderr), host_peak_bytes, error, was_cut)
+    errors = printed_lines(stderr, has_died=report.out_of_memory)
+    return Run(report, steps, printed_lines(stdout), host_peak_bytes, error, was_cut, errors, files, _lines_run(folder))
+
+
+def _lines_run(folder: Path) -> dict[Path, set[int]]:
+    found: dict[Path, set[int]] = {}
+    for file in folder.glob(f"*{LINES_SUFFIX}"):
+        for line in original_paths(os.fsdecode(file.read_bytes())).split("\n")[:-1]:
+            number, _, name = line.partition(" ")
+            found.setdefault(Path(name), set()).add(int(number))
+    return found

@@ -7,23 +7,27 @@ from pathlib import Path
 from oomwise._base import progress
 from oomwise._base.errors import OomwiseError, say
 from oomwise.diagnose.findings import Finding
-from oomwise.diagnose.fixes import Remedy
+from oomwise.diagnose.fixes import Advice, Remedy
 from oomwise.fix.candidates import Candidate, candidates_for
 from oomwise.fix.proof import Proof, Prover, Status
 from oomwise.fix.runs import Run, Runner
 from oomwise.source.diff import diff_between
 from oomwise.source.project import Project
+from oomwise.source.reach import SourceEdit
 
 MOST_EDITED_RUNS = 8
 # The original, and up to two runs of it to compare with.
 MOST_RUNS = MOST_EDITED_RUNS + 3
+_MOST_RUNS_FOR_A_PATCH = 4
+# A finding's bytes need not all be there at the peak.
+_LEAST_SHARE_OF_CLAIM, _LEAST_SHARE_OF_PEAK = 0.25, 0.01
 
 
 @dataclass
 class Attempt:
-    """One edit for one finding. `run` is None if the edit was not worth a run."""
+    """One edit for one finding. `run` is None if the edit was not worth a run. A given patch may have no finding."""
 
-    finding: Finding
+    finding: Finding | None
     remedies: tuple[Remedy, ...]
     proof: Proof
     diff: bytes = b""
@@ -44,27 +48,41 @@ def _fault(finding: Finding) -> tuple[str, str | None]:
 
 
 class Search:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._run_count = runner, 0
+    """`given` is a patch of the user's. The original is then the project without it."""
+
+    def __init__(self, runner: Runner, given: SourceEdit | None = None) -> None:
+        self._runner, self._run_count, self._given = runner, 0, given or SourceEdit()
         self._script = next((word for word in runner.job.command if word.endswith(".py")), None)
         self._runs: dict[bytes, Run] = {}
         self.attempts: dict[bytes, Attempt] = {}
         project = Project([Path()])
-        self.start = State(project, self._run(project, f"{runner.job.name} as it is"))
+        self.start = State(
+            project, self._run(self._given, False, f"{runner.job.name} {'without the patch' if given else 'as it is'}")
+        )
         if error := self.start.run.error:
             way_out = "make it run first, with no standard input"
             raise OomwiseError(f"{runner.job.name} failed, and not for lack of memory ({error}): {way_out}")
         self.prover = Prover(self.start.run, runner.is_simulated, self._rerun)
 
-    def _run(self, project: Project, label: str, is_capped: bool = True) -> Run:
+    def _run(self, edit: SourceEdit, is_edited: bool, label: str, *options: bool) -> Run:
         self._run_count += 1
-        say(f"run {self._run_count} of at most {MOST_RUNS}: {label}")
+        say(f"run {self._run_count} of at most {_MOST_RUNS_FOR_A_PATCH if self._given.after else MOST_RUNS}: {label}")
         progress.note(f"run {self._run_count}")
-        return self._runner.run(project, is_capped)
+        return self._runner.run(edit, is_edited, *options)
 
-    def _rerun(self, is_capped: bool) -> Run:
-        label = "the original again" if is_capped else "the original without the cap"
-        return self._run(self.start.project, f"{label}, to compare with", is_capped)
+    def _rerun(self, is_capped: bool, is_skewed: bool) -> Run:
+        label = "the original again" if is_capped or is_skewed else "the original without the cap"
+        return self._run(self._given, False, f"{label}, to compare with", is_capped, is_skewed)
+
+    def try_given(self, diff: bytes) -> Attempt:
+        """Nothing is known of the user's patch, so it may change results unless it only frees memory."""
+        before, run = self.start.run, self._run(self._given, True, "with the patch")
+        remedy = Advice("The patch", changes_results=not self._given.keeps_values)
+        finding = next(iter(before.report.findings), None)
+        proof = _failure(finding, before, run, 0) or self.prover.prove(run, [remedy], self._given)
+        if run.died and proof.status in (Status.VERIFIED, Status.UNVERIFIED):
+            proof = Proof(Status.FAILED, "The job gets further, but memory still runs out.")
+        return Attempt(finding, (remedy,), proof, diff, run)
 
     def problems(self, run: Run) -> list[Finding]:
         """Once a job that died fits, only what goes on growing is still a problem."""
@@ -85,7 +103,9 @@ class Search:
                 if better := self._improve(State(project, run, [*state.taken, attempt]), is_unsafe):
                     return better
                 if run.died:
-                    attempt.proof = Proof(Status.FAILED, "It helps, but memory still runs out.")
+                    has_helped = run.progress > state.run.progress
+                    text = "The job gets further, but memory" if has_helped else "Memory"
+                    attempt.proof = Proof(Status.FAILED, f"{text} still runs out.")
         return None if state.run.died else state
 
     def _attempts(self, state: State, is_unsafe: bool) -> Iterator[tuple[Attempt, Project]]:
@@ -96,31 +116,57 @@ class Search:
                 if is_unsafe or not (proof := self._proof_without_a_run(candidate)):
                     if key not in self._runs and len(self._runs) >= MOST_EDITED_RUNS:
                         return
+                    edit = edit_of(candidate.project)
                     run = self._runs[key] = self._runs.get(key) or self._run(
-                        candidate.project, f"with an edit for {finding.cause}"
+                        edit, True, f"with an edit for {finding.cause}"
                     )
                     remedies = [*(one for attempt in state.taken for one in attempt.remedies), *candidate.remedies]
-                    proof = _failure(finding, state.run, run) or self.prover.prove(run, remedies)
+                    proof = _failure(finding, state.run, run, finding.bytes or 0) or self.prover.prove(
+                        run, remedies, edit
+                    )
                 self.attempts[key] = Attempt(finding, candidate.remedies, proof, diff, run)
                 yield self.attempts[key], candidate.project
 
     def _proof_without_a_run(self, candidate: Candidate) -> Proof | None:
-        for remedy in (one for one in candidate.remedies if one.changes_results):
-            if remedy.discards_data or not remedy.reason:
+        for remedy in (one for one in candidate.remedies if one.changes_results or one.discards_data):
+            if remedy.discards_data:
+                return Proof(Status.CHANGES_RESULTS, "It discards data, so it was not run.")
+            if not remedy.reason:
                 return Proof(Status.CHANGES_RESULTS, "It changes results, so it was not run.")
             if not self.prover.has_whole_reference:
                 return Proof(Status.UNVERIFIED, "It may change results, and there is no whole run to compare with.")
         return None
 
 
-def _failure(finding: Finding, before: Run, after: Run) -> Proof | None:
+def edit_of(project: Project) -> SourceEdit:
+    after = {path: file.data for path, file in project.edited.items()}
+    return SourceEdit({path: project.originals[path].data for path in after}, after)
+
+
+def _has_fallen(finding: Finding | None, before: Run, after: Run, claimed_bytes: int) -> bool:
+    """Whether the peak is lower, or the level at the end is, as it is when growth has stopped beneath a peak."""
+    for moment in ("peak", "final")[: 1 + bool(finding and finding.forecast)]:
+        was_bytes, is_bytes = (one.peak_bytes(finding, moment) for one in (before, after))
+        if was_bytes and is_bytes is not None:
+            least_bytes = max(_LEAST_SHARE_OF_CLAIM * min(claimed_bytes, was_bytes), _LEAST_SHARE_OF_PEAK * was_bytes)
+            if was_bytes - is_bytes >= least_bytes:
+                return True
+    return False
+
+
+def _failure(finding: Finding | None, before: Run, after: Run, claimed_bytes: int) -> Proof | None:
     """Returns why the edit is of no use, if it is."""
     if after.error:
         return Proof(Status.FAILED, f"The job then fails: {after.error}")
-    same = [one for one in after.report.findings if _fault(one) == _fault(finding)]
+    same = [one for one in after.report.findings if finding and _fault(one) == _fault(finding)]
     if after.died:
-        has_moved_on = after.progress == before.progress and all(one.location != finding.location for one in same)
+        has_moved_on = after.progress == before.progress and all(
+            finding and one.location != finding.location for one in same
+        )
         is_better = before.died and (has_moved_on or (after.progress > before.progress and not same))
         return None if is_better else Proof(Status.FAILED, "Memory still runs out.")
-    remains = any(one.forecast or not before.died for one in same)
-    return Proof(Status.FAILED, "The problem remains.") if remains else None
+    if any(one.forecast or not before.died for one in same):
+        return Proof(Status.FAILED, "The problem remains.")
+    # To finish under the cap that the original died of is a measured drop too.
+    is_lower = before.died or _has_fallen(finding, before, after, claimed_bytes)
+    return None if is_lower else Proof(Status.FAILED, "Memory did not fall.")

@@ -47,6 +47,8 @@ def _headline(outcome: Outcome) -> tuple[str, str, str]:
             return "nothing to fix.", "green", outcome.state.run.report.outcome
         return "not fixed.", "red", outcome.state.run.report.outcome
     text = _peaks(outcome, outcome.fixes[0]) + outcome.proof.text
+    if outcome.proof.status is Status.FAILED:
+        return "not fixed.", "red", text
     if outcome.proof.status is Status.VERIFIED:
         return ("partly fixed.", "yellow", text) if outcome.remaining else ("fixed.", "green", text)
     return (
@@ -59,15 +61,19 @@ def _headline(outcome: Outcome) -> tuple[str, str, str]:
 def _parts(outcome: Outcome, is_unsafe: bool) -> Iterator[RenderableType]:
     verdict, colour, text = _headline(outcome)
     yield Text.assemble(("oomwise: ", "bold"), (verdict, f"bold {colour}"), " ", printable(text), no_wrap=True)
-    for fix in (one for one in outcome.fixes if one.is_in_patch):
-        yield row("cause", f"{fix.attempt.finding.cause}: {fix.attempt.finding.summary}")
-    if outcome.diff:
+    for finding in filter(None, (one.attempt.finding for one in outcome.fixes if one.is_in_patch)):
+        yield row("cause", f"{finding.cause}: {finding.summary}")
+    if outcome.is_given:
+        yield from [row("patch", "Written.")] * outcome.is_applied
+        yield from (part for finding in outcome.remaining for part in in_full(finding))
+    elif outcome.diff:
         names = ", ".join(file.name for file in outcome.state.project.edited.values())
         yield row("patch", f"Written to {names}." if outcome.is_applied else "Not written. To write it, add --apply.")
         if (root := diff_root(outcome.state.project)) != Path.cwd():
             yield row("", f"The diff's paths start at {root}.")
     for fix in (one for one in outcome.fixes if not one.is_in_patch):
         attempt = fix.attempt
+        assert attempt.finding is not None
         yield from in_full(attempt.finding)
         if attempt.diff:
             yield row("tried" if attempt.run else "not run", f"{attempt.remedies[0].comment}.")

@@ -1,10 +1,9 @@
-"""Under `oomwise fix`: seeds the job, writes down its losses and weights, and ends it at the last step."""
+"""Under `oomwise fix`: writes down the job's losses and weights, and ends it at the last step."""
 
 import contextlib
 import importlib
 import json
 import os
-import random
 import sys
 import time
 import zlib
@@ -14,7 +13,6 @@ from typing import Any
 import torch
 
 from oomwise._base.fault_barrier import FaultBarrier
-from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import patch
 from oomwise._torch import private_api
 from oomwise.evidence.fingerprints import SUFFIX, FingerprintPlan, Line
@@ -100,10 +98,6 @@ class _Recorder:
 
 
 def record_fingerprints(plan_text: str) -> None:
-    seed = own_rank() or 0
-    random.seed(seed)
-    torch.manual_seed(seed)
-    when_imported("numpy.random", lambda module: module.seed(seed))
     with contextlib.suppress(AttributeError):  # whole lines reach the file before a kill, and ranks do not mix theirs
         sys.stdout.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     recorder = _Recorder(FingerprintPlan(*json.loads(plan_text)))

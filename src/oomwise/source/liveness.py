@@ -176,16 +176,18 @@ def _on_error(owner: ast.AST, block: list[ast.stmt]) -> Iterator[ast.AST]:
 def last_use(places: list[Place], name: str) -> ast.stmt | None:
     """Returns a statement after which `del` always works and changes nothing: the last to use it since it was set."""
     for depth in reversed(range(len(places))):
-        _, block, owner = places[depth]
+        start, block, owner = places[depth]
         bound = [index for index, one in enumerate(block) if _always_sets(one, name)]
         is_target = isinstance(owner, (ast.For, ast.AsyncFor)) and block is owner.body and _binds(owner.target, name)
         if not bound and not is_target:
             continue
         uses = [one for one in block if _reads(one, name) or _always_sets(one, name)]
         is_deleted = any(isinstance(one, ast.Delete) and _assigns(one, name) for one in _same_scope(places[0][2]))
-        if uses and not is_deleted and is_dead([*places[:depth], (uses[-1], block, owner)], name, after=True):
-            return uses[-1]
-        return None
+        # A later use may be of a new value, as when a loop builds the next checkpoint under the same name.
+        first = max(block.index(start), bound[0] if bound else 0)
+        later = [one for one in uses if block.index(one) >= first] or uses[-1:]
+        dead_after = (one for one in later if is_dead([*places[:depth], (one, block, owner)], name, after=True))
+        return None if is_deleted else next(dead_after, None)
     return None
 
 

@@ -14,7 +14,7 @@ from oomwise._base.wording import count, describe_shape
 from oomwise.diagnose import policy, remedies
 from oomwise.diagnose.cause import AtDeath, Cause, Hint, Reason
 from oomwise.diagnose.findings import Finding, Result
-from oomwise.diagnose.fixes import Advice, Edit, Fix
+from oomwise.diagnose.fixes import ROUNDING, Advice, Edit, Fix
 from oomwise.diagnose.recording.levels import highest
 from oomwise.source.rewrites import calls
 
@@ -209,10 +209,17 @@ def _make_room(view: ProcessView, device: str, batch: Batch) -> Fix:
     recompute = Edit(
         "If the step can run twice without harm, have such a batch recomputed, with the same gradients",
         "loss = oomwise.Guard(model, repeatable=True).backward(loss_of, batch)",
-        rewrite=partial(calls.guard_backward, batch.location),
+        rewrite=partial(calls.guard_backward, batch.location, "repeatable"),
         changes_results=False,
     )
-    return spill if batch.evaluation else [*spill, recompute]
+    split = Advice(
+        "If that is not enough, and the loss is a mean over rows that do not affect each other, have it split",
+        "oomwise.Guard(model, separable=True)",
+        rewrite=partial(calls.guard_backward, batch.location, "separable"),
+        changes_results=True,
+        reason=ROUNDING,
+    )
+    return spill if batch.evaluation else [*spill, recompute, split]
 
 
 def _crop(variable: str, caps: dict[int, int]) -> Advice:

@@ -44,7 +44,12 @@ def _from_recording(view: ProcessView, growths: list[Growth]) -> Iterator[Result
         )
     names = list(dict.fromkeys(_variable(one.path, load.variable) for one in load.holders))
     place = site_of(load.holders[0]) if load.holders[0].site else Place(load.location, load.statement or "")
-    deletions = partial(all_of, [partial(holders.delete_after_last_use, place, name) for name in names])
+    rewrites = [partial(holders.delete_after_last_use, place, name) for name in names]
+    # The search names one holder of each tensor, and the variable that the load filled may hold it too.
+    if load.variable and load.variable.isidentifier() and load.variable not in names:
+        at_load = Place(load.location, load.statement or "")
+        rewrites.append(partial(holders.delete_after_last_use, at_load, load.variable))
+    deletions = partial(all_of, rewrites)
     yield CAUSE.finding(
         view.where(device),
         summary,

@@ -164,7 +164,7 @@ def slice_before_copying(place: Place, project: Project) -> list[Change]:
     return [file.replace(whole, f"{file.operand(method.value)}{index}.{method.attr}()")]
 
 
-def guard_backward(location: str | None, project: Project) -> list[Change]:
+def guard_backward(location: str | None, promise: str, project: Project) -> list[Change]:
     """Hands `loss = f(batch)` and the `loss.backward()` below it to a `Guard`."""
     file, statement = project.statement(Place(location))
     loops = [one for one in file.outward(statement) if isinstance(one, LOOPS)]
@@ -184,7 +184,7 @@ def guard_backward(location: str | None, project: Project) -> list[Change]:
         raise CannotEdit
     return [
         file.insert_before(
-            loops[-1], f"guard = oomwise.Guard({file.quote(_model_call(statement).func)}, repeatable=True)"
+            loops[-1], f"guard = oomwise.Guard({file.quote(_model_call(statement).func)}, {promise}=True)"
         ),
         file.delete(statement),
         file.replace(backward, f"{loss.id} = guard.backward({arguments})"),

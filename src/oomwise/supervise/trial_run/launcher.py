@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -33,7 +34,9 @@ def main(plan_descriptor: str, failure_descriptor: str) -> NoReturn:
     try:
         with open(int(plan_descriptor), "rb") as plan:
             launch = Launch(*json.load(plan))
-        _guard(launch)
+        if (layers := _guard(launch)) is not None:  # a layer in RAM can be reached in no other way
+            with socket.socket(fileno=os.dup(int(failure_descriptor))) as channel:
+                socket.send_fds(channel, [b" "], [layers])
         if launch.command:
             _become(launch.command)
     except Exception as error:
@@ -43,17 +46,20 @@ def main(plan_descriptor: str, failure_descriptor: str) -> NoReturn:
     os._exit(0)
 
 
-def _guard(launch: Launch) -> None:
+def _guard(launch: Launch) -> int | None:
+    """Returns the descriptor of the overlay's layers, if there are any."""
+    layers = None
     mark_this_process(Path(launch.scratch))
     writable, named, caches = (list(map(Path, names)) for names in (launch.writable, launch.named, launch.caches))
     if launch.mechanism == "overlay":
         replacements = {Path(path): Path(file) for path, file in launch.replacements.items()}
-        overlay.enter(Path(launch.scratch), launch.is_in_ram, writable, replacements, named, caches)
+        layers = overlay.enter(Path(launch.scratch), launch.is_in_ram, writable, replacements, named, caches)
     elif launch.mechanism == "landlock":
         landlock.forbid_writes_outside([*writable, *caches])
     kernel.call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != launch.parent_pid:
         os._exit(1)
+    return layers
 
 
 def _become(command: list[str]) -> NoReturn:

@@ -18,6 +18,7 @@ from oomwise._base.sizes import MIB
 from oomwise.supervise.trial_run import kernel
 from oomwise.supervise.trial_run.ownership import copy_access, copy_for_writing, foreign_paths
 from oomwise.supervise.trial_run.scratch import LOCAL_DISKS
+from oomwise.supervise.trial_run.written import ORIGIN_SUFFIX
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
@@ -52,8 +53,11 @@ def enter(
     replacements: Mapping[Path, Path],
     named: Sequence[Path],
     caches: Sequence[Path] = (),
-) -> None:
-    """Enters the view, or raises OSError. `named` are the paths that the command is likely to write under."""
+) -> int:
+    """Enters the view, or raises OSError. `named` are the paths that the command is likely to write under.
+
+    Returns a descriptor of the folder of layers, in which a link beside each names the path that it lies over.
+    """
     working_folder = Path.cwd()
     # Owners must be read first: a user namespace shows every other user as `nobody`.
     foreign = foreign_paths([working_folder, *named]) if os.geteuid() else []
@@ -76,12 +80,15 @@ def enter(
         _bind(kept_folder, view.inside(kept_folder))
     for path, replacement in replacements.items():
         if not view.inside(path).exists():
+            view.inside(path).parent.mkdir(parents=True, exist_ok=True)
             view.inside(path).touch()
         _bind(replacement, view.inside(path))
+    descriptor = os.open(layers, os.O_RDONLY)
     os.chdir(view.inside(_ROOT))
     kernel.call("pivot_root", ".", ".")
     kernel.call("umount2", ".", _MNT_DETACH)
     os.chdir(working_folder)
+    return descriptor
 
 
 def _unshare() -> bool:
@@ -203,6 +210,7 @@ class _View:
         copy = self._layers / str(next(self._numbers))
         if copy_for_writing(path, copy, _LARGEST_COPY_BYTES):
             _bind(copy, self.inside(path))
+            copy.with_suffix(ORIGIN_SUFFIX).symlink_to(path)
         else:
             self.add_read_only(path)
 
@@ -220,6 +228,7 @@ class _View:
                 with contextlib.suppress(OSError):
                     # `volatile` spares the wait for the disk, at each fsync and at the end.
                     _mount("oomwise", self.inside(folder), "overlay", flags, f"{layers},volatile,{option}")
+                    upper.with_suffix(ORIGIN_SUFFIX).symlink_to(folder)
                     return True
             return False
         finally:
@@ -246,6 +255,7 @@ class _View:
         mounted = self._make_mount_points(folder, stand_in, _LARGEST_COPY_BYTES)
         copy_access(folder, stand_in)
         _bind(stand_in, self.inside(folder))
+        stand_in.with_suffix(ORIGIN_SUFFIX).symlink_to(folder)
         self._add_each(mounted)
 
     def _make_mount_points(self, folder: Path, stand_in: Path, largest_copy_bytes: int) -> list[Path]:

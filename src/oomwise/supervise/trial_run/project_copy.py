@@ -14,7 +14,7 @@ from pathlib import Path
 from oomwise._base.sizes import MIB
 from oomwise.supervise.trial_run.scratch import PREFIX, place_for_scratch
 
-_NAME = "copy"
+COPY_NAME = "copy"
 _MOST_ENTRIES = 10_000
 _MOST_ENTRIES_PER_FOLDER = 1000
 # Small files are copied as source files are, so that the script can still write to its logs and settings.
@@ -25,13 +25,13 @@ _SIGNS_OF_NO_SOURCE = {"pyvenv.cfg", "conda-meta", "HEAD"}
 
 def original_paths(text: str) -> str:
     """Returns text that a trial run printed or recorded, with each path in a copy turned back into the user's."""
-    return re.sub(re.escape(str(place_for_scratch() / PREFIX)) + rf"\w+[/\\]{_NAME}\b", "", text)
+    return re.sub(re.escape(str(place_for_scratch() / PREFIX)) + rf"\w+[/\\]{COPY_NAME}\b", "", text)
 
 
 class ProjectCopy:
     def __init__(self, scratch: Path, folders: Sequence[Path], kept: Sequence[Path]) -> None:
         """Copies `folders`. The folders in `kept` are linked, so that writes reach them. All paths are resolved."""
-        self._base, self._folders, self._linked = scratch / _NAME, list(folders), [scratch, *kept]
+        self._base, self._folders, self._linked = scratch / COPY_NAME, list(folders), [scratch, *kept]
         self._opened: set[Path] = set()
         self._bytes_left = _MOST_COPIED_BYTES
         for folder in folders:

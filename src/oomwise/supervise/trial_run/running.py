@@ -5,9 +5,10 @@ import functools
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -20,6 +21,7 @@ from oomwise.supervise.trial_run.processes import kill_users_of, marker_variable
 from oomwise.supervise.trial_run.project_copy import ProjectCopy
 from oomwise.supervise.trial_run.scratch import command_calling, place_on_disk, scratch_folder
 from oomwise.supervise.trial_run.surroundings import CACHE_VARIABLES, NOTHING_PUBLISHED, model_caches, named_paths
+from oomwise.supervise.trial_run.written import written_files
 
 _Output = int | IO[Any] | None
 
@@ -57,11 +59,13 @@ def trial_run(
     stderr: _Output,
     kept: Sequence[Path],
     replaced: Mapping[Path, bytes] = {},
+    on_written: Callable[[dict[Path, Path | None]], object] | None = None,
 ) -> Iterator[psutil.Popen]:
     """Starts the command so that it sees its own writes, and the user's files stay as they are.
 
     `variables` are added to this process's. Writes under the folders in `kept` are real. The command sees the content
     in `replaced` in place of those files. Leaving the block kills all its processes, and removes all that it wrote.
+    Before that, `on_written` gets each path that it wrote, with a file of that content, or None if it removed it.
     """
     guard = best_guard()
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
@@ -87,7 +91,7 @@ def trial_run(
             caches=list(map(str, caches)),
         )
         try:
-            process = stack.enter_context(
+            process, layers = stack.enter_context(
                 _started(launch, env=environment, cwd=working_folder, stdout=stdout, stderr=stderr)
             )
         except OSError as error:
@@ -96,6 +100,9 @@ def trial_run(
             way_out = "check that it is executable on this machine"
             raise OomwiseError(f"cannot start a trial run of {command[0]} ({error.strerror}): {way_out}") from error
         yield process
+        if on_written:
+            kill_users_of(scratch, process)
+            on_written(written_files(scratch, layers, [*replacements, *caches]))
 
 
 @functools.cache
@@ -112,7 +119,7 @@ def _works(guard: FileGuard) -> bool:
     with scratch_folder() as scratch:
         launch = launcher.Launch([], str(scratch), *guard, [], {}, [], os.getpid())
         try:
-            with _started(launch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+            with _started(launch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as (process, _):
                 return process.wait() == 0
         except OSError as error:
             if error.errno in NO_ROOM:
@@ -121,26 +128,31 @@ def _works(guard: FileGuard) -> bool:
 
 
 @contextlib.contextmanager
-def _started(launch: launcher.Launch, **options: Any) -> Iterator[psutil.Popen]:
-    """Yields the process once it has become the command. Its own session keeps the terminal's signals from it."""
+def _started(launch: launcher.Launch, **options: Any) -> Iterator[tuple[psutil.Popen, Path | None]]:
+    """Yields the process once it has become the command, and its layers. Its own session keeps signals from it."""
     options |= {"stdin": subprocess.DEVNULL, "start_new_session": True}
     with contextlib.ExitStack() as stack:
         if sys.platform == "linux":
             plan = stack.enter_context(open(os.memfd_create("plan"), "w+b"))  # arguments may hold secrets
             plan.write(json.dumps(launch).encode())
             plan.seek(0)
-            ours, theirs = os.pipe()
-            failure = stack.enter_context(open(ours, "rb"))
-            with open(theirs, "wb"):
-                command = command_calling(launcher.main, str(plan.fileno()), str(theirs))
-                process = psutil.Popen(command, pass_fds=(plan.fileno(), theirs), **options)
+            failure, theirs = map(stack.enter_context, socket.socketpair())
+            with theirs:
+                command = command_calling(launcher.main, str(plan.fileno()), str(theirs.fileno()))
+                process = psutil.Popen(command, pass_fds=(plan.fileno(), theirs.fileno()), **options)
         else:
             process, failure = psutil.Popen(launch.command, **options), None
         stack.enter_context(process)
         try:
-            if problem := failure and failure.read():
+            problem, layers = b"", None
+            while failure and (received := socket.recv_fds(failure, 4096, 1))[0]:
+                problem += received[0]
+                for descriptor in received[1]:
+                    stack.callback(os.close, descriptor)
+                    layers = Path(f"/proc/self/fd/{descriptor}")
+            if problem.strip():
                 raise OSError(*json.loads(problem))
-            yield process
+            yield process, layers
         finally:
             kill_users_of(Path(launch.scratch), process)
 

@@ -1,0 +1,121 @@
+"""Reduces each file that a run wrote to lines that can be compared: text as it is, and tensors and arrays by value."""
+
+import array
+import hashlib
+import io
+import math
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from oomwise._base.sizes import MIB
+
+_LARGEST_TEXT_BYTES, _LARGEST_PICKLE_BYTES = 16 * MIB, 256 * MIB
+_SAMPLES, _DEEPEST = 8, 32
+_FLOATS = {"FloatStorage": "f", "DoubleStorage": "d"}
+_ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
+
+
+def _digest(data: bytes) -> str:
+    return f"#{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+class _Object(dict[Any, Any]):
+    """Stands for any object in a pickle, so that none of the job's code is run."""
+
+    name = ""
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "_Object":
+        self = super().__new__(cls)
+        vars(self).update(arguments=arguments, items_added=[], state=None)
+        return self
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self)["state"] = state
+
+    def extend(self, items: Any) -> None:
+        vars(self)["items_added"] += items
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        return type(name, (_Object,), {"name": name})
+
+    def persistent_load(self, saved: Any) -> Any:
+        return saved
+
+
+def _describe_tensor(archive: zipfile.ZipFile, storage: Any, offset: int, shape: Any, strides: Any, *_: Any) -> str:
+    """Leaves out its device, whether it needs gradients, and the rest of a storage that it is a view of."""
+    kind, data = storage[1].name, archive.read(f"{archive.namelist()[0].partition('/')[0]}/data/{storage[2]}")
+    item_bytes = _ITEM_BYTES.get(kind.removesuffix("Storage"))
+    is_dense = all(
+        size == 1 or step == math.prod(shape[at + 1 :])
+        for at, (size, step) in enumerate(zip(shape, strides, strict=True))
+    )
+    if not (item_bytes and is_dense):
+        return f"{kind} {list(shape)} {offset} {list(strides)} {_digest(data)}"
+    data = data[offset * item_bytes : (offset + math.prod(shape)) * item_bytes]
+    values = array.array(_FLOATS[kind], data) if kind in _FLOATS else array.array("f")
+    return f"{kind} {list(shape)} {_digest(data)} {' '.join(map(repr, values[:: len(values) // _SAMPLES + 1]))}"
+
+
+def _describe(name: str, value: Any, archive: zipfile.ZipFile | None, parents: tuple[int, ...] = ()) -> Iterator[str]:
+    entries: list[tuple[Any, Any]] = []
+    if id(value) in parents or len(parents) > _DEEPEST:
+        return
+    if isinstance(value, _Object):
+        fields = vars(value)
+        if archive and value.name.startswith("_rebuild_tensor"):
+            yield f"{name} = {_describe_tensor(archive, *fields['arguments'])}"
+            return
+        arguments = fields["arguments"][:1] if value.name == "_rebuild_parameter" else fields["arguments"]
+        yield from [f"{name} is a {value.name}"] * (value.name != "_rebuild_parameter")
+        entries = [*enumerate(arguments), *value.items(), ("items", fields["items_added"]), ("state", fields["state"])]
+    elif isinstance(value, (dict, list, tuple)):
+        entries = list(value.items() if isinstance(value, dict) else enumerate(value))
+    elif isinstance(value, type):
+        yield f"{name} = {value.__name__}"
+    else:
+        yield f"{name} = {_digest(bytes(value)) if isinstance(value, (bytes, bytearray)) else repr(value)}"
+    for key, inner in entries:
+        yield from _describe(f"{name}[{key}]", inner, archive, (*parents, id(value)))
+
+
+def _lines_of_archive(path: Path) -> list[str]:
+    """Reads a checkpoint of PyTorch's, or else each member, since an archive's own bytes hold times."""
+    with zipfile.ZipFile(path) as archive:
+        if pickles := [name for name in archive.namelist() if name.endswith("/data.pkl")]:
+            return list(_describe("", _Unpickler(io.BytesIO(archive.read(pickles[0]))).load(), archive))
+        return [f"{name} = {_digest(archive.read(name))}" for name in archive.namelist()]
+
+
+def lines_of(path: Path | None) -> list[str]:
+    """None stands for a file that was removed."""
+    if path is None:
+        return ["(removed)"]
+    size_bytes, digest = path.stat().st_size, hashlib.sha256()
+    with open(path, "rb") as file:
+        start = file.read(_LARGEST_TEXT_BYTES)
+        try:
+            if start.startswith(b"PK\x03\x04"):
+                return _lines_of_archive(path)
+            if start.startswith(b"\x80") and size_bytes <= _LARGEST_PICKLE_BYTES:
+                data = io.BytesIO(path.read_bytes())
+                lines = list(_describe("", _Unpickler(data).load(), None))
+                return [*lines, _digest(data.read())]
+            if len(start) == size_bytes and b"\0" not in start:
+                return start.decode().split("\n")
+        except Exception:  # it is not what it looked like, so its bytes are compared
+            pass
+        while start:
+            digest.update(start)
+            start = file.read(MIB)
+    return [f"#{digest.hexdigest()[:16]}"]
