@@ -16,9 +16,11 @@ rank = dist.get_rank()
 def report(**figures):
     open(f"rank-{{rank}}.json", "w").write(json.dumps(figures))
 """
+# PyTorch aborts if one of gloo's threads lets go of a tensor while Python shuts down.
+_END = "\nimport os; sys.stderr.flush(); os._exit(0)\n"
 
 
 def on_two_ranks(project, source):
-    done = project.call([*TORCHRUN, project.write(SET_UP + source)])
+    done = project.call([*TORCHRUN, project.write(SET_UP + source + _END)])
     assert done.returncode == 0, done.stderr
     return [json.loads((project.folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
