@@ -15,7 +15,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # In the background or under nohup these start out ignored, and would be in every job that a test signals.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "trial_machine")
 
 from harness import Project  # noqa: E402
 
@@ -80,3 +80,11 @@ def quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def machine(request):
+    from trial_machine import machine_with
+
+    with machine_with(request.param) as one:
+        yield one

@@ -15,7 +15,7 @@ from oomwise.diagnose.fixes import render
 from oomwise.diagnose.remedies import TrainingSetup, shrink_roles
 from oomwise.evidence.cards import find_card
 from oomwise.simulate.fit.shapes_engine.workspaces import reduction_bytes
-from oomwise.supervise.trial_run import guard_warning
+from oomwise.supervise.trial_run import guard_warnings
 
 pytestmark = pytest.mark.needs(torch="2.7")
 
@@ -30,7 +30,7 @@ def fit(project, source, *options, arguments=(), expect=0):
     assert done.returncode == expect, done.stderr
     if expect == 2:
         *warning, line = done.stderr.splitlines()
-        assert (done.stdout, warning) == ("", [f"oomwise: {guard_warning()}"] if guard_warning() else [])
+        assert (done.stdout, warning) == ("", [f"oomwise: {one}" for one in guard_warnings(False)])
         return line
     report = json.loads(done.stdout)
     return report | report["devices"]["0"] | {"notes": " ".join(report["notes"])}

@@ -1,8 +1,6 @@
 """A trial run harms no file: real writers and real kills, under each guard, as this user and as an ordinary one."""
 
 import contextlib
-import functools
-import json
 import os
 import shutil
 import signal
@@ -18,152 +16,13 @@ import psutil
 import pytest
 from click.testing import CliRunner
 from harness import MIB, OOMWISE, can_unshare
+from trial_machine import ATTEMPT, GUARDS, ORDINARY_ID, OVERLAYS, TEAM_ID, needs_mounts, under, with_mounts
 
 import oomwise
 from oomwise.cli import _oomwise as cli
 from oomwise.supervise.trial_run import landlock, original_paths, processes, running, trial_run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-
-ORDINARY_ID, TEAM_ID = 54321, 54322  # they need no account
-IMPORT_PATH = os.pathsep.join(str(Path(module.__file__).parents[1]) for module in (oomwise, psutil))
-# Stands in for `fit` and `fix`. A weaker guard than the system's best has to be forced.
-CALLER = """
-import json, sys
-from pathlib import Path
-from oomwise.supervise.trial_run import guard_warning, running, trial_run
-mechanism, command, kept, replaced = json.loads(sys.argv[1])
-if mechanism == "overlay in RAM":
-    running.place_on_disk = lambda: None
-elif mechanism != "overlay":
-    running.best_guard = lambda: running.FileGuard(mechanism)
-print(guard_warning(), file=sys.stderr)
-replaced = {Path(path): text.encode() for path, text in replaced.items()}
-def show(written):
-    starts = [(path.name, file and file.read_text("latin-1")[:9]) for path, file in written.items()]
-    print(sorted(starts, key=str), file=sys.stderr)
-options = {"stdout": None, "stderr": None, "kept": [Path(kept)], "replaced": replaced, "on_written": show}
-with trial_run(command, {}, **options) as process:
-    code = process.wait()
-sys.exit(code)
-"""
-ATTEMPT = """
-import errno, json, os, subprocess, sys
-from pathlib import Path
-def attempt(write):
-    try:
-        write()
-    except OSError as error:
-        return errno.errorcode[error.errno]
-    return "done"
-"""
-
-
-def identity(is_ordinary):
-    return {"user": ORDINARY_ID, "group": ORDINARY_ID, "extra_groups": [TEAM_ID]} if is_ordinary else {}
-
-
-@functools.cache
-def python_for(is_ordinary):
-    """An interpreter with which that user can import oomwise, or None."""
-    for python in (sys.executable, "/usr/bin/python3"):
-        command, variables = [python, "-B", "-c", "import oomwise.supervise.trial_run"], {"PYTHONPATH": IMPORT_PATH}
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            subprocess.run(command, cwd="/", env=variables, capture_output=True, check=True, **identity(is_ordinary))
-            return python
-    return None
-
-
-@functools.cache
-def can_overlay(is_ordinary):
-    """Asks the system's own tools, so that a fault in the guard fails the tests and does not skip them."""
-    script = 'mount -t tmpfs none /mnt && cd /mnt && mkdir l u w && mount -t overlay -o "$0" none l'
-    user = ["--map-root-user"] if is_ordinary or os.geteuid() else []
-    command = ["unshare", "--mount", *user, "sh", "-c", script, "lowerdir=l,upperdir=u,workdir=w,userxattr"]
-    with contextlib.suppress(OSError):
-        return subprocess.run(command, cwd="/", capture_output=True, **identity(is_ordinary)).returncode == 0
-    return False
-
-
-class Machine:
-    """A user's project, home, and a folder of data, with a place for scratch files beside them."""
-
-    def __init__(self, top, mechanism, is_ordinary):
-        self.top, self.mechanism, self.is_ordinary = top, mechanism, is_ordinary
-        self.python, self.working_folder = python_for(is_ordinary), top / "my, project"
-        self.project, self.data, self.home = self.working_folder, top / "data", top / "home"
-        self.kept, self.scratch = top / "kept", top / "tmp"
-        top.chmod(0o755)
-        for folder in (self.project, self.data, self.home, self.kept, self.scratch):
-            self.make(folder)
-
-    def make(self, path, content=None):
-        """Makes a file of the user's, or with no content a folder."""
-        if not path.parent.exists():
-            self.make(path.parent)
-        path.mkdir() if content is None else path.write_text(textwrap.dedent(content))
-        if self.is_ordinary:
-            os.chown(path, ORDINARY_ID, ORDINARY_ID)
-        return path
-
-    def files(self):
-        paths = [*self.project.rglob("*"), *self.data.rglob("*")]
-        return {path: (path.is_file() and path.read_bytes(), path.lstat().st_mtime_ns) for path in paths}
-
-    def start(self, *arguments, replaced=None, under=(), command=None):
-        command = list(map(str, command or [self.python, *arguments]))
-        request = [
-            self.mechanism,
-            command,
-            str(self.kept),
-            {str(path): text for path, text in (replaced or {}).items()},
-        ]
-        variables = {"PATH": os.defpath, "PYTHONPATH": IMPORT_PATH, "HOME": self.home, "TMPDIR": self.scratch}
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-        if under and self.is_ordinary:
-            under = [*under, "setpriv", f"--reuid={ORDINARY_ID}", f"--regid={ORDINARY_ID}", "--clear-groups"]
-        caller = [*under, self.python, "-B", "-c", CALLER, json.dumps(request)]
-        user = identity(self.is_ordinary and not under)
-        return subprocess.Popen(caller, cwd=self.working_folder, env=variables, **options, **user)
-
-    def run(self, *arguments, **options):
-        """Returns the JSON that the command prints, having checked that it left no trace."""
-        before, caller = self.files(), self.start(*arguments, **options)
-        output, self.stderr = caller.communicate(timeout=120)
-        assert caller.returncode == 0, self.stderr
-        assert self.files() == before and not os.listdir(self.scratch)
-        assert self.stderr.startswith("None\n") == ("overlay" in self.mechanism)
-        return json.loads(output)
-
-    def run_source(self, source, **options):
-        return self.run(self.make(self.project / "train.py", ATTEMPT + textwrap.dedent(source)), **options)
-
-
-@pytest.fixture
-def machine(request):
-    mechanism, _, user = request.param.partition(" as ")
-    is_ordinary = user == "ordinary"
-    if is_ordinary and (os.geteuid() or not python_for(True)):
-        pytest.skip("needs root, and an interpreter that another user may run")
-    if ("overlay" in mechanism and not can_overlay(is_ordinary)) or (
-        mechanism == "landlock" and not landlock.version()
-    ):
-        pytest.skip(f"the system allows no {mechanism}")
-    with tempfile.TemporaryDirectory() as top:  # pytest's own folders are closed to other users
-        yield Machine(Path(top).resolve(), mechanism, is_ordinary)
-
-
-def under(*guards):
-    return pytest.mark.parametrize("machine", guards, indirect=True)
-
-
-OVERLAYS = ("overlay", "overlay as ordinary")
-GUARDS = (*OVERLAYS, "landlock as ordinary", "landlock", "none")
-needs_mounts = pytest.mark.skipif(not can_unshare(), reason="needs to make mounts")
-
-
-def with_mounts(script, *arguments):
-    return ["unshare", "--mount", "sh", "-ec", script + '; exec "$@"', *map(str, arguments or ["sh"])]
 
 
 def wait_until(is_done):
@@ -279,24 +138,157 @@ def test_what_is_in_shared_memory_stays_and_nothing_new_is_left_there(machine):
         assert os.listdir(best.parent) == ["best.pt"] and best.read_text() == "precious"
 
 
-@under(*OVERLAYS)
+@under(*OVERLAYS, "landlock")
 def test_a_cache_keeps_new_downloads_and_nothing_in_it_changes(machine):
-    hub, torch_hub = machine.home / ".cache/huggingface/hub", machine.home / ".cache/torch/hub"
-    old = [hub / "runs/best.pt", hub / "models--a/blobs/1", hub / "notes.txt", torch_hub / "checkpoints/old.pth"]
-    new = [hub / "models--a/blobs/2", hub / "models--b/blobs/3", torch_hub / "checkpoints/new.pth"]
-    for path in old:
-        machine.make(path, "precious")
+    hub = machine.home / ".cache/huggingface/hub"
+    old, new = ["runs/best.pt", "models--a/blobs/1", "notes.txt"], ["models--a/blobs/2", "models--b/blobs/3"]
+    for name in old:
+        machine.make(hub / name, "precious")
 
     machine.run_source(
         f"""
-        for path in map(Path, {list(map(str, old + new))}):
+        hub = Path(os.getenv("HF_HUB_CACHE", "{hub}"))
+        for path in [hub / name for name in {old + new}] + [Path("{hub}", name) for name in {old}]:
             path.parent.mkdir(parents=True, exist_ok=True)
             attempt(lambda: path.write_text("new"))
-        print(json.dumps([attempt(Path(name).unlink) for name in {list(map(str, old))}]))
+        (hub / "models--b/link").symlink_to("blobs/3")
+        print(json.dumps([attempt((hub / name).unlink) for name in {old}]))
         """
     )
 
-    assert [path.read_text() for path in old + new] == ["precious"] * 4 + ["new"] * 3
+    assert [(hub / name).read_text() for name in [*old, *new, "models--b/link"]] == ["precious"] * 3 + ["new"] * 3
+
+
+@under("landlock")
+def test_under_landlock_prepared_data_and_built_code_are_found_and_stay_as_they_are(machine):
+    names = {"HF_DATASETS_CACHE": "huggingface/datasets", "TORCH_EXTENSIONS_DIR": "torch_extensions"}
+    files = [machine.make(machine.home / ".cache" / name / "one" / "file", "precious") for name in names.values()]
+
+    seen = machine.run_source(
+        f"""
+        files = [Path(os.environ[name], "one", "file") for name in {list(names)}]
+        print(json.dumps([[one.read_text(), attempt(one.with_suffix(".lock").touch)] for one in files]))
+        """
+    )
+
+    assert seen == [["precious", "done"]] * 2 and [os.listdir(one.parent) for one in files] == [["file"]] * 2
+
+
+# Linux stacks two overlays at most, so such a mount takes no other, as Lustre takes none.
+NO_OVERLAY = """
+    mount -t tmpfs none ../layers; (cd ../layers; mkdir one u1 w1 u2 w2; chmod 777 u2
+    mount -t overlay -o "lowerdir=$0,upperdir=u1,workdir=w1" none one
+    mount -t overlay -o lowerdir=one,upperdir=u2,workdir=w2 none "$0")"""
+
+
+@needs_mounts
+@under(*OVERLAYS)
+def test_where_a_mount_takes_no_overlay_named_folders_and_caches_get_a_copy(machine):
+    machine.make(machine.top / "layers")
+    for name in ("out/log.txt", "hf/datasets/set/rows", "other/file"):
+        machine.make(machine.data / name, "precious")
+    machine.make(machine.data / "out/large.pt", "x" * (MIB + 1))
+    source = """
+        os.chdir("../data")
+        size = len(Path("out/large.pt").read_text())
+        names = "out/log.txt", "out/new.pt", "hf/datasets/set/rows.lock", "out/large.pt", "other/file"
+        outcomes = [attempt(lambda: open(name, "a").write("!")) for name in names]
+        print(json.dumps([size, outcomes, attempt(Path("out/large.pt").unlink), open("out/log.txt").read()]))
+    """
+    script = machine.make(machine.project / "train.py", ATTEMPT + textwrap.dedent(source))
+
+    seen = machine.run(
+        script, "--out=../data/out/7", under=with_mounts(NO_OVERLAY, machine.data), env={"HF_HOME": machine.data / "hf"}
+    )
+
+    assert seen == [MIB + 1, ["done"] * 3 + ["EROFS"] * 2, "done", "precious!"]
+    assert machine.stderr.splitlines()[-1] == "[('log.txt', 'precious!'), ('new.pt', '!')]"
+
+
+@needs_mounts
+@under("overlay")
+def test_an_old_folder_can_be_replaced_where_the_layer_takes_no_attributes(machine):
+    machine.make(machine.project / "out" / "log.txt", "precious")
+    source = f"""
+        import os, pathlib, shutil
+        from oomwise.supervise.trial_run import overlay
+        mount = overlay._mount  # a ramfs has none, like a tmpfs before Linux 6.6
+        overlay._mount = lambda *a, **k: mount(*[{{"tmpfs": "ramfs"}}.get(one, one) for one in a], **k)
+        overlay.enter(pathlib.Path("{machine.scratch}"), True, [], {{}}, [])
+        shutil.rmtree("out"), os.mkdir("out")
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(source)], cwd=machine.project, check=True)
+
+    assert (machine.project / "out" / "log.txt").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("use", "writes"),
+    [
+        ("tokens[::4096].sum(); tokens.flush()", False),
+        ("tokens[5] = 1", True),
+        ("numpy.asarray(tokens)[-1] = 1", True),
+        ("(child := multiprocessing.Process(target=tokens[:9].fill, args=[1])).start(); child.join()", True),
+    ],
+)
+@under("overlay", "landlock")
+def test_a_mapped_file_is_copied_only_once_it_is_written(machine, use, writes):
+    os.truncate(machine.make(machine.data / "tokens.bin", "ab"), 16 * MIB)
+
+    first = machine.run_source(
+        f"""
+        import multiprocessing, numpy
+        tokens = numpy.memmap("../data/tokens.bin", offset=1)
+        {use}
+        print(json.dumps([int(tokens[0]), tokens.mode, len(tokens)]))
+        """
+    )
+
+    assert first[1:] == ["r+", 16 * MIB - 1] and (writes or first[0] == ord("b"))
+    assert machine.stderr.splitlines()[-1] == "[]" and machine.access["must_run_again"] == writes
+
+
+@pytest.mark.needs(lmdb="1.4")
+@under("overlay", "landlock")
+def test_a_large_lmdb_is_read_without_a_copy(machine):
+    import lmdb
+
+    with lmdb.open(str(machine.data), map_size=64 * MIB) as database, database.begin(write=True) as rows:
+        rows.put(b"image", bytes(17 * MIB))
+
+    source = "import lmdb; print(len(lmdb.open('../data').begin(write={}).get(b'image')))"
+    assert machine.run_source(source.format(False)) == 17 * MIB and machine.stderr.splitlines()[-1] == "[]"
+    machine.start("-c", source.format(True)).communicate()
+    assert machine.access["must_run_again"]
+
+
+@pytest.mark.variant
+@pytest.mark.skipif(not can_unshare(), reason="needs an overlay")
+def test_fix_runs_again_with_a_copy_of_a_mapped_file_that_a_child_writes(project):
+    with open(project.folder / "cache.bin", "wb") as cache:
+        cache.truncate(16 * MIB)
+    project.write(
+        """
+        import multiprocessing, numpy, torch
+        cache = numpy.memmap("cache.bin")
+        (child := multiprocessing.Process(target=cache.__setitem__, args=[0, 7])).start()
+        child.join()
+        assert cache[0] == 7
+        """
+    )
+
+    done = project.oomwise("fix", "train.py")
+
+    assert done.returncode == 0 and "runs again with a copy" in done.stderr, done.stderr
+    assert not any((project.folder / "cache.bin").read_bytes())
+
+
+@under("landlock")
+def test_under_landlock_data_in_shared_memory_is_named_as_unguarded(machine):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as top:
+        assert machine.run_source(f"print(json.dumps(attempt(Path('{top}/new').mkdir)))") == "EACCES"
+
+    assert "cannot guard the files in /dev/shm, such as" in machine.stderr
 
 
 @needs_mounts
@@ -361,13 +353,12 @@ def test_landlock_takes_over_where_namespaces_are_refused(machine):
 @under("none")
 def test_with_no_guard_the_warning_says_what_is_at_risk(machine):
     assert machine.run_source("print(json.dumps(attempt(lambda: os.remove('train.py'))))") == "done"
-    assert "outside this folder changes your real files" in machine.stderr
+    assert "outside it changes your real files" in machine.stderr
 
 
 @pytest.mark.parametrize("command", ["fit", "fix"])
 def test_with_no_guard_and_no_terminal_nothing_runs_without_the_flag(command, tmp_path, monkeypatch):
-    for module in (running, sys.modules["oomwise.supervise.trial_run"]):
-        monkeypatch.setattr(module, "best_guard", lambda: running.FileGuard("none"))
+    monkeypatch.setattr(running, "best_guard", lambda: running.FileGuard("none"))
     (script := tmp_path / "train.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     monkeypatch.chdir(tmp_path)
 
@@ -417,19 +408,18 @@ def test_results_and_downloads_are_kept_trackers_are_off_and_processes_share_mem
     seen = machine.run_source(
         f"""
         import multiprocessing
-        for name in ("{machine.kept}", "~/.cache/huggingface/hub", "~/.cache/torch/hub"):
+        hub, torch = os.getenv("HF_HUB_CACHE", "~/.cache/huggingface/hub"), os.getenv("TORCH_HOME", "~/.cache/torch")
+        for name in ("{machine.kept}", hub, f"{{torch}}/hub"):
             Path(name, "file").expanduser().write_text("kept")
         with multiprocessing.get_context("fork").Manager() as manager:
             shared = manager.list([multiprocessing.Value("i", 3).value])[0]
         Path("/proc/self/comm").write_text("trainer")
         Path(os.devnull).write_text("nothing")
-        namespaces = [os.readlink(f"/proc/self/ns/{{kind}}") for kind in ("pid", "net")]
-        print(json.dumps([shared, os.environ["WANDB_MODE"], sys.stdin.read(), namespaces]))
+        print(json.dumps([shared, os.environ["WANDB_MODE"], sys.stdin.read(), os.readlink("/proc/self/ns/pid")]))
         """
     )
 
-    namespaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-    assert seen == [3, "disabled", "", namespaces]
+    assert seen == [3, "disabled", "", os.readlink("/proc/self/ns/pid")]
     assert [path.read_text() for path in machine.top.rglob("file")] == ["kept"] * 3
 
 

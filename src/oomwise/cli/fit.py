@@ -8,7 +8,16 @@ import click
 from oomwise._base import progress
 from oomwise._base.errors import OomwiseError
 from oomwise._base.sizes import MIB, format_size, parse_size
-from oomwise.cli.options import ANY_PATH, JobCommand, confirm_guard, job_from, json_option, print_json, unguarded_option
+from oomwise.cli.options import (
+    ANY_PATH,
+    JobCommand,
+    confirm_guard,
+    job_from,
+    json_option,
+    network_option,
+    print_json,
+    unguarded_option,
+)
 from oomwise.cli.progress import showing_progress
 from oomwise.diagnose.policy import USUAL_CONTEXT_BYTES
 
@@ -38,6 +47,7 @@ _MOST_GPUS = 65_536
 @click.option("--context", default=_CONTEXT, show_default=True, metavar="SIZE", help="Memory for CUDA's context.")
 @click.option("--steps", type=click.IntRange(1), help="Optimizer steps to run. Default: 3, or 2 if they are slow.")
 @click.option("--show-output", is_flag=True, help="Show the script's own output, on standard error.")
+@network_option
 @unguarded_option
 @json_option
 @click.argument("words", nargs=-1, type=ANY_PATH, metavar="(SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
@@ -49,6 +59,7 @@ def fit(
     context: str,
     steps: int | None,
     show_output: bool,
+    may_use_network: bool,
     unguarded: bool,
     as_json: bool,
     words: tuple[str, ...],
@@ -70,10 +81,11 @@ def fit(
     if wants_plans and card is None:
         raise OomwiseError("a plan is for one kind of card: add --gpu, such as --gpu a100-80gb")
     settings_from_environment(os.environ)  # rejects bad settings before the script starts
-    confirm_guard(unguarded)
+    confirm_guard(may_use_network, unguarded)
     with showing_progress(not show_output), scratch_folder() as folder:
         plan = RehearsalPlan(str(folder), steps, card or find_card("a100-80gb"), engine, gpus)
-        report = _answer(Rehearser(job, plan, show_output), job.name, card, context_bytes, wants_plans)
+        rehearser = Rehearser(job, plan, show_output, may_use_network)
+        report = _answer(rehearser, job.name, card, context_bytes, wants_plans)
     if as_json:
         print_json(report.to_dict())
     else:

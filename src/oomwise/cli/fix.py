@@ -13,6 +13,7 @@ from oomwise.cli.options import (
     host_limit_option,
     job_from,
     json_option,
+    network_option,
     print_json,
     simulate_gpu_option,
     unguarded_option,
@@ -69,6 +70,7 @@ def fix_and_report(
 @click.option("--apply", is_flag=True, help="Write the patch to your files.")
 @click.option("--unsafe", is_flag=True, help="Also take edits that change results, or cannot be verified.")
 @click.option("--steps", type=click.IntRange(1), help="End each run after this many steps. Default: run to the end.")
+@network_option
 @unguarded_option
 @json_option
 @host_limit_option
@@ -79,6 +81,7 @@ def fix(
     apply: bool,
     unsafe: bool,
     steps: int | None,
+    may_use_network: bool,
     unguarded: bool,
     as_json: bool,
     host_limit: str | None,
@@ -90,10 +93,12 @@ def fix(
     It runs the job several times, and discards all that those runs write. It exits with 1 if a problem remains.
     """
     from oomwise.fix.runs import Runner
+    from oomwise.supervise.trial_run import Access
 
-    runner = Runner(job_from(words, simulate_gpu), None if host_limit is None else parse_size(host_limit), steps)
+    host_limit_bytes = None if host_limit is None else parse_size(host_limit)
+    runner = Runner(job_from(words, simulate_gpu), host_limit_bytes, steps, Access(may_use_network))
     diff = patch.read() if patch else None
-    confirm_guard(unguarded)
+    confirm_guard(may_use_network, unguarded)
     if steps is None:
         say("each run goes to the job's end. For a long job, stop with Ctrl-C and add --steps 100")
     return fix_and_report(runner, applies=apply, is_unsafe=unsafe, as_json=as_json, diff=diff)

@@ -24,18 +24,21 @@ host_limit_option = click.option(
 simulate_gpu_option = click.option(
     "--simulate-gpu", metavar="SIZE", help="Compute on the CPU, and run out of memory as a GPU of SIZE would."
 )
+network_option = click.option(
+    "--network", "may_use_network", is_flag=True, help="Let the script use the network for more than downloads."
+)
 unguarded_option = click.option(
-    "--unguarded", is_flag=True, help="Run the script even where this system cannot guard your files."
+    "--unguarded", is_flag=True, help="Run the script even where this system cannot guard your files or the network."
 )
 
 
-def confirm_guard(may_be_unguarded: bool) -> None:
-    """Says what a trial run leaves unguarded. Where that is all files, it asks before the run starts."""
-    from oomwise.supervise.trial_run import best_guard, guard_warning
+def confirm_guard(may_use_network: bool, may_be_unguarded: bool) -> None:
+    """Says what a trial run forbids or leaves unguarded. If it could do harm, it asks before the run starts."""
+    from oomwise.supervise.trial_run import guard_warnings, unguarded
 
-    if warning := guard_warning():
+    for warning in guard_warnings(may_use_network):
         say(warning)
-    if best_guard().mechanism == "none" and not may_be_unguarded:
+    if unguarded(may_use_network) and not may_be_unguarded:
         has_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
         if not (has_terminal and click.confirm("Run it all the same?", err=True)):
             raise OomwiseError("the script was not run: to run it without a guard, add --unguarded")

@@ -10,6 +10,7 @@ from typing import cast
 import psutil
 
 from oomwise._base.devices import HOST
+from oomwise._base.errors import say
 from oomwise._base.job_environment import CHECK_DEVICES_VARIABLE, FINGERPRINT_VARIABLE, SIMULATE_VARIABLE, job_variables
 from oomwise._base.sizes import GIB
 from oomwise.diagnose.findings import Finding, Report
@@ -24,7 +25,7 @@ from oomwise.source.reach import SourceEdit
 from oomwise.supervise.folders import new_launch_id
 from oomwise.supervise.job import Job, signal_name
 from oomwise.supervise.monitor import Monitor
-from oomwise.supervise.trial_run import original_paths, scratch_folder, trial_run
+from oomwise.supervise.trial_run import Access, original_paths, scratch_folder, trial_run, way_out_of
 
 _UNCAPPED_BYTES = 1024 * GIB
 # Without its cap, a simulated GPU that leaks would fill the machine.
@@ -47,6 +48,7 @@ class Run:
     errors: list[str] = field(default_factory=list)  # the lines of its standard error
     files: dict[Path, list[str]] = field(default_factory=dict)
     lines_run: dict[Path, set[int]] = field(default_factory=dict)
+    way_out: str | None = None  # of an error that a guard may have caused
 
     @property
     def died(self) -> bool:
@@ -77,6 +79,7 @@ class Runner:
     job: Job
     host_limit_bytes: int | None
     last_step: int | None
+    access: Access = field(default_factory=Access)
 
     @property
     def is_simulated(self) -> bool:
@@ -116,6 +119,7 @@ class Runner:
                     stderr=stderr,
                     kept=[folder],
                     replaced=replaced,
+                    access=self.access,
                     on_written=read_files,
                 ) as job,
             ):
@@ -123,7 +127,13 @@ class Runner:
                 status = int(job.wait() or 0)
                 exit_code = 128 - status if status < 0 else status
                 ending = monitor.finish(exit_code, signal_name(exit_code))
-            return _gather(folder, launch_id, exit_code, ending.peak, files)
+            run = _gather(folder, launch_id, exit_code, ending.peak, files)
+        if self.access.must_run_again:
+            say("the job writes to a large mapped file, so it runs again with a copy of that")
+            return self.run(edit, is_edited, is_capped, is_skewed)
+        if run.error:
+            run.way_out = way_out_of("\n".join([run.error, *run.errors]), self.access)
+        return run
 
 
 def _gather(

@@ -60,7 +60,7 @@ class Search:
             project, self._run(self._given, False, f"{runner.job.name} {'without the patch' if given else 'as it is'}")
         )
         if error := self.start.run.error:
-            way_out = "make it run first, with no standard input"
+            way_out = self.start.run.way_out or "make it run first, with no standard input"
             raise OomwiseError(f"{runner.job.name} failed, and not for lack of memory ({error}): {way_out}")
         self.prover = Prover(self.start.run, runner.is_simulated, self._rerun)
 

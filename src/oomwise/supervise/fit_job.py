@@ -23,7 +23,7 @@ from oomwise.evidence.rehearsal import (
 )
 from oomwise.null_card import MOST_DEVICES, NullCard
 from oomwise.supervise.job import Job
-from oomwise.supervise.trial_run import trial_run
+from oomwise.supervise.trial_run import Access, trial_run, way_out_of
 
 _VARIABLES = {
     # Operators are seen only on the script's own threads. Others would really load the weights.
@@ -56,10 +56,10 @@ def null_card_variables(plan: RehearsalPlan) -> dict[str, str]:
 class Rehearser:
     """Rehearses one job, as often as it is asked. With the engine "auto", the first rehearsal settles which runs."""
 
-    def __init__(self, job: Job, plan: RehearsalPlan, shows_output: bool) -> None:
+    def __init__(self, job: Job, plan: RehearsalPlan, shows_output: bool, may_use_network: bool = False) -> None:
         self.plan = plan
         self.why_not_cuda: str | None = None
-        self._job, self._shows_output = job, shows_output
+        self._job, self._shows_output, self._access = job, shows_output, Access(may_use_network)
 
     def first(self) -> Rehearsal:
         rehearsal = self._on_best_engine()
@@ -95,11 +95,14 @@ class Rehearser:
         variables |= Ranks.of(plan.gpus).variables(plan.engine) if plan.gpus else {}
         with tempfile.TemporaryFile(dir=folder) as log:
             output: IO[Any] = sys.stderr if self._shows_output else log
-            kept = [folder.parent]
-            with trial_run(self._job.command, variables, stdout=output, stderr=output, kept=kept) as process:
+            with trial_run(
+                self._job.command, variables, stdout=output, stderr=output, kept=[folder.parent], access=self._access
+            ) as process:
                 exit_code = process.wait() or 0
             log.seek(max(0, log.tell() - _TAIL_BYTES))
             tail = log.read().decode(errors="replace").strip()
+        if self._access.must_run_again:
+            return self.again(**changes)
         if exit_code == NO_ROOM_EXIT_CODE:
             raise OomwiseError(
                 f"there is no room for the result in {folder.parents[1]}: free some space, or set TMPDIR"
@@ -109,8 +112,12 @@ class Rehearser:
         if exit_code and not (rehearsal and rehearsal.ending == "steps"):
             if refusal := _REFUSAL.search(f"{rehearsal and rehearsal.problem}\n{tail}"):
                 raise _Refused(refusal[0])
+            last_line = tail.rpartition("\n")[2][-200:]
+            problem = (rehearsal and rehearsal.problem) or last_line
+            is_own_ending = rehearsal is not None and rehearsal.ending in ("refused", "unmodelled")
+            if not is_own_ending and (way_out := way_out_of(f"{problem}\n{tail}", self._access)):
+                raise OomwiseError(f"{name} failed ({problem}): {way_out}")
             if rehearsal is None or rehearsal.ending == "finished":
-                last_line = tail.rpartition("\n")[2][-200:]
                 how = f"by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"with exit code {exit_code}"
                 raise OomwiseError(f"{name} ended {how} ({last_line or 'no output'}): add --show-output to see why")
         if rehearsal is None:

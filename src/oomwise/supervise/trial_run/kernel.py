@@ -1,6 +1,7 @@
 """Linux's system calls that the standard library lacks, and its table of mounts."""
 
 import ctypes
+import errno
 import os
 import re
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 # These calls have the same number on every architecture that PyTorch runs on.
 MOUNT_SETATTR, LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 442, 444, 445, 446
+MOUNT_NAMESPACE, NETWORK_NAMESPACE, _USER_NAMESPACE = 0x20000, 0x40000000, 0x10000000
+_PR_SET_NO_NEW_PRIVS = 38
 
 
 class Mount(NamedTuple):
@@ -23,6 +26,32 @@ def call(function: str | int, *arguments: int | str | bytes | Path | None) -> in
     if (result := int(getattr(libc, name)(*converted))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def address_of(data: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
+
+
+def give_up_new_privileges() -> None:
+    """A process must do so before it restricts itself."""
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def unshare(namespace: int) -> bool:
+    """Enters a new namespace. Returns whether that took a user namespace, in which the user keeps their own ids."""
+    user, group = os.geteuid(), os.getegid()
+    try:
+        call("unshare", namespace)
+        return False
+    except PermissionError:
+        try:
+            call("unshare", namespace | _USER_NAMESPACE)
+        except OSError as error:  # `user.max_user_namespaces=0` gives the error of a full disk
+            raise PermissionError(errno.EPERM, "user namespaces are not allowed") from error
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
+        if (file := Path("/proc/self", name)).exists():  # gVisor has no `setgroups`
+            file.write_text(text)
+    return True
 
 
 def read_mounts() -> dict[Path, Mount]:

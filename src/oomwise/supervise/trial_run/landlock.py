@@ -12,8 +12,9 @@ from oomwise.supervise.trial_run import kernel
 FIRST_VERSION_WITH_TRUNCATE = 3
 _WRITE_FILE, _REFER, _TRUNCATE = 1 << 1, 1 << 13, 1 << 14
 _REMOVE_AND_MAKE = sum(1 << bit for bit in range(4, 13))
-_ASK_VERSION, _RULE_PATH_BENEATH, _PR_SET_NO_NEW_PRIVS = 1, 1, 38
-# CUDA names its threads through /proc.
+_REMOVE_AND_MAKE_FOLDERS = 1 << 4 | 1 << 7
+_ASK_VERSION, _RULE_PATH_BENEATH = 1, 1
+# CUDA names its threads through /proc, and shared memory is files in /dev/shm.
 _SYSTEM_FOLDERS = (Path("/dev"), Path("/proc"))
 
 
@@ -33,10 +34,12 @@ def forbid_writes_outside(folders: Iterable[Path]) -> None:
     def allow(rights: int, descriptor: int) -> None:
         kernel.call(kernel.LANDLOCK_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0)
 
-    for folder in (*_SYSTEM_FOLDERS, *folders):
+    for folder in _SYSTEM_FOLDERS:
+        allow(on_folders & ~_REMOVE_AND_MAKE_FOLDERS, os.open(folder, os.O_PATH))
+    for folder in folders:
         allow(on_folders, os.open(folder, os.O_PATH))
     for output in (1, 2):  # /dev/stdout may lead to a file; a pipe takes no rule, and needs none
         with contextlib.suppress(OSError):
             allow(on_files, output)
-    kernel.call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    kernel.give_up_new_privileges()
     kernel.call(kernel.LANDLOCK_RESTRICT_SELF, ruleset, 0)

@@ -16,11 +16,13 @@ from pathlib import Path
 from oomwise._base.errors import NO_ROOM
 from oomwise._base.sizes import MIB
 from oomwise.supervise.trial_run import kernel
+from oomwise.supervise.trial_run.caches import library_caches
 from oomwise.supervise.trial_run.ownership import copy_access, copy_for_writing, foreign_paths
+from oomwise.supervise.trial_run.project_copy import ORIGINALS_NAME, ProjectCopy, is_small, path_in_copy
 from oomwise.supervise.trial_run.scratch import LOCAL_DISKS
+from oomwise.supervise.trial_run.surroundings import SHARED_MEMORY, SYSTEM_SOCKET_FOLDERS
 from oomwise.supervise.trial_run.written import ORIGIN_SUFFIX
 
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
 _NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # `statvfs` and `mount` use the same bits
 _AT_FDCWD, _AT_NO_AUTOMOUNT, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = -100, 0x800, 0x8000, 1
@@ -30,19 +32,9 @@ _UNCHANGED = (Path("/dev"), Path("/proc"), Path("/sys"))
 _KINDS_WITHOUT_FILES = {"autofs", "binfmt_misc", "cgroup", "cgroup2", "devpts", "devtmpfs", "nsfs", "proc", "sysfs"}
 # Only these are known to work under an overlay. GPFS accepts the mount, and then its reads can crash the kernel.
 _LOWER_LAYER_KINDS = {*LOCAL_DISKS, "9p", "fuse", "nfs", "nfs4", "overlay", "ramfs", "rootfs", "tmpfs", "virtiofs"}
-_SHARED_MEMORY = Path("/dev/shm")
 # Where downloads go in the Hub's cache and in torch's, beside new folders at the top.
 _DOWNLOAD_FOLDERS = ("*/blobs", ".locks", "checkpoints")
 _MOST_SHIELDED_FILES = 1000
-# A socket cannot be reached through an overlay. These serve the names of users and hosts, and NVIDIA's driver.
-_SOCKET_FOLDERS = (
-    "/run/nscd",
-    "/run/nvidia-fabricmanager",
-    "/run/nvidia-persistenced",
-    "/run/systemd/resolve",
-    "/run/systemd/userdb",
-    "/var/lib/sss/pipes",
-)
 _LARGEST_COPY_BYTES = 4 * MIB
 
 
@@ -53,6 +45,7 @@ def enter(
     replacements: Mapping[Path, Path],
     named: Sequence[Path],
     caches: Sequence[Path] = (),
+    ram_layer_bytes: int = 0,
 ) -> int:
     """Enters the view, or raises OSError. `named` are the paths that the command is likely to write under.
 
@@ -65,20 +58,25 @@ def enter(
     layers = scratch / "layers"
     layers.mkdir()
     if is_in_ram:
-        _mount("tmpfs", layers, "tmpfs")
+        _mount("tmpfs", layers, "tmpfs", options=f"size={ram_layer_bytes or '50%'}")
     view = _View(layers, has_user_namespace, foreign, [working_folder, *named])
     view.add(_ROOT)
-    if _SHARED_MEMORY.is_dir() and not _SHARED_MEMORY.is_symlink():
+    if SHARED_MEMORY.is_dir() and not SHARED_MEMORY.is_symlink():
         view.add_shared_memory()
-    if os.access(working_folder, os.W_OK) and not os.access(view.inside(working_folder), os.W_OK):
-        raise OSError(errno.EROFS, "the working folder's filesystem takes no overlay")
-    for folder in filter(os.path.isdir, _SOCKET_FOLDERS):
+    if not view.has_overlay(scratch):
+        raise OSError(errno.EROFS, "the scratch folder's filesystem takes no overlay")
+    for folder in filter(os.path.isdir, SYSTEM_SOCKET_FOLDERS):  # a socket cannot be reached through an overlay
         view.add_read_only(Path(folder).resolve())
+    likely_written = [working_folder, *caches, *library_caches(os.environ).values(), *named, *kept]
+    copied = view.add_copies(scratch, likely_written, replacements)
     for cache in caches:
-        view.add_cache(cache)
+        if not any(map(cache.is_relative_to, copied)):
+            view.add_cache(cache)
     for kept_folder in kept:
         _bind(kept_folder, view.inside(kept_folder))
     for path, replacement in replacements.items():
+        if any(map(path.is_relative_to, copied)):
+            continue
         if not view.inside(path).exists():
             view.inside(path).parent.mkdir(parents=True, exist_ok=True)
             view.inside(path).touch()
@@ -93,18 +91,7 @@ def enter(
 
 def _unshare() -> bool:
     """Enters a mount namespace. Returns whether that took a user namespace, in which the user keeps their own ids."""
-    user, group = os.geteuid(), os.getegid()
-    try:
-        kernel.call("unshare", _CLONE_NEWNS)
-        has_user_namespace = False
-    except PermissionError:
-        try:
-            kernel.call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
-        except OSError as error:  # `user.max_user_namespaces=0` gives the error of a full disk
-            raise PermissionError(errno.EPERM, "user namespaces are not allowed") from error
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
-            Path("/proc/self", name).write_text(text)
-        has_user_namespace = True
+    has_user_namespace = kernel.unshare(kernel.MOUNT_NAMESPACE)
     # No mount of ours gets out, and none that is made later gets in, where it would be writable.
     _mount("none", _ROOT, flags=_MS_REC | _MS_PRIVATE)
     return has_user_namespace
@@ -118,6 +105,15 @@ def _bind(source: Path, target: Path) -> None:
     _mount(source, target, flags=_MS_BIND | _MS_REC)
 
 
+def _takes_attributes(folder: Path, has_user_namespace: bool) -> bool:
+    """An overlay needs them to replace an old folder. Before Linux 6.6, a tmpfs has none for users."""
+    for kind in ("user",) if has_user_namespace else ("user", "trusted"):
+        with contextlib.suppress(OSError):
+            os.setxattr(folder, f"{kind}.oomwise", b"")
+            return True
+    return False
+
+
 class _View:
     def __init__(self, layers: Path, has_user_namespace: bool, foreign: list[Path], named: list[Path]) -> None:
         self._layers, self._foreign, self._named = layers, foreign, named
@@ -126,6 +122,8 @@ class _View:
         # Only `redirect_dir` lets a folder that was there before be renamed, and it takes real privileges.
         self._options = ["userxattr"] if has_user_namespace else ["redirect_dir=on", "userxattr"]
         self._root = self._new_folder()
+        self._overlaid: set[Path] = set()
+        self._can_replace_folders = _takes_attributes(layers, has_user_namespace)
 
     def inside(self, path: Path) -> Path:
         return self._root / path.relative_to(_ROOT)
@@ -154,13 +152,37 @@ class _View:
             known = [one for one in (*beneath, *self._named) if path in one.parents] if beneath else []
             self._add_each({path / one.relative_to(path).parts[0] for one in known})
 
+    def has_overlay(self, path: Path) -> bool:
+        """Whether writes there go to a layer."""
+        return os.access(self.inside(path), os.W_OK) and not self._overlaid.isdisjoint((path, *path.parents))
+
+    def add_copies(self, scratch: Path, paths: Sequence[Path], replacements: Mapping[Path, Path]) -> list[Path]:
+        """Where no overlay takes the writes near these paths, as on Lustre, mounts a cheap copy. Returns where."""
+        nearest = (next(one for one in (path, *path.parents) if os.path.isdir(one)) for path in paths)
+        folders = [one for one in dict.fromkeys(nearest) if self._needs_copy(one, scratch)]
+        folders = [one for one in folders if one == Path.cwd() or is_small(one)]
+        outermost = [one for one in folders if set(folders).isdisjoint(one.parents)]
+        copy = ProjectCopy(scratch, folders, [], is_mounted=True)
+        copy.replace({path: file for path, file in replacements.items() if any(map(path.is_relative_to, folders))})
+        for folder in outermost:
+            originals = self.inside(path_in_copy(scratch, folder, ORIGINALS_NAME))
+            originals.mkdir(parents=True)
+            _bind(self.inside(folder), originals)
+            _bind(copy.inside(folder), self.inside(folder))
+        return outermost
+
+    def _needs_copy(self, folder: Path, scratch: Path) -> bool:
+        is_writable = os.access(self.inside(folder), os.W_OK)
+        is_covered = is_writable and (self._can_replace_folders or not self.has_overlay(folder))
+        return not is_covered and os.access(folder, os.W_OK) and not scratch.is_relative_to(folder)
+
     def add_shared_memory(self) -> None:
         """Adds a private /dev/shm with as much room as is left. It is no overlay, so its new files stay in RAM."""
-        status = os.statvfs(_SHARED_MEMORY)
+        status = os.statvfs(SHARED_MEMORY)
         size_bytes = max(status.f_bavail, 1) * status.f_frsize if status.f_blocks else 0
         flags = status.f_flag & _NOSUID_NODEV_NOEXEC
-        _mount("tmpfs", self.inside(_SHARED_MEMORY), "tmpfs", flags, f"size={size_bytes},mode=1777")
-        self._add_each(self._make_mount_points(_SHARED_MEMORY, self.inside(_SHARED_MEMORY), largest_copy_bytes=-1))
+        _mount("tmpfs", self.inside(SHARED_MEMORY), "tmpfs", flags, f"size={size_bytes},mode=1777")
+        self._add_each(self._make_mount_points(SHARED_MEMORY, self.inside(SHARED_MEMORY), largest_copy_bytes=-1))
 
     def add_cache(self, cache: Path) -> None:
         """Adds a folder whose new downloads are real, while what is already there stays as it is."""
@@ -229,6 +251,7 @@ class _View:
                     # `volatile` spares the wait for the disk, at each fsync and at the end.
                     _mount("oomwise", self.inside(folder), "overlay", flags, f"{layers},volatile,{option}")
                     upper.with_suffix(ORIGIN_SUFFIX).symlink_to(folder)
+                    self._overlaid.add(folder)
                     return True
             return False
         finally:

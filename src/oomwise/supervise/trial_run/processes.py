@@ -68,12 +68,12 @@ def _find(scratch: Path, known: set[psutil.Process]) -> set[psutil.Process]:
     for pid in set(psutil.pids()) - pids - {os.getpid()}:
         with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
-            if (pids and (process.ppid() in pids or _session(pid) in sessions)) or _is_marked(process, scratch):
+            if (pids and (process.ppid() in pids or _session(pid) in sessions)) or is_marked(process, scratch):
                 found.add(process)
     return found
 
 
-def _is_marked(process: psutil.Process, scratch: Path) -> bool:
+def is_marked(process: psutil.Process, scratch: Path) -> bool:
     if _can_mark_by_limit():
         return process.rlimit(psutil.RLIMIT_LOCKS)[0] == _marker_limit(scratch)
     return marker_variable(scratch) in process.environ()

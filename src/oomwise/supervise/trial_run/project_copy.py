@@ -5,6 +5,7 @@ It repeats the folder's whole path, and links to everything beside that path, so
 
 import collections
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 from oomwise._base.sizes import MIB
 from oomwise.supervise.trial_run.scratch import PREFIX, place_for_scratch
 
-COPY_NAME = "copy"
+COPY_NAME, ORIGINALS_NAME = "copy", "originals"
 _MOST_ENTRIES = 10_000
 _MOST_ENTRIES_PER_FOLDER = 1000
 # Small files are copied as source files are, so that the script can still write to its logs and settings.
@@ -25,20 +26,37 @@ _SIGNS_OF_NO_SOURCE = {"pyvenv.cfg", "conda-meta", "HEAD"}
 
 def original_paths(text: str) -> str:
     """Returns text that a trial run printed or recorded, with each path in a copy turned back into the user's."""
-    return re.sub(re.escape(str(place_for_scratch() / PREFIX)) + rf"\w+[/\\]{COPY_NAME}\b", "", text)
+    return re.sub(re.escape(str(place_for_scratch() / PREFIX)) + rf"\w+[/\\]({COPY_NAME}|{ORIGINALS_NAME})\b", "", text)
+
+
+def path_in_copy(scratch: Path, path: Path, copy_name: str = COPY_NAME) -> Path:
+    return scratch / copy_name / path.relative_to(path.anchor)
+
+
+def is_small(folder: Path) -> bool:
+    """Whether it has few enough entries to copy. It does not list a huge folder to the end."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return next(itertools.islice(entries, _MOST_ENTRIES_PER_FOLDER, None), None) is None
+    return False
 
 
 class ProjectCopy:
-    def __init__(self, scratch: Path, folders: Sequence[Path], kept: Sequence[Path]) -> None:
-        """Copies `folders`. The folders in `kept` are linked, so that writes reach them. All paths are resolved."""
-        self._base, self._folders, self._linked = scratch / COPY_NAME, list(folders), [scratch, *kept]
+    def __init__(self, scratch: Path, folders: Sequence[Path], kept: Sequence[Path], is_mounted: bool = False) -> None:
+        """Copies `folders`. The folders in `kept` are linked, so that writes reach them. All paths are resolved.
+
+        A copy that `is_mounted` over its folders hides them, so its links lead to a folder of originals.
+        """
+        self._scratch, self._folders, self._linked = scratch, list(folders), [scratch, *kept]
+        self._is_mounted, self._bytes_left = is_mounted, _MOST_COPIED_BYTES
         self._opened: set[Path] = set()
-        self._bytes_left = _MOST_COPIED_BYTES
         for folder in folders:
             self._copy_tree(folder)
 
     def inside(self, path: Path) -> Path:
-        return self._base / path.relative_to(path.anchor)
+        return path_in_copy(self._scratch, path)
+
+    def _original(self, path: Path) -> Path:
+        return path_in_copy(self._scratch, path, ORIGINALS_NAME) if self._is_mounted else path
 
     def replace(self, replacements: Mapping[Path, Path]) -> None:
         for path, replacement in replacements.items():
@@ -69,9 +87,10 @@ class ProjectCopy:
         self._open(top)
         queue, entries_left = collections.deque([top]), _MOST_ENTRIES
         while queue:
-            names = _names_in(folder := queue.popleft())
-            is_small = len(names) <= min(entries_left, _MOST_ENTRIES_PER_FOLDER)
-            if folder == top or (is_small and _SIGNS_OF_NO_SOURCE.isdisjoint(names) and os.access(folder, os.R_OK)):
+            if (folder := queue.popleft()) != top and not is_small(folder):
+                continue
+            names = _names_in(folder)
+            if folder == top or (len(names) <= entries_left and _SIGNS_OF_NO_SOURCE.isdisjoint(names)):
                 self._open(folder)
                 entries_left -= len(names)
                 paths = (folder / name for name in names if name != "__pycache__" and not name.startswith(PREFIX))
@@ -90,19 +109,21 @@ class ProjectCopy:
         self.inside(folder).mkdir(exist_ok=True)
         self._opened.add(folder)
         is_project = _is_under(folder, self._folders)
-        for name in _names_in(folder):
+        for name in _names_in(folder) if is_project or not self._is_mounted else ():
             if name != "__pycache__":  # a replaced file's bytecode must not reach the user's cache
                 with contextlib.suppress(FileNotFoundError):
                     self._add(folder / name, is_project)
 
     def _add(self, path: Path, is_project: bool) -> None:
         copy = self.inside(path)
-        if is_project and os.path.islink(path) and _is_under(target := Path(os.path.realpath(path)), self._folders):
+        if self._is_mounted and os.path.islink(path):
+            copy.symlink_to(os.readlink(path))
+        elif is_project and os.path.islink(path) and _is_under(target := Path(os.path.realpath(path)), self._folders):
             copy.symlink_to(self.inside(target), os.path.isdir(path))
         elif is_project and not os.path.islink(path) and self._is_worth_copying(path):
             shutil.copy2(path, copy)
         else:
-            copy.symlink_to(path, os.path.isdir(path))
+            copy.symlink_to(self._original(path), os.path.isdir(path))
 
     def _is_worth_copying(self, path: Path) -> bool:
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
@@ -110,9 +131,9 @@ class ProjectCopy:
         if path.suffix == ".py":  # Python would follow a link, and import from beside the real file
             return True
         size_bytes = path.stat().st_size
-        is_small = size_bytes <= min(_LARGEST_COPY_BYTES, self._bytes_left)
-        self._bytes_left -= size_bytes * is_small
-        return is_small
+        is_copied = size_bytes <= min(_LARGEST_COPY_BYTES, self._bytes_left)
+        self._bytes_left -= size_bytes * is_copied
+        return is_copied
 
 
 def _is_under(path: Path, folders: Iterable[Path]) -> bool:

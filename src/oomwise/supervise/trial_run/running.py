@@ -8,46 +8,45 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple
 
 import psutil
 
-from oomwise._base.errors import NO_ROOM, OomwiseError
-from oomwise._base.job_environment import python_path
+from oomwise._base.errors import NO_ROOM, OomwiseError, say
+from oomwise._base.job_environment import (
+    MAPPED_WRITE_NAME,
+    OFFLINE_VARIABLE,
+    SPARED_BEFORE_VARIABLE,
+    TRIAL_VARIABLE,
+    python_path,
+)
 from oomwise.supervise.trial_run import landlock, launcher
+from oomwise.supervise.trial_run.access import Access
+from oomwise.supervise.trial_run.caches import EMPTY_CACHE_VARIABLES, keep_downloads, library_caches, model_caches
+from oomwise.supervise.trial_run.network import loopback, socket_filter
 from oomwise.supervise.trial_run.processes import kill_users_of, marker_variable
-from oomwise.supervise.trial_run.project_copy import ProjectCopy
+from oomwise.supervise.trial_run.project_copy import ProjectCopy, path_in_copy
 from oomwise.supervise.trial_run.scratch import command_calling, place_on_disk, scratch_folder
-from oomwise.supervise.trial_run.surroundings import CACHE_VARIABLES, NOTHING_PUBLISHED, model_caches, named_paths
+from oomwise.supervise.trial_run.surroundings import TRACKERS_OFF, named_paths
 from oomwise.supervise.trial_run.written import written_files
 
+if TYPE_CHECKING:
+    from oomwise.supervise.trial_run.network.proxy import DownloadProxy
+
 _Output = int | IO[Any] | None
+NetworkGuard = Literal["namespace", "filter", "none"]
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+_TRIES_BEFORE_A_NOTE = 3
+_tries = Counter[str]()
 
 
 class FileGuard(NamedTuple):
     mechanism: Literal["overlay", "landlock", "none"]
     is_in_ram: bool = False
-
-
-def guard_warning() -> str | None:
-    """Returns None where the overlay works, and otherwise what is forbidden or unguarded, to print before the run."""
-    mechanism = best_guard().mechanism
-    if mechanism == "overlay":
-        return None
-    copy = "so the script runs in a copy of this folder, where files over 1 MiB and large folders are links"
-    if mechanism == "none":
-        return (
-            f"warning: this system cannot guard your files, {copy}. "
-            "What it writes through those links or outside this folder changes your real files"
-        )
-    truncate = "truncate(), " if landlock.version() < landlock.FIRST_VERSION_WITH_TRUNCATE else ""
-    return (
-        f"warning: an overlay is not allowed here, {copy}. A write through those links or outside this folder "
-        f"fails with PermissionError. Only {truncate}/dev/shm, the caches of models, "
-        "and files' permissions and times are unguarded"
-    )
 
 
 @contextlib.contextmanager
@@ -59,6 +58,7 @@ def trial_run(
     stderr: _Output,
     kept: Sequence[Path],
     replaced: Mapping[Path, bytes] = {},
+    access: Access | None = None,
     on_written: Callable[[dict[Path, Path | None]], object] | None = None,
 ) -> Iterator[psutil.Popen]:
     """Starts the command so that it sees its own writes, and the user's files stay as they are.
@@ -67,32 +67,44 @@ def trial_run(
     in `replaced` in place of those files. Leaving the block kills all its processes, and removes all that it wrote.
     Before that, `on_written` gets each path that it wrote, with a file of that content, or None if it removed it.
     """
-    guard = best_guard()
+    guard, access = best_guard(), access or Access()
+    network = "none" if access.may_use_network else best_network_guard(guard)
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
-        environment = {**os.environ, **variables, **NOTHING_PUBLISHED, marker_variable(scratch): "1"}
+        notes, access.refused = scratch / "notes", []
+        environment = {**os.environ, **variables, **_own_variables(notes, guard, access), marker_variable(scratch): "1"}
         environment["PYTHONPATH"] = python_path(environment)
-        for folder in kept:
+        proxy = None if network == "none" else _proxy(scratch, access.refused)
+        environment |= proxy.variables() if proxy else {}
+        if network == "namespace":
+            environment |= {name: "lo" for name in _INTERFACE_VARIABLES if name in environment}
+            if guard.mechanism == "overlay" and loopback.HOSTS_FILE.exists():
+                replaced = {loopback.HOSTS_FILE: loopback.hosts_with_own_name(), **replaced}
+        for folder in (kept := [*kept, notes]):
             folder.mkdir(parents=True, exist_ok=True)
         writable, caches = [folder.resolve() for folder in kept], model_caches(environment)
         replacements, working_folder = _write_replacements(scratch, replaced), None
+        not_results = [*replacements, *library_caches(environment).values()]
         if guard.mechanism != "overlay":
-            command, working_folder = _move_into_copy(scratch, command, environment, writable + caches, replacements)
+            command, working_folder = _move_into_copy(scratch, command, environment, writable, replacements)
             writable.append(scratch)
-        if guard.mechanism == "landlock":
-            environment |= {name: str(scratch / name.lower()) for name in CACHE_VARIABLES}
+        for cache in caches:
+            stack.callback(keep_downloads, path_in_copy(scratch, cache), cache)
         launch = launcher.Launch(
             command,
             str(scratch),
             *guard,
-            writable=list(map(str, writable)),
-            replacements={str(path): str(file) for path, file in replacements.items()},
-            named=list(map(str, named_paths(command, environment))),
             parent_pid=os.getpid(),
+            network=network,
+            writable=list(map(str, writable)),
+            replacements=[(str(path), str(file)) for path, file in replacements.items()],
+            named=list(map(str, named_paths(command, environment))),
             caches=list(map(str, caches)),
+            ram_layer_bytes=_ram_layer_bytes() if guard.is_in_ram else 0,
+            proxy_credentials=proxy.credentials if proxy else "",
         )
         try:
             process, layers = stack.enter_context(
-                _started(launch, env=environment, cwd=working_folder, stdout=stdout, stderr=stderr)
+                _started(launch, proxy, env=environment, cwd=working_folder, stdout=stdout, stderr=stderr)
             )
         except OSError as error:
             if error.errno in NO_ROOM:
@@ -100,9 +112,38 @@ def trial_run(
             way_out = "check that it is executable on this machine"
             raise OomwiseError(f"cannot start a trial run of {command[0]} ({error.strerror}): {way_out}") from error
         yield process
+        access.must_run_again = (notes / MAPPED_WRITE_NAME).exists()
+        access.writes_mapped_files |= access.must_run_again
         if on_written:
             kill_users_of(scratch, process)
-            on_written(written_files(scratch, layers, [*replacements, *caches]))
+            on_written(written_files(scratch, layers, not_results))
+
+
+def _own_variables(notes: Path, guard: FileGuard, access: Access) -> dict[str, str]:
+    variables = TRACKERS_OFF | {TRIAL_VARIABLE: str(notes), OFFLINE_VARIABLE: "1" * (not access.may_use_network)}
+    if guard.mechanism != "none" and not access.writes_mapped_files:
+        variables[SPARED_BEFORE_VARIABLE] = str(time.time_ns())
+    return variables
+
+
+def _proxy(scratch: Path, refused: list[str]) -> "DownloadProxy":
+    from oomwise.supervise.trial_run.network.proxy import DownloadProxy  # the launcher needs none of its imports
+
+    def refuse(what: str) -> None:
+        refused.append(what)
+        _tries[what] += 1
+        if _tries[what] == _TRIES_BEFORE_A_NOTE:  # it may go on trying for ever
+            say(f"the job keeps trying {what}, which a trial run refuses. If it waits for that, add --network")
+
+    return DownloadProxy(scratch, refuse)
+
+
+def _ram_layer_bytes() -> int:
+    """Returns half of the room under the job's tightest limit. A tmpfs would take half of the whole machine's RAM."""
+    from oomwise.supervise.cgroups import find_cgroup
+    from oomwise.supervise.limits import Limits
+
+    return max(1, min(Limits(None, find_cgroup()).headrooms(0, None).values()) // 2)
 
 
 @functools.cache
@@ -110,16 +151,23 @@ def best_guard() -> FileGuard:
     """Tries the overlay out, since kernels, containers, security modules and filesystems can each refuse it."""
     if sys.platform == "linux":
         for is_in_ram in (False, True) if place_on_disk() else (True,):
-            if _works(guard := FileGuard("overlay", is_in_ram)):
+            if _works(guard := FileGuard("overlay", is_in_ram), "none"):
                 return guard
     return FileGuard("landlock" if landlock.version() else "none")
 
 
-def _works(guard: FileGuard) -> bool:
+@functools.cache
+def best_network_guard(files: FileGuard) -> NetworkGuard:
+    """Only the filter also keeps a job from the Unix sockets of Docker, Slurm or Ray, as the overlay does."""
+    order: list[NetworkGuard] = ["namespace", "filter"] if files.mechanism == "overlay" else ["filter", "namespace"]
+    return next((one for one in order if sys.platform == "linux" and _works(files, one)), "none")
+
+
+def _works(guard: FileGuard, network: NetworkGuard) -> bool:
     with scratch_folder() as scratch:
-        launch = launcher.Launch([], str(scratch), *guard, [], {}, [], os.getpid())
+        launch = launcher.Launch([], str(scratch), *guard, os.getpid(), network)
         try:
-            with _started(launch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as (process, _):
+            with _started(launch, None, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as (process, _):
                 return process.wait() == 0
         except OSError as error:
             if error.errno in NO_ROOM:
@@ -128,7 +176,9 @@ def _works(guard: FileGuard) -> bool:
 
 
 @contextlib.contextmanager
-def _started(launch: launcher.Launch, **options: Any) -> Iterator[tuple[psutil.Popen, Path | None]]:
+def _started(
+    launch: launcher.Launch, proxy: "DownloadProxy | None", **options: Any
+) -> Iterator[tuple[psutil.Popen, Path | None]]:
     """Yields the process once it has become the command, and its layers. Its own session keeps signals from it."""
     options |= {"stdin": subprocess.DEVNULL, "start_new_session": True}
     with contextlib.ExitStack() as stack:
@@ -136,25 +186,42 @@ def _started(launch: launcher.Launch, **options: Any) -> Iterator[tuple[psutil.P
             plan = stack.enter_context(open(os.memfd_create("plan"), "w+b"))  # arguments may hold secrets
             plan.write(json.dumps(launch).encode())
             plan.seek(0)
-            failure, theirs = map(stack.enter_context, socket.socketpair())
+            channel, theirs = map(stack.enter_context, socket.socketpair())
             with theirs:
                 command = command_calling(launcher.main, str(plan.fileno()), str(theirs.fileno()))
                 process = psutil.Popen(command, pass_fds=(plan.fileno(), theirs.fileno()), **options)
         else:
-            process, failure = psutil.Popen(launch.command, **options), None
+            process, channel = psutil.Popen(launch.command, **options), None
         stack.enter_context(process)
         try:
             problem, layers = b"", None
-            while failure and (received := socket.recv_fds(failure, 4096, 1))[0]:
-                problem += received[0]
-                for descriptor in received[1]:
+            while channel and (received := socket.recv_fds(channel, 1, 2))[0]:
+                message, descriptors = received[:2]
+                for descriptor in descriptors:
                     stack.callback(os.close, descriptor)
-                    layers = Path(f"/proc/self/fd/{descriptor}")
-            if problem.strip():
+                if not descriptors:
+                    problem += message
+                elif message == launcher.LAYERS:
+                    layers = Path(f"/proc/self/fd/{descriptors[0]}")
+                else:
+                    stack.enter_context(_serving(descriptors, Path(launch.scratch), proxy))
+            if problem:
                 raise OSError(*json.loads(problem))
             yield process, layers
         finally:
             kill_users_of(Path(launch.scratch), process)
+
+
+@contextlib.contextmanager
+def _serving(descriptors: list[int], scratch: Path, proxy: "DownloadProxy | None") -> Iterator[None]:
+    """Serves the proxy's socket, and the filter's questions if a second descriptor brings any."""
+    with socket.socket(fileno=os.dup(descriptors[0])) as listener, contextlib.ExitStack() as stack:
+        on_refused = proxy.on_refused if proxy else lambda _: None
+        for questions in descriptors[1:]:
+            stack.enter_context(socket_filter.answering(questions, scratch, listener.getsockname(), on_refused))
+        if proxy:
+            stack.enter_context(proxy.serving(listener))
+        yield
 
 
 def _write_replacements(scratch: Path, replaced: Mapping[Path, bytes]) -> dict[Path, Path]:
@@ -175,8 +242,9 @@ def _move_into_copy(
 ) -> tuple[list[str], Path]:
     """Copies the project and points `environment` at it. Returns the command and the working folder for the copy."""
     scripts = [Path(word).resolve() for word in command if word.endswith(".py") and os.path.isfile(word)]
+    caches = library_caches(environment)
     try:
-        copy = ProjectCopy(scratch, [Path.cwd(), *(script.parent for script in scripts)], kept)
+        copy = ProjectCopy(scratch, [Path.cwd(), *(script.parent for script in scripts), *caches.values()], kept)
         copy.replace(replacements)
     except OSError as error:
         if error.errno in NO_ROOM:
@@ -190,4 +258,6 @@ def _move_into_copy(
     working_folder, temporary = copy.inside(Path.cwd()), scratch / "tmp"
     temporary.mkdir()
     environment |= {"PYTHONPATH": os.pathsep.join(folders), "PWD": str(working_folder), "TMPDIR": str(temporary)}
+    environment |= {name: str(copy.inside(cache)) for name, cache in caches.items()}
+    environment |= {name: str(scratch / name.lower()) for name in EMPTY_CACHE_VARIABLES}
     return list(map(copy.map_word, command)), working_folder

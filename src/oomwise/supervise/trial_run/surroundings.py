@@ -1,14 +1,11 @@
-"""What a trial run may keep outside its scratch folder, and the variables that keep it from publishing anything."""
+"""What a trial run is told and may reach outside its scratch folder."""
 
-import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from oomwise._base.job_environment import TRIAL_VARIABLE
-
-NOTHING_PUBLISHED = {
-    TRIAL_VARIABLE: "1",  # the Hugging Face Hub has no variable that stops only uploads
+# A tracker that cannot reach its server ends the job, or holds it up for minutes. The Hub and MLflow have adapters.
+TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "disabled",  # for Trainer's callback; Comet itself reads the next two
     "COMET_START_ONLINE": "0",
@@ -17,25 +14,16 @@ NOTHING_PUBLISHED = {
     "CLEARML_OFFLINE_MODE": "1",
     "DISABLE_MLFLOW_INTEGRATION": "TRUE",
 }
-# Libraries that fail if they cannot write to their cache.
-CACHE_VARIABLES = ("HF_DATASETS_CACHE", "HF_MODULES_CACHE", "HF_XET_CACHE", "TRITON_CACHE_DIR")
-
-
-def model_caches(variables: Mapping[str, str]) -> list[Path]:
-    """Returns the folders that Hugging Face and torch download models to, and makes those that are missing."""
-    home = variables.get("HOME") or os.path.expanduser("~")
-    cache = variables.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
-    hugging_face = os.path.join(variables.get("HF_HOME") or os.path.join(cache, "huggingface"), "hub")
-    hugging_face = variables.get("HF_HUB_CACHE") or variables.get("HUGGINGFACE_HUB_CACHE") or hugging_face
-    torch_hub = os.path.join(variables.get("TORCH_HOME") or os.path.join(cache, "torch"), "hub")
-    folders = []
-    for folder in (Path(os.path.expanduser(name)).resolve() for name in (hugging_face, torch_hub)):
-        # `HF_HUB_CACHE=.` must not leave the whole project unguarded.
-        if not any(own.is_relative_to(folder) for own in (Path.cwd(), Path(home).resolve())):
-            with contextlib.suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-                folders.append(folder)
-    return folders
+# Their sockets serve the names of users and hosts, and NVIDIA's driver.
+SYSTEM_SOCKET_FOLDERS = (
+    "/run/nscd",
+    "/run/nvidia-fabricmanager",
+    "/run/nvidia-persistenced",
+    "/run/systemd/resolve",
+    "/run/systemd/userdb",
+    "/var/lib/sss/pipes",
+)
+SHARED_MEMORY = Path("/dev/shm")
 
 
 def named_paths(command: list[str], variables: Mapping[str, str]) -> Iterator[Path]:

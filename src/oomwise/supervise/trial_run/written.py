@@ -11,7 +11,7 @@ ORIGIN_SUFFIX = ".origin"
 
 
 def _files_under(top: Path) -> Iterator[Path]:
-    if not top.is_dir():
+    if top.is_file():
         yield top
     for folder, children, names in os.walk(top):
         children[:] = [name for name in children if name != "__pycache__"]  # bytecode follows the edited source
@@ -31,7 +31,7 @@ def _is_untouched(status: os.stat_result, original: Path) -> bool:
 def written_files(scratch: Path, layers: Path | None, left_out: Sequence[Path]) -> dict[Path, Path | None]:
     tops = {scratch / COPY_NAME: Path(scratch.anchor)}
     if layers is not None:
-        tops = {link.with_suffix(""): link.readlink() for link in layers.glob(f"*{ORIGIN_SUFFIX}")}
+        tops |= {link.with_suffix(""): link.readlink() for link in layers.glob(f"*{ORIGIN_SUFFIX}")}
     written: dict[Path, Path | None] = {}
     for top, origin in tops.items():
         for file in _files_under(top):
