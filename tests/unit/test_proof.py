@@ -13,7 +13,7 @@ from oomwise import OomwiseError, Report
 from oomwise.diagnose.fixes import ROUNDING, Edit
 from oomwise.evidence.fingerprints import StepResult
 from oomwise.fix.apply import apply_edits
-from oomwise.fix.output import last_error, printed_lines
+from oomwise.fix.output import Variation, last_error, printed_lines
 from oomwise.fix.proof import Prover
 from oomwise.fix.runs import Run
 from oomwise.fix.search import edit_of
@@ -213,3 +213,9 @@ def test_one_file_that_has_changed_since_stops_the_whole_patch(tmp_path, patched
         apply_edits(edit_of(patched))
 
     assert [(tmp_path / name).read_text() for name in sorted(os.listdir(tmp_path))] == ["f()\n", "h()\n", "h()\n"]
+
+
+def test_a_loss_that_is_printed_like_a_time_is_still_compared():
+    variation = Variation(first := ["0.6931", "1.204"], ["0.6931", "13.25"])
+
+    assert variation.hide(["0.6931", "1.377"]) == variation.hide(first) != variation.hide(["0.6932", "1.204"])

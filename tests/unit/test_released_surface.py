@@ -54,8 +54,8 @@ FLAGS = {
     "explain": "--json --html --follow --all",
     "compare": "--json",
     "replay": "--capacity --conf --json",
-    "fit": "--gpu --gpus --engine --plan --context --steps --show-output --unguarded --json",
-    "fix": "--patch --apply --unsafe --steps --unguarded --json --host-limit --simulate-gpu",
+    "fit": "--gpu --gpus --engine --plan --context --steps --show-output --network --unguarded --json",
+    "fix": "--patch --apply --unsafe --steps --network --unguarded --json --host-limit --simulate-gpu",
     "demo": "",
 }
 CAUSE_NAMES = """

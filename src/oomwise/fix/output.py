@@ -12,6 +12,8 @@ _ERROR = re.compile(r"^(?:\[\w+\]: )?([\w.]*(?:Error|Exception)\b.*)", re.MULTIL
 _LINE_NUMBER = re.compile(r'(\.py(?::|", line |\[|\())\d+')
 _WORD = re.compile(r"[^\s,=]+")
 _LONGEST_ERROR = 200
+# A time may come out the same twice, but seldom to four digits and in many of its lines.
+_PRECISE, _LEAST_STEADY_SHARE = re.compile(r"[1-9](\.?\d){3}"), 0.25
 
 
 def printed_lines(text: str, has_died: bool = False) -> list[str]:
@@ -51,19 +53,27 @@ class Variation:
         self._kinds = {kind for kind in self._known if len(ours[kind]) != len(theirs[kind])}
         # Lines with a random word, such as a temporary name, are each of a new kind.
         self._new_lines = sum(len(ours[kind]) for kind in self._kinds if not theirs[kind])
-        self._slots = set[tuple[str, int]]()
+        # A loss and a time may be printed alike, so a place that varies keeps the words that were the same twice.
+        self._slots: dict[tuple[str, int], Counter[str]] = {}
         for kind in self._known - self._kinds:
             columns = zip(zip(*ours[kind], strict=True), zip(*theirs[kind], strict=True), strict=True)
-            self._slots |= {(kind, at) for at, (first, second) in enumerate(columns) if sorted(first) != sorted(second)}
+            for at, (first, second) in enumerate(columns):
+                if sorted(first) != sorted(second):
+                    steady = [a for a, b in zip(first, second, strict=True) if a == b and _PRECISE.search(a)]
+                    self._slots[kind, at] = Counter(steady * (len(steady) >= _LEAST_STEADY_SHARE * len(first)))
 
     def hide(self, lines: list[str]) -> list[str]:
-        kept, new_lines = [], 0
+        kept, new_lines, seen = [], 0, Counter[tuple[str, int, str]]()
         for line in lines:
             kind = kind_of(line)
             new_lines += kind not in self._known
             if kind in self._kinds or (kind not in self._known and new_lines <= self._new_lines):
                 continue
-            words = ("…" if (kind, at) in self._slots else word for at, word in enumerate(_WORD.findall(line)))
+            words = _WORD.findall(line)
+            for at, word in enumerate(words):
+                if (steady := self._slots.get((kind, at))) is not None:
+                    seen[kind, at, word] += 1
+                    words[at] = word if seen[kind, at, word] <= steady[word] else "…"
             kept.append(" ".join(words))
         return kept
 

@@ -34,7 +34,8 @@ def enter() -> None:
     addresses = [one for one in own_addresses() if ":" not in one and not one.startswith("127.")]
     kernel.unshare(kernel.NETWORK_NAMESPACE)
     with socket.socket(type=socket.SOCK_DGRAM) as control:
-        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _IS_UP))
+        with contextlib.suppress(OSError):  # gVisor refuses, and has it up already. The guard's trial connects to it.
+            fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _IS_UP))
         for number, address in enumerate(addresses):
             with contextlib.suppress(OSError):  # only a job that names the address needs it
                 for request, value in ((_SET_ADDRESS, address), (_SET_NETMASK, "255.255.255.255")):
