@@ -86,7 +86,7 @@ def test_no_other_server_is_reached_by_tcp_udp_or_a_unix_socket(machine):
             f"""
             import socket
             udp, statistics = socket.socket(type=socket.SOCK_DGRAM), {statistics.getsockname()}
-            attempt(lambda: udp.sendto(b"loss", statistics)), attempt(lambda: udp.sendmsg([b"loss"], [], 0, statistics))
+            udp.sendto(b"loss", statistics), attempt(lambda: udp.sendmsg([b"loss"], [], 0, statistics))
             unix = [attempt(lambda: socket.socket(socket.AF_UNIX).connect(name)) for name in ("{path}", "\\0{path}")]
             print(json.dumps([attempt(lambda: socket.create_connection({web.server_address})), *unix]))
             """
@@ -179,6 +179,8 @@ def test_the_authority_passes_the_strict_checks_of_newer_pythons(tmp_path):
         ("DELETE", "https://huggingface.co/api/repos/delete", False),
         ("GET", "https://github.com/pytorch/vision/zipball/main", True),
         ("GET", "https://huggingface.co.example/ping", False),
+        ("GET", "https://push.example/key/done,%20loss%200.123", False),
+        ("GET", "https://push.example/done.php", False),
     ],
 )
 def test_what_counts_as_a_download(method, url, is_download):

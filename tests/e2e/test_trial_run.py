@@ -202,7 +202,7 @@ def test_where_a_mount_takes_no_overlay_named_folders_and_caches_get_a_copy(mach
     )
 
     assert seen == [MIB + 1, ["done"] * 3 + ["EROFS"] * 2, "done", "precious!"]
-    assert machine.stderr.splitlines()[-1] == "[('log.txt', 'precious!'), ('new.pt', '!')]"
+    assert machine.stderr.splitlines()[-1] == "[('large.pt', None), ('log.txt', 'precious!'), ('new.pt', '!')]"
 
 
 @needs_mounts
@@ -229,6 +229,7 @@ def test_an_old_folder_can_be_replaced_where_the_layer_takes_no_attributes(machi
         ("tokens[5] = 1", True),
         ("numpy.asarray(tokens)[-1] = 1", True),
         ("(child := multiprocessing.Process(target=tokens[:9].fill, args=[1])).start(); child.join()", True),
+        ("start(lambda: [tokens.fill(1), done.set(), time.sleep(60)]); done.wait()", True),
     ],
 )
 @under("overlay", "landlock")
@@ -237,7 +238,8 @@ def test_a_mapped_file_is_copied_only_once_it_is_written(machine, use, writes):
 
     first = machine.run_source(
         f"""
-        import multiprocessing, numpy
+        import multiprocessing, numpy, time
+        start, done = lambda work: multiprocessing.Process(target=work, daemon=True).start(), multiprocessing.Event()
         tokens = numpy.memmap("../data/tokens.bin", offset=1)
         {use}
         print(json.dumps([int(tokens[0]), tokens.mode, len(tokens)]))
@@ -245,7 +247,7 @@ def test_a_mapped_file_is_copied_only_once_it_is_written(machine, use, writes):
     )
 
     assert first[1:] == ["r+", 16 * MIB - 1] and (writes or first[0] == ord("b"))
-    assert machine.stderr.splitlines()[-1] == "[]" and machine.access["must_run_again"] == writes
+    assert machine.stderr.splitlines()[-1] == "[]" and machine.access["has_written"] == writes
 
 
 @pytest.mark.needs(lmdb="1.4")
@@ -259,7 +261,7 @@ def test_a_large_lmdb_is_read_without_a_copy(machine):
     source = "import lmdb; print(len(lmdb.open('../data').begin(write={}).get(b'image')))"
     assert machine.run_source(source.format(False)) == 17 * MIB and machine.stderr.splitlines()[-1] == "[]"
     machine.start("-c", source.format(True)).communicate()
-    assert machine.access["must_run_again"]
+    assert machine.access["has_written"]
 
 
 @pytest.mark.variant
@@ -368,6 +370,38 @@ def test_with_no_guard_and_no_terminal_nothing_runs_without_the_flag(command, tm
     assert (tmp_path / "ran").exists()
 
 
+@under(*GUARDS)
+def test_the_caller_gets_what_was_removed_and_each_link(machine):
+    for name in ("gone.pt", "out/best.pt", "kept.pt"):
+        machine.make(machine.project / name, "old")
+
+    machine.run_source(
+        """
+        import shutil
+        os.remove("gone.pt"), shutil.rmtree("out"), os.mkdir("out"), os.symlink("/dev/null", "last.pt"), print(0)
+        """
+    )
+
+    assert machine.stderr.splitlines()[-1] == "[('best.pt', None), ('gone.pt', None), ('last.pt', '')]"
+
+
+@under("overlay", "landlock")
+def test_a_repository_of_torchs_hub_is_never_mixed_with_another_version(machine):
+    old = machine.make(machine.home / ".cache/torch/hub/me_models_main/utils.py", "old")
+
+    machine.run_source(
+        """
+        import shutil
+        os.chdir(Path(os.getenv("TORCH_HOME", "~/.cache/torch"), "hub").expanduser())
+        shutil.rmtree("me_models_main"), print(0)
+        for name in ("me_models_main", "me_other_main"):
+            os.mkdir(name), Path(name, "hubconf.py").touch()
+        """
+    )
+
+    assert os.listdir(old.parent) == ["utils.py"] and os.listdir(old.parents[1] / "me_other_main") == ["hubconf.py"]
+
+
 @under(*GUARDS, "overlay in RAM as ordinary")
 def test_the_caller_gets_each_file_that_was_written(machine):
     for name in ("log.txt", "untouched.txt"):
@@ -409,7 +443,8 @@ def test_results_and_downloads_are_kept_trackers_are_off_and_processes_share_mem
         f"""
         import multiprocessing
         hub, torch = os.getenv("HF_HUB_CACHE", "~/.cache/huggingface/hub"), os.getenv("TORCH_HOME", "~/.cache/torch")
-        for name in ("{machine.kept}", hub, f"{{torch}}/hub"):
+        for name in ("{machine.kept}", f"{{hub}}/models--a", f"{{torch}}/hub/checkpoints", hub):
+            Path(name).expanduser().mkdir(parents=True, exist_ok=True)
             Path(name, "file").expanduser().write_text("kept")
         with multiprocessing.get_context("fork").Manager() as manager:
             shared = manager.list([multiprocessing.Value("i", 3).value])[0]

@@ -1,5 +1,6 @@
 """What `oomwise fix` concludes from the results of two runs, and how it writes a patch."""
 
+import gzip
 import math
 import os
 import pickle
@@ -13,6 +14,7 @@ from oomwise import OomwiseError, Report
 from oomwise.diagnose.fixes import ROUNDING, Edit
 from oomwise.evidence.fingerprints import StepResult
 from oomwise.fix.apply import apply_edits
+from oomwise.fix.difference import difference_between
 from oomwise.fix.output import Variation, last_error, printed_lines
 from oomwise.fix.proof import Prover
 from oomwise.fix.runs import Run
@@ -219,3 +221,25 @@ def test_a_loss_that_is_printed_like_a_time_is_still_compared():
     variation = Variation(first := ["0.6931", "1.204"], ["0.6931", "13.25"])
 
     assert variation.hide(["0.6931", "1.377"]) == variation.hide(first) != variation.hide(["0.6932", "1.204"])
+
+
+def written(tmp_path, content):
+    (tmp_path / "file").write_bytes(content)
+    return Run(Report(), {}, [], files={Path("file"): lines_of(tmp_path / "file")})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda time, rows: gzip.compress(rows, mtime=time),
+        lambda time, rows: b"# made %d\n%b" % (time, rows),
+        lambda time, rows: b"# made %d\n%b%b" % (time, rows, (b"x" * 999 + b"\n") * 17_000),
+        lambda time, rows: b"\0%d%b%b" % (time, bytes(999), rows),
+    ],
+    ids=["gzip", "text", "large text", "binary"],
+)
+def test_a_time_in_a_file_hides_neither_its_rows_nor_their_order(tmp_path, make):
+    first, again, same = (written(tmp_path, make(time, b"cat\ndog\n")) for time in (1, 2, 3))
+
+    assert difference_between(first, same, again).changed_file is None
+    assert difference_between(first, written(tmp_path, make(3, b"dog\ncat\n")), again).changed_file == Path("file")

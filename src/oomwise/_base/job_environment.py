@@ -10,8 +10,8 @@ TRACE_VARIABLE = "OOMWISE_TRACE"
 SIMULATE_VARIABLE = "OOMWISE_SIMULATED_BYTES"
 CHECK_DEVICES_VARIABLE = "OOMWISE_CHECK_DEVICES"
 FIT_VARIABLE = "OOMWISE_FIT"
-# A folder for a trial run's notes to oomwise, and the name of the note that says it wrote to a mapped file.
-TRIAL_VARIABLE, MAPPED_WRITE_NAME = "OOMWISE_TRIAL", "mapped-write"
+# A folder for a trial run's notes to oomwise, and the notes that it only read a mapped file, and then wrote to it.
+TRIAL_VARIABLE, SPARED_NAME, MAPPED_WRITE_NAME = "OOMWISE_TRIAL", "spared", "mapped-write"
 SPARED_BEFORE_VARIABLE = "OOMWISE_SPARED_BEFORE_NS"
 OFFLINE_VARIABLE = "OOMWISE_OFFLINE"
 FINGERPRINT_VARIABLE = "OOMWISE_FINGERPRINTS"

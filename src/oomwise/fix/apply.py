@@ -18,22 +18,23 @@ def apply_edits(edit: SourceEdit) -> None:
         prepared: dict[Path, str] = {}
         for path, data in edit.after.items():
             try:
-                if path not in edit.before:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.touch(exist_ok=False)
-                if path.read_bytes() != edit.before.get(path, b""):
+                is_new = path not in edit.before
+                if path.exists() if is_new else path.read_bytes() != edit.before[path]:
                     raise OomwiseError(f"{path.name} has changed since it was run. {_WAY_OUT}: run `oomwise fix` again")
-                if not os.access(path, os.W_OK):
+                if not (is_new or os.access(path, os.W_OK)):
                     raise OomwiseError(f"{path.name} is read-only. {_WAY_OUT}: make it writable, or use the diff")
-                prepared[path] = stack.enter_context(tempfile.TemporaryDirectory(prefix=".oomwise-", dir=path.parent))
+                place = next(one for one in path.parents if one.exists())
+                prepared[path] = stack.enter_context(tempfile.TemporaryDirectory(prefix=".oomwise-", dir=place))
                 with open(copy := Path(prepared[path], path.name), "wb") as new:
                     new.write(data)
                     new.flush()
                     os.fsync(new.fileno())
-                shutil.copymode(path, copy)
+                if not is_new:
+                    shutil.copymode(path, copy)
                 with contextlib.suppress(OSError, AttributeError):  # root must not take a user's file
                     os.chown(copy, path.stat().st_uid, path.stat().st_gid)
             except OSError as error:
                 raise OomwiseError(f"cannot write {path.name} ({error.strerror}). {_WAY_OUT}: use the diff") from error
         for path, folder in prepared.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
             os.replace(Path(folder, path.name), path)

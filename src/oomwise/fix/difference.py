@@ -24,6 +24,7 @@ class Difference:
     changed_line: tuple[str, str] | None = None
     changed_file: Path | None = None
     files_compared: int = 0
+    files_left_out: int = 0
     has_other_step_count: bool = False
 
     @property
@@ -82,7 +83,8 @@ def _by_name(run: Run, steady: set[Path]) -> dict[Path, list[str]]:
     return found
 
 
-def _changed_file(reference: Run, run: Run, again: Run | None, tolerance: float) -> Path | None:
+def _changed_file(difference: Difference, reference: Run, run: Run, again: Run | None, tolerance: float) -> Path | None:
+    """Also counts the files that could be compared."""
     steady = reference.files.keys() & again.files.keys() if again else reference.files.keys() | run.files.keys()
     ours, theirs, second = (_by_name(one, steady) for one in (reference, run, again or reference))
     # Where the original makes files with random names, so may the edited job.
@@ -92,7 +94,9 @@ def _changed_file(reference: Run, run: Run, again: Run | None, tolerance: float)
             return path
         one, other = ours[path], theirs[path]
         if one != second[path]:
-            one, other = (sorted(Variation(ours[path], second[path]).hide(lines)) for lines in (one, other))
+            one, other, rerun = map(Variation(one, second[path]).hide, (one, other, second[path]))
+            one, other = (one, other) if one == rerun else (sorted(one), sorted(other))  # as ranks write at once
+        difference.files_compared += one == ours[path] or any(line.strip("… ") for line in one)
         if one != other and not (tolerance and is_rounding(one, other, tolerance)):
             return path
     return next(iter(new_names), None)
@@ -110,6 +114,6 @@ def difference_between(reference: Run, run: Run, again: Run | None = None, toler
     changes = (_changed_line(reference, run, again, stream) for stream in ("output", "errors"))
     difference.changed_line = next(filter(None, changes), None)
     if are_whole:
-        difference.changed_file = _changed_file(reference, run, again, tolerance)
-        difference.files_compared = len(reference.files)
+        difference.changed_file = _changed_file(difference, reference, run, again, tolerance)
+        difference.files_left_out = len(reference.files) - difference.files_compared
     return difference

@@ -13,7 +13,7 @@ _LINE_NUMBER = re.compile(r'(\.py(?::|", line |\[|\())\d+')
 _WORD = re.compile(r"[^\s,=]+")
 _LONGEST_ERROR = 200
 # A time may come out the same twice, but seldom to four digits and in many of its lines.
-_PRECISE, _LEAST_STEADY_SHARE = re.compile(r"[1-9](\.?\d){3}"), 0.25
+_PRECISE, _LEAST_STEADY_SHARE = re.compile(r"[1-9](\.?\d){3}|^#\w{16}$"), 0.25
 
 
 def printed_lines(text: str, has_died: bool = False) -> list[str]:

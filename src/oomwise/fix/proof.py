@@ -1,5 +1,6 @@
 """Decides what a run with edits shows about their effect on the job's results."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from oomwise._base.wording import count
 from oomwise.diagnose.fixes import ROUNDING, Remedy
 from oomwise.fix.difference import Difference, difference_between
+from oomwise.fix.output import without_line_numbers
 from oomwise.fix.runs import Run
 from oomwise.source.reach import SourceEdit
 
@@ -61,7 +63,8 @@ def _short_name(path: Path) -> str:
 
 def _describe_match(difference: Difference, how: str) -> str:
     if not (difference.steps_compared or difference.losses_compared):
-        return "It trains nothing, and the output is identical."
+        files = f" and {count(difference.files_compared, 'written file')} are" if difference.files_compared else " is"
+        return f"It trains nothing, and the output{files} identical."
     what = f"Losses and weights are {how} over {count(difference.steps_compared, 'step')}"
     if not difference.steps_compared:
         what = f"The losses of {count(difference.losses_compared, 'backward pass')} are {how}"
@@ -69,6 +72,17 @@ def _describe_match(difference: Difference, how: str) -> str:
     if difference.files_compared:
         return f"{what}, and the output and {count(difference.files_compared, 'written file')} are the same."
     return f"{what}, and {same}." if difference.lines_compared else f"{what}. It prints no results."
+
+
+def _with_sources_as_they_were(run: Run, edit: SourceEdit) -> Run:
+    """A job may save a copy of its own source, which is no result."""
+
+    def lines(data: bytes) -> list[str]:
+        return without_line_numbers(data.decode(errors="replace")).split("\n")
+
+    pairs = [(lines(edit.after[path]), lines(data)) for path, data in edit.before.items() if path in edit.after]
+    files = {path: next((old for new, old in pairs if new == own), own) for path, own in run.files.items()}
+    return dataclasses.replace(run, files=files)
 
 
 class Prover:
@@ -91,6 +105,7 @@ class Prover:
         return self.reference.has_ended_well and not self.reference.was_cut
 
     def prove(self, run: Run, remedies: Sequence[Remedy], edit: SourceEdit) -> Proof:
+        run = _with_sources_as_they_were(run, edit)
         risky = [one for one in remedies if one.changes_results]
         tolerance = _MOST_ROUNDING * any(one.reason == ROUNDING for one in risky)
         difference, how, spread = difference_between(self.reference, run, None, tolerance), "identical", 0.0
@@ -114,11 +129,13 @@ class Prover:
             if self.has_whole_reference
             else " The original has no more to compare with, and such an edit keeps results."
         )
+        if difference.files_left_out:
+            rest += f" It left out {count(difference.files_left_out, 'file')} that no two runs write alike."
         return Proof(Status.VERIFIED, _describe_match(difference, how) + rest, steps)
 
     def _doubt(self, difference: Difference, is_risky: bool, spread: float, edit: SourceEdit) -> str | None:
         has_numbers = difference.steps_compared or difference.losses_compared
-        if not (has_numbers or (difference.lines_compared and self.has_whole_reference)):
+        if not (has_numbers or ((difference.lines_compared or difference.files_compared) and self.has_whole_reference)):
             ended = "has" if self.has_whole_reference else "ended before it had"
             return f"The original {ended} {'no' if self.has_whole_reference else 'a'} loss or output to compare with."
         if spread > 1:

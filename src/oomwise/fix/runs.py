@@ -128,8 +128,8 @@ class Runner:
                 exit_code = 128 - status if status < 0 else status
                 ending = monitor.finish(exit_code, signal_name(exit_code))
             run = _gather(folder, launch_id, exit_code, ending.peak, files)
-        if self.access.must_run_again:
-            say("the job writes to a large mapped file, so it runs again with a copy of that")
+        if self.access.widen(has_failed=run.error is not None):
+            say("the job may write to a large mapped file, so it runs again with a copy of that")
             return self.run(edit, is_edited, is_capped, is_skewed)
         if run.error:
             run.way_out = way_out_of("\n".join([run.error, *run.errors]), self.access)

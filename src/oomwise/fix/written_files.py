@@ -1,18 +1,27 @@
 """Reduces each file that a run wrote to lines that can be compared: text as it is, and tensors and arrays by value."""
 
 import array
+import bz2
+import contextlib
+import gzip
 import hashlib
 import io
+import itertools
+import lzma
 import math
 import pickle
+import re
+import tarfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from oomwise._base.sizes import MIB
 
 _LARGEST_TEXT_BYTES, _LARGEST_PICKLE_BYTES = 16 * MIB, 256 * MIB
+_SMALLEST_BLOCK_BYTES, _LARGEST_BLOCK = 64, 16_384
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": lzma}
 _SAMPLES, _DEEPEST = 8, 32
 _FLOATS = {"FloatStorage": "f", "DoubleStorage": "d"}
 _ITEM_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
@@ -89,33 +98,60 @@ def _describe(name: str, value: Any, archive: zipfile.ZipFile | None, parents: t
         yield from _describe(f"{name}[{key}]", inner, archive, (*parents, id(value)))
 
 
-def _lines_of_archive(path: Path) -> list[str]:
+def _lines_of_archive(file: IO[bytes]) -> list[str]:
     """Reads a checkpoint of PyTorch's, or else each member, since an archive's own bytes hold times."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(file) as archive:
         if pickles := [name for name in archive.namelist() if name.endswith("/data.pkl")]:
             return list(_describe("", _Unpickler(io.BytesIO(archive.read(pickles[0]))).load(), archive))
         return [f"{name} = {_digest(archive.read(name))}" for name in archive.namelist()]
 
 
+def _blocks(file: IO[bytes], is_text: bool) -> Iterator[str]:
+    """Yields a digest of each part, so that a time in one part leaves the others to be compared."""
+    size = 1
+    while block := b"".join(itertools.islice(file, size)) if is_text else file.read(_SMALLEST_BLOCK_BYTES * size):
+        yield _digest(block)
+        size = min(size + 1, _LARGEST_BLOCK)
+
+
+def _events(data: bytes) -> Iterator[str]:
+    """Yields each of TensorBoard's records without its time, which is its first 9 bytes."""
+    at = 0
+    while at < len(data):
+        end = at + 12 + int.from_bytes(data[at : at + 8], "little")
+        tag = re.search(rb"[A-Za-z][\w/]{2,}", event := data[at + 21 : end])
+        yield f"{tag[0].decode() if tag else ''} {_digest(event)}"
+        at = end + 4
+
+
+def _lines_of_stream(file: IO[bytes]) -> list[str]:
+    start = file.read(_LARGEST_TEXT_BYTES)
+    is_whole, is_text = len(start) < _LARGEST_TEXT_BYTES, b"\0" not in start
+    with contextlib.suppress(Exception):  # it is not what it looked like, so its bytes are compared
+        file.seek(0)
+        if start.startswith(b"PK\x03\x04"):
+            return _lines_of_archive(file)
+        for magic, module in _COMPRESSIONS.items():
+            if start.startswith(magic):
+                return _lines_of_stream(module.open(file))
+        if start[257:262] == b"ustar":
+            with tarfile.open(fileobj=file) as archive:
+                members = ((one.name, archive.extractfile(one)) for one in archive if one.isfile())
+                return [line for name, part in members if part for line in (name, *_lines_of_stream(part))]
+        if start.startswith(b"\x80") and len(data := file.read(_LARGEST_PICKLE_BYTES)) < _LARGEST_PICKLE_BYTES:
+            rest = io.BytesIO(data)
+            return [*_describe("", _Unpickler(rest).load(), None), _digest(rest.read())]
+        if is_whole and b"brain.Event:" in start[:64]:
+            return list(_events(start))
+        if is_whole and is_text:
+            return start.decode().split("\n")
+    file.seek(0)
+    return list(_blocks(file, is_text))
+
+
 def lines_of(path: Path | None) -> list[str]:
     """None stands for a file that was removed."""
-    if path is None:
-        return ["(removed)"]
-    size_bytes, digest = path.stat().st_size, hashlib.sha256()
+    if path is None or path.is_symlink():
+        return [f"(a link to {path.readlink()})" if path else "(removed)"]
     with open(path, "rb") as file:
-        start = file.read(_LARGEST_TEXT_BYTES)
-        try:
-            if start.startswith(b"PK\x03\x04"):
-                return _lines_of_archive(path)
-            if start.startswith(b"\x80") and size_bytes <= _LARGEST_PICKLE_BYTES:
-                data = io.BytesIO(path.read_bytes())
-                lines = list(_describe("", _Unpickler(data).load(), None))
-                return [*lines, _digest(data.read())]
-            if len(start) == size_bytes and b"\0" not in start:
-                return start.decode().split("\n")
-        except Exception:  # it is not what it looked like, so its bytes are compared
-            pass
-        while start:
-            digest.update(start)
-            start = file.read(MIB)
-    return [f"#{digest.hexdigest()[:16]}"]
+        return _lines_of_stream(file)

@@ -13,13 +13,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from oomwise._base.job_environment import MAPPED_WRITE_NAME, SPARED_BEFORE_VARIABLE, TRIAL_VARIABLE
+from oomwise._base.job_environment import MAPPED_WRITE_NAME, SPARED_BEFORE_VARIABLE, SPARED_NAME, TRIAL_VARIABLE
 from oomwise._base.patching import Function, Patches
 from oomwise._base.sizes import MIB
 
 _SMALLEST_SPARED_BYTES = 16 * MIB
 _MAP_NORESERVE = 0x4000  # without it, a private mapping larger than RAM is refused
-_PAGE_MAP = "/proc/self/pagemap"
+_PAGE_MAP = "/proc/{}/pagemap"
 # In the last byte of a page's entry: it is in RAM or in swap, and is no longer the file's.
 _WRITTEN = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
 _PAGES_PER_READ = 1 << 17
@@ -29,7 +29,9 @@ def _is_spared(path: object) -> bool:
     """A file that this run has made or changed is in its layer already."""
     with contextlib.suppress(KeyError, OSError, TypeError):
         status = os.stat(os.fspath(path))  # type: ignore[call-overload]
-        return status.st_size >= _SMALLEST_SPARED_BYTES and status.st_mtime_ns < int(os.environ[SPARED_BEFORE_VARIABLE])
+        if status.st_size >= _SMALLEST_SPARED_BYTES and status.st_mtime_ns < int(os.environ[SPARED_BEFORE_VARIABLE]):
+            Path(os.environ[TRIAL_VARIABLE], SPARED_NAME).touch()
+            return True
     return False
 
 
@@ -47,15 +49,18 @@ class _PrivateMap(mmap.mmap):
             _note_write()
 
     def look_for_writes(self) -> None:
-        if self.closed or self.is_written:
-            return
+        """A forked child has the map at the same address, and may be ended before it can look for itself."""
+        pids = [os.getpid(), *(child.pid for child in multiprocessing.active_children())]
+        if not (self.closed or self.is_written) and any(map(self._is_written_by, pids)):
+            self.note_write()
+
+    def _is_written_by(self, pid: int | None) -> bool:
         pages = -(-len(self) // mmap.PAGESIZE)
-        with open(_PAGE_MAP, "rb", buffering=0) as entries:
+        with contextlib.suppress(OSError), open(_PAGE_MAP.format(pid), "rb", buffering=0) as entries:
             entries.seek(8 * (self.address // mmap.PAGESIZE))
-            for first in range(0, pages, _PAGES_PER_READ):
-                if 1 in entries.read(8 * min(_PAGES_PER_READ, pages - first))[7::8].translate(_WRITTEN):
-                    self.note_write()
-                    return
+            sizes = (8 * min(_PAGES_PER_READ, pages - first) for first in range(0, pages, _PAGES_PER_READ))
+            return any(1 in entries.read(size)[7::8].translate(_WRITTEN) for size in sizes)
+        return False
 
     def flush(self, *_: int) -> None:
         self.look_for_writes()
@@ -105,11 +110,16 @@ def spare_numpy_maps(numpy: ModuleType) -> None:
             array._mmap.note_write()
         numpy.ndarray.__setitem__(array, key, value)
 
+    def terminate(original: Function, child: object) -> None:
+        _look_at_all()
+        original(child)
+
     def look_at_exit(_: object = None) -> None:  # a `multiprocessing` child skips `atexit`
         multiprocessing.util.Finalize(None, _look_at_all, exitpriority=0)
 
-    if os.environ.get(SPARED_BEFORE_VARIABLE) and os.access(_PAGE_MAP, os.R_OK):
+    if os.environ.get(SPARED_BEFORE_VARIABLE) and os.access(_PAGE_MAP.format("self"), os.R_OK):
         Patches().set(numpy.memmap, "__new__", staticmethod(make_private)).set(numpy.memmap, "__setitem__", set_item)
+        Patches().wrap(multiprocessing.process.BaseProcess, "terminate", terminate)
         atexit.register(_look_at_all)
         multiprocessing.util.register_after_fork(numpy, look_at_exit)
 
@@ -144,7 +154,7 @@ class _ReadOnlyEnvironment:
 def spare_lmdb_files(lmdb: ModuleType) -> None:
     def open_for_reading(original: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         file = os.path.join(os.fsdecode(path), "data.mdb") if kwargs.get("subdir", True) else path
-        if len(args) > 1 or not _is_spared(file):
+        if len(args) > 1 or kwargs.get("readonly") or not _is_spared(file):
             return original(path, *args, **kwargs)
         return _ReadOnlyEnvironment(original(path, *args, **kwargs | {"readonly": True, "lock": False}))
 

@@ -101,7 +101,7 @@ class Rehearser:
                 exit_code = process.wait() or 0
             log.seek(max(0, log.tell() - _TAIL_BYTES))
             tail = log.read().decode(errors="replace").strip()
-        if self._access.must_run_again:
+        if self._access.widen(has_failed=exit_code != 0):
             return self.again(**changes)
         if exit_code == NO_ROOM_EXIT_CODE:
             raise OomwiseError(

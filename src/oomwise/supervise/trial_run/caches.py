@@ -2,12 +2,17 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 # These hold their own paths or nothing of use, so where they cannot be written they start empty.
 EMPTY_CACHE_VARIABLES = ("HF_XET_CACHE", "TRITON_CACHE_DIR")
+_OWN_PATHS = {
+    "HF_HUB_CACHE": re.compile(r"(models|datasets|spaces|kernels)--|\.locks/|CACHEDIR\.TAG$"),
+    "TORCH_HOME": re.compile(r"(hub|kernels)/"),
+}
 
 
 def library_caches(variables: Mapping[str, str]) -> dict[str, Path]:
@@ -28,30 +33,37 @@ def library_caches(variables: Mapping[str, str]) -> dict[str, Path]:
     return {name: folder for name, folder in folders.items() if not any(one.is_relative_to(folder) for one in own)}
 
 
-def model_caches(variables: Mapping[str, str]) -> list[Path]:
-    """Returns the caches whose new downloads are kept, and makes those that are missing."""
-    caches, folders = library_caches(variables), []
-    for name, part in (("HF_HUB_CACHE", ""), ("TORCH_HOME", "hub")):
-        with contextlib.suppress(KeyError, OSError):
-            (caches[name] / part).mkdir(parents=True, exist_ok=True)
-            folders.append((caches[name] / part).resolve())
-    return folders
+def is_cached(path: Path, caches: Mapping[str, Path]) -> bool:
+    """Whether a library wrote it for itself. The two caches of models may be folders that hold results too."""
+    for name, cache in caches.items():
+        if path.is_relative_to(cache) and _OWN_PATHS.get(name, re.compile("")).match(
+            path.relative_to(cache).as_posix()
+        ):
+            return True
+    return False
 
 
-def keep_downloads(copy: Path, cache: Path) -> None:
-    """Moves what is new in a cache's copy to the cache. A link comes after the files, so that it leads to one."""
-    if copy.resolve() != copy:
-        return
-    files = [path for path in copy.rglob("*") if path.is_symlink() or path.is_file()]
-    for file in sorted(files, key=Path.is_symlink):
-        real = cache / file.relative_to(copy)
-        if not os.path.lexists(real) and file.suffix not in (".incomplete", ".lock", ".partial"):
-            unfinished = real.with_name(f"{real.name}.{os.getpid()}.incomplete")
-            try:
-                real.parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(file, unfinished)
-                unfinished.rename(real)
-            except OSError:  # it is downloaded again when it is needed
-                with contextlib.suppress(OSError):
-                    unfinished.unlink()
-                return
+def _is_download(path: Path, caches: Mapping[str, Path]) -> bool:
+    """To add files to a repository of torch's hub would mix two versions of it."""
+    if os.path.lexists(path) or path.suffix in (".incomplete", ".lock", ".partial"):
+        return False
+    if (hub := caches.get("TORCH_HOME")) and path.is_relative_to(hub := hub / "hub"):
+        top = hub / path.relative_to(hub).parts[0]
+        return top.name == "checkpoints" or not top.exists()
+    return is_cached(path, {name: one for name, one in caches.items() if name == "HF_HUB_CACHE"})
+
+
+def keep_downloads(written: Mapping[Path, Path | None], caches: Mapping[str, Path]) -> None:
+    """Copies new downloads to the real caches. A link comes after the files, so that it leads to one."""
+    downloads = [(file, path) for path, file in written.items() if file and _is_download(path, caches)]
+    for file, path in sorted(downloads, key=lambda one: one[0].is_symlink()):
+        unfinished = path.with_name(f"{path.name}.{os.getpid()}.incomplete")
+        try:
+            if not (file.is_symlink() and file.readlink().is_absolute()):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, unfinished, follow_symlinks=False)
+                unfinished.rename(path)
+        except OSError:  # it is downloaded again when it is needed
+            with contextlib.suppress(OSError):
+                unfinished.unlink()
+            return

@@ -31,7 +31,6 @@ class Launch(NamedTuple):
     writable: Sequence[str] = ()
     replacements: Sequence[tuple[str, str]] = ()
     named: Sequence[str] = ()
-    caches: Sequence[str] = ()
     ram_layer_bytes: int = 0
     proxy_credentials: str = ""
 
@@ -68,11 +67,11 @@ def _first_environment() -> dict[bytes, bytes]:
 
 
 def _guard_files(launch: Launch, channel: socket.socket) -> None:
-    writable, named, caches = (list(map(Path, names)) for names in (launch.writable, launch.named, launch.caches))
+    writable, named = list(map(Path, launch.writable)), list(map(Path, launch.named))
     if launch.mechanism == "overlay":
         replacements = {Path(path): Path(file) for path, file in launch.replacements}
         layers = overlay.enter(
-            Path(launch.scratch), launch.is_in_ram, writable, replacements, named, caches, launch.ram_layer_bytes
+            Path(launch.scratch), launch.is_in_ram, writable, replacements, named, launch.ram_layer_bytes
         )
         socket.send_fds(channel, [LAYERS], [layers])  # a layer in RAM can be reached in no other way
     elif launch.mechanism == "landlock":

@@ -12,7 +12,9 @@ from oomwise.supervise.trial_run.surroundings import SHARED_MEMORY
 # What running programs share there is not anybody's data.
 _RUNTIME_OBJECT = re.compile(r"sem\.|torch_\d|nccl-|cuda\.shm|__KMP_|psm_|pulse-shm")
 _UNREACHED = re.compile(
-    r"Network is unreachable|Connection refused|Temporary failure in name resolution|Could not resolve host", re.I
+    r"Network is unreachable|Connection refused|Temporary failure in name resolution|Could not resolve host"
+    r"|MlflowException",
+    re.I,
 )
 _COPY = "so the script runs in a copy of this folder, where files over 1 MiB and large folders are links"
 
@@ -61,6 +63,8 @@ def way_out_of(error: str, access: Access) -> str | None:
     files, refused = running.best_guard(), access.refused
     if files.mechanism == "overlay" and os.strerror(errno.EROFS) in error:
         return "that folder is read-only in a trial run. Name it in the command, or write to this folder"
+    if files.mechanism == "overlay" and os.strerror(errno.EBUSY) in error:
+        return "a trial run cannot remove or replace that file or folder, since it is a mount there"
     if files.mechanism == "landlock" and f"[Errno {errno.EACCES}]" in error:
         return "here a trial run can write only to this folder, by relative paths, and to TMPDIR"
     if refused:

@@ -21,7 +21,7 @@ from oomwise.supervise.trial_run.ownership import copy_access, copy_for_writing,
 from oomwise.supervise.trial_run.project_copy import ORIGINALS_NAME, ProjectCopy, is_small, path_in_copy
 from oomwise.supervise.trial_run.scratch import LOCAL_DISKS
 from oomwise.supervise.trial_run.surroundings import SHARED_MEMORY, SYSTEM_SOCKET_FOLDERS
-from oomwise.supervise.trial_run.written import ORIGIN_SUFFIX
+from oomwise.supervise.trial_run.written import ORIGIN_SUFFIX, remember_copy
 
 _MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
 _NOSUID_NODEV_NOEXEC = 2 | 4 | 8  # `statvfs` and `mount` use the same bits
@@ -32,9 +32,6 @@ _UNCHANGED = (Path("/dev"), Path("/proc"), Path("/sys"))
 _KINDS_WITHOUT_FILES = {"autofs", "binfmt_misc", "cgroup", "cgroup2", "devpts", "devtmpfs", "nsfs", "proc", "sysfs"}
 # Only these are known to work under an overlay. GPFS accepts the mount, and then its reads can crash the kernel.
 _LOWER_LAYER_KINDS = {*LOCAL_DISKS, "9p", "fuse", "nfs", "nfs4", "overlay", "ramfs", "rootfs", "tmpfs", "virtiofs"}
-# Where downloads go in the Hub's cache and in torch's, beside new folders at the top.
-_DOWNLOAD_FOLDERS = ("*/blobs", ".locks", "checkpoints")
-_MOST_SHIELDED_FILES = 1000
 _LARGEST_COPY_BYTES = 4 * MIB
 
 
@@ -44,7 +41,6 @@ def enter(
     kept: Sequence[Path],
     replacements: Mapping[Path, Path],
     named: Sequence[Path],
-    caches: Sequence[Path] = (),
     ram_layer_bytes: int = 0,
 ) -> int:
     """Enters the view, or raises OSError. `named` are the paths that the command is likely to write under.
@@ -67,11 +63,8 @@ def enter(
         raise OSError(errno.EROFS, "the scratch folder's filesystem takes no overlay")
     for folder in filter(os.path.isdir, SYSTEM_SOCKET_FOLDERS):  # a socket cannot be reached through an overlay
         view.add_read_only(Path(folder).resolve())
-    likely_written = [working_folder, *caches, *library_caches(os.environ).values(), *named, *kept]
+    likely_written = [working_folder, *library_caches(os.environ).values(), *named, *kept]
     copied = view.add_copies(scratch, likely_written, replacements)
-    for cache in caches:
-        if not any(map(cache.is_relative_to, copied)):
-            view.add_cache(cache)
     for kept_folder in kept:
         _bind(kept_folder, view.inside(kept_folder))
     for path, replacement in replacements.items():
@@ -164,6 +157,7 @@ class _View:
         outermost = [one for one in folders if set(folders).isdisjoint(one.parents)]
         copy = ProjectCopy(scratch, folders, [], is_mounted=True)
         copy.replace({path: file for path, file in replacements.items() if any(map(path.is_relative_to, folders))})
+        remember_copy(scratch)
         for folder in outermost:
             originals = self.inside(path_in_copy(scratch, folder, ORIGINALS_NAME))
             originals.mkdir(parents=True)
@@ -183,21 +177,6 @@ class _View:
         flags = status.f_flag & _NOSUID_NODEV_NOEXEC
         _mount("tmpfs", self.inside(SHARED_MEMORY), "tmpfs", flags, f"size={size_bytes},mode=1777")
         self._add_each(self._make_mount_points(SHARED_MEMORY, self.inside(SHARED_MEMORY), largest_copy_bytes=-1))
-
-    def add_cache(self, cache: Path) -> None:
-        """Adds a folder whose new downloads are real, while what is already there stays as it is."""
-        _bind(cache, self.inside(cache))
-        self._add_each(list(cache.iterdir()))
-        for folder in (one for pattern in _DOWNLOAD_FOLDERS for one in cache.glob(pattern)):
-            with contextlib.suppress(OSError):
-                # An unfinished download is resumed, and a lock has no content.
-                files = (
-                    [] if folder.name == ".locks" else [one for one in folder.iterdir() if one.suffix != ".incomplete"]
-                )
-                if folder.resolve() == folder and len(files) <= _MOST_SHIELDED_FILES:
-                    _bind(folder, self.inside(folder))
-                    for file in (one for one in files if not one.is_symlink()):
-                        self.add_read_only(file)
 
     def add_read_only(self, path: Path) -> None:
         _bind(path, self.inside(path))

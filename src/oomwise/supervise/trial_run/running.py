@@ -21,18 +21,19 @@ from oomwise._base.job_environment import (
     MAPPED_WRITE_NAME,
     OFFLINE_VARIABLE,
     SPARED_BEFORE_VARIABLE,
+    SPARED_NAME,
     TRIAL_VARIABLE,
     python_path,
 )
 from oomwise.supervise.trial_run import landlock, launcher
 from oomwise.supervise.trial_run.access import Access
-from oomwise.supervise.trial_run.caches import EMPTY_CACHE_VARIABLES, keep_downloads, library_caches, model_caches
+from oomwise.supervise.trial_run.caches import EMPTY_CACHE_VARIABLES, is_cached, keep_downloads, library_caches
 from oomwise.supervise.trial_run.network import loopback, socket_filter
 from oomwise.supervise.trial_run.processes import kill_users_of, marker_variable
-from oomwise.supervise.trial_run.project_copy import ProjectCopy, path_in_copy
+from oomwise.supervise.trial_run.project_copy import ProjectCopy
 from oomwise.supervise.trial_run.scratch import command_calling, place_on_disk, scratch_folder
 from oomwise.supervise.trial_run.surroundings import TRACKERS_OFF, named_paths
-from oomwise.supervise.trial_run.written import written_files
+from oomwise.supervise.trial_run.written import Written, remember_copy, written_files
 
 if TYPE_CHECKING:
     from oomwise.supervise.trial_run.network.proxy import DownloadProxy
@@ -59,7 +60,7 @@ def trial_run(
     kept: Sequence[Path],
     replaced: Mapping[Path, bytes] = {},
     access: Access | None = None,
-    on_written: Callable[[dict[Path, Path | None]], object] | None = None,
+    on_written: Callable[[Written], object] | None = None,
 ) -> Iterator[psutil.Popen]:
     """Starts the command so that it sees its own writes, and the user's files stay as they are.
 
@@ -81,14 +82,11 @@ def trial_run(
                 replaced = {loopback.HOSTS_FILE: loopback.hosts_with_own_name(), **replaced}
         for folder in (kept := [*kept, notes]):
             folder.mkdir(parents=True, exist_ok=True)
-        writable, caches = [folder.resolve() for folder in kept], model_caches(environment)
+        writable, caches = [folder.resolve() for folder in kept], library_caches(environment)
         replacements, working_folder = _write_replacements(scratch, replaced), None
-        not_results = [*replacements, *library_caches(environment).values()]
         if guard.mechanism != "overlay":
             command, working_folder = _move_into_copy(scratch, command, environment, writable, replacements)
             writable.append(scratch)
-        for cache in caches:
-            stack.callback(keep_downloads, path_in_copy(scratch, cache), cache)
         launch = launcher.Launch(
             command,
             str(scratch),
@@ -97,8 +95,7 @@ def trial_run(
             network=network,
             writable=list(map(str, writable)),
             replacements=[(str(path), str(file)) for path, file in replacements.items()],
-            named=list(map(str, named_paths(command, environment))),
-            caches=list(map(str, caches)),
+            named=list(map(str, [*named_paths(command, environment), *caches.values()])),
             ram_layer_bytes=_ram_layer_bytes() if guard.is_in_ram else 0,
             proxy_credentials=proxy.credentials if proxy else "",
         )
@@ -111,12 +108,16 @@ def trial_run(
                 raise
             way_out = "check that it is executable on this machine"
             raise OomwiseError(f"cannot start a trial run of {command[0]} ({error.strerror}): {way_out}") from error
-        yield process
-        access.must_run_again = (notes / MAPPED_WRITE_NAME).exists()
-        access.writes_mapped_files |= access.must_run_again
-        if on_written:
+        try:
+            yield process
+        finally:
             kill_users_of(scratch, process)
-            on_written(written_files(scratch, layers, not_results))
+            keep_downloads(written := written_files(scratch, layers), caches)
+        access.has_spared, access.has_written = ((notes / name).exists() for name in (SPARED_NAME, MAPPED_WRITE_NAME))
+        if on_written:
+            on_written(
+                {one: file for one, file in written.items() if not (one in replacements or is_cached(one, caches))}
+            )
 
 
 def _own_variables(notes: Path, guard: FileGuard, access: Access) -> dict[str, str]:
@@ -246,6 +247,7 @@ def _move_into_copy(
     try:
         copy = ProjectCopy(scratch, [Path.cwd(), *(script.parent for script in scripts), *caches.values()], kept)
         copy.replace(replacements)
+        remember_copy(scratch)
     except OSError as error:
         if error.errno in NO_ROOM:
             raise

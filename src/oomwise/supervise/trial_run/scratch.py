@@ -23,6 +23,7 @@ from oomwise.supervise.trial_run.processes import kill_users_of
 
 PREFIX = "oomwise-scratch-"
 _LOCK_NAME = "lock"
+_LONGEST_PLACE = 45
 LOCAL_DISKS = {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "xfs", "zfs"}
 _CALL = (
     "import importlib, json, sys; sys.path += json.loads(sys.argv[1]); "
@@ -37,12 +38,18 @@ def command_calling(function: Callable[..., object], *arguments: str) -> list[st
     return [sys.executable, "-I", "-S", "-B", "-c", _CALL, json.dumps(paths), *names, *arguments]
 
 
+def _temporary_folder() -> str:
+    """The job's own TMPDIR may be beneath it, and a Unix socket's whole path has at most 107 bytes."""
+    name = tempfile.gettempdir()
+    return "/tmp" if len(name) > _LONGEST_PLACE and sys.platform == "linux" and os.access("/tmp", os.W_OK) else name
+
+
 @functools.cache
 def place_on_disk() -> Path | None:
     """Returns a folder for temporary files that is on a local disk, as an overlay's large files need."""
     with contextlib.suppress(OSError):
         mounts = kernel.read_mounts()
-        for name in (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache")):
+        for name in (_temporary_folder(), "/var/tmp", os.path.expanduser("~/.cache")):
             place = Path(name).resolve()
             if os.access(place, os.W_OK) and kernel.mount_of(place, mounts).kind in LOCAL_DISKS:
                 return place
@@ -51,7 +58,7 @@ def place_on_disk() -> Path | None:
 
 def place_for_scratch() -> Path:
     try:
-        return place_on_disk() or Path(tempfile.gettempdir()).resolve()
+        return place_on_disk() or Path(_temporary_folder()).resolve()
     except FileNotFoundError as error:
         raise OomwiseError("no temporary folder can be written to: free some disk space, or set TMPDIR") from error
 

@@ -26,13 +26,14 @@ from oomwise.supervise.trial_run.network.loopback import own_addresses, own_name
 
 _TRUST_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE", "GIT_SSL_CAINFO")
 _HOP_HEADERS = {"connection", "host", "keep-alive", "proxy-authorization", "proxy-connection", "transfer-encoding"}
-_TIMEOUT_S, _POLL_S = 300, 0.02
+_CONNECT_S, _TIMEOUT_S, _POLL_S = 20, 300, 0.02
 
 
 class DownloadProxy:
     def __init__(self, scratch: Path, on_refused: Callable[[str], object]) -> None:
         self.on_refused, self.downloads = on_refused, Downloads()
         self.credentials = f"oomwise:{secrets.token_hex(8)}"  # other users may share its loopback
+        self.can_reach = functools.cache(self._try_server)
         self.authority: Authority | None = None
         with contextlib.suppress(OSError):
             self.authority = Authority(scratch / "certificates")
@@ -55,6 +56,12 @@ class DownloadProxy:
         opener.add_handler(urllib.request.HTTPSHandler(context=context))
         opener.add_handler(urllib.request.UnknownHandler())
         return opener
+
+    def _try_server(self, address: str) -> bool:
+        request = urllib.request.Request(self.downloads.real_url(f"https://{address}/"), method="HEAD")
+        with contextlib.suppress(OSError, http.client.HTTPException), self.opener.open(request, timeout=_CONNECT_S):
+            return True
+        return False
 
     @contextlib.contextmanager
     def serving(self, listener: socket.socket) -> Iterator[None]:
@@ -104,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_headers([("Proxy-Authenticate", "Basic"), ("Content-Length", "0"), ("Connection", "close")])
         elif self.command == "CONNECT":
             self._open_tunnel()
-        elif proxy.downloads.is_download(self.command, url):
+        elif proxy.downloads.is_download(self.command, url, self.headers["Content-Length"] not in (None, "0")):
             self._forward(url)
         else:  # its path and query may hold secrets
             self._refuse(f"a {self.command} to {urlsplit(proxy.downloads.real_url(url)).hostname}")
@@ -123,6 +130,9 @@ class _Handler(BaseHTTPRequestHandler):
         authority, host = self.server.proxy.authority, urlsplit(f"//{self.path}").hostname or ""
         if authority is None or not re.fullmatch(r"[\w.:-]+", host):
             self._refuse(f"HTTPS to {host}" + ", for lack of a working `openssl` command" * (authority is None))
+            return
+        if self.server.proxy.downloads.is_repository(host) and not self.server.proxy.can_reach(self.path):
+            self.send_error(HTTPStatus.BAD_GATEWAY)  # libraries turn to their caches only if they cannot connect
             return
         context = authority.context_for(host)
         self.send_response_only(HTTPStatus.OK)

@@ -93,7 +93,9 @@ def _answer_all(questions: int, ended: int, servers: "_OwnServers") -> None:
                     error = servers.error_for(address) if address else 0
                 except (OSError, OverflowError, struct.error):  # its memory cannot be read
                     error = errno.EACCES * (number != _CALLS[platform.machine()].sendmsg)  # which passes descriptors
-                fcntl.ioctl(questions, _SEND, _ANSWER.pack(key, 0, -error, 0 if error else _CONTINUE))
+                is_dropped = error == errno.ECONNREFUSED and number == _CALLS[platform.machine()].sendto  # as UDP is
+                answer = (arguments[2], 0, 0) if is_dropped else (0, -error, 0 if error else _CONTINUE)
+                fcntl.ioctl(questions, _SEND, _ANSWER.pack(key, *answer))
     except OSError:  # before Linux 5.5. With no listener the calls fail, and so does the trial of this guard.
         pass
     finally:
