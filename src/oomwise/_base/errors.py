@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import sys
+from collections.abc import Mapping
 
 # A full disk, a full quota, and `ulimit -f`.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -11,6 +12,8 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 class OomwiseError(Exception):
     """Bad input. The message is one line that names the cause and the way out."""
+
+    details: Mapping[str, object] = {}  # for --json, beside the message
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import sys
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,7 @@ Wrap = Callable[[Function], Function]
 
 _ABSENT = object()
 _scriptable: list[Function] = []
+_own_origin: list[object] = [None, None]
 
 
 class Patches(contextlib.ExitStack):
@@ -73,9 +76,19 @@ def patched(owner: object, name: str, value: object) -> Patches:
 def hide_own_frames(error: BaseException) -> None:
     """Drops oomwise's frames from the top of the traceback. Call it in an `except` that raises again."""
     frames = error.__traceback__
-    while frames is not None and is_own_file(frames.tb_frame.f_code.co_filename):
+    while frames is not None and is_own_file(filename := frames.tb_frame.f_code.co_filename):
+        if frames.tb_next is None and _own_origin[0] != id(error):
+            _own_origin[:] = id(error), f"{os.path.basename(filename)}:{frames.tb_lineno}"
         frames = frames.tb_next
     BaseException.with_traceback(error, frames)  # an error that is a frozen dataclass refuses assignment
+
+
+def own_origin_of(error: BaseException) -> str | None:
+    """Returns the line of oomwise's own that raised the latest error, even if its frame has been hidden."""
+    frame, line = [(None, 0), *traceback.walk_tb(error.__traceback__)][-1]
+    if frame is not None and is_own_file(frame.f_code.co_filename):
+        return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return str(_own_origin[1]) if _own_origin[0] == id(error) else None
 
 
 def _name_after_place(wrapper: Function, owner: object, name: str) -> None:

@@ -61,6 +61,10 @@ class _SpareKey:
         for name in filter(is_wanted, _C._dispatch_get_all_op_names()):
             library = self._libraries[name.partition("::")[0]]
             library.m.impl(name, _KEY_NAME, functools.partial(self._run, name), True)
+        # An operator that takes functions, such as DTensor's random ones, has a table of its own.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
+        for operator in torch._ops._higher_order_ops.values():
+            operator.fallthrough(self._key)
         private_api.hide_from_dynamo(self._run.__code__, with_callees=True)
 
     def _run(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:

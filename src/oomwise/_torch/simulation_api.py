@@ -167,5 +167,36 @@ def as_only_worker(dataset: object) -> Patches:
     return patched(worker, "_worker_info", worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=dataset))
 
 
-def iterate_in_process(loader: Any) -> Any:
-    return importlib.import_module("torch.utils.data.dataloader")._SingleProcessDataLoaderIter(loader)
+def iterate_in_process(loader: Any, original: Any) -> Any:
+    """`loader` is a changed copy of `original`, whose length the iterator reports."""
+    iterator = importlib.import_module("torch.utils.data.dataloader")._SingleProcessDataLoaderIter(loader)
+    iterator._index_sampler = (
+        original if isinstance(original.dataset, torch.utils.data.IterableDataset) else original._index_sampler
+    )
+    return iterator
+
+
+def batches_left(iterator: Any) -> int | None:
+    """Returns None for any iterator but a DataLoader's."""
+    is_loaders = isinstance(iterator, importlib.import_module("torch.utils.data.dataloader")._BaseDataLoaderIter)
+    return len(iterator) - iterator._num_yielded if is_loaders else None
+
+
+def run_with_unknown_sizes(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator on tensors with no data. A size that depends on values is a symbol in the result."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils._pytree import tree_map_only
+
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        return op(*tree_map_only(torch.Tensor, fake, args), **tree_map_only(torch.Tensor, fake, kwargs))
+
+
+def bounds_of(size: Any) -> tuple[int, int | None]:
+    if isinstance(size, int):
+        return size, size
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(max(0, bounds.lower)), int(bounds.upper) if bounds.upper < 2**40 else None

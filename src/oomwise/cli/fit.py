@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from oomwise._base import progress
-from oomwise._base.errors import OomwiseError
+from oomwise._base.errors import OomwiseError, say
 from oomwise._base.sizes import MIB, format_size, parse_size
 from oomwise.cli.options import (
     ANY_PATH,
@@ -20,6 +20,7 @@ from oomwise.cli.options import (
 )
 from oomwise.cli.progress import showing_progress
 from oomwise.diagnose.policy import USUAL_CONTEXT_BYTES
+from oomwise.evidence.rehearsal import USUAL_TIME_LIMIT_S
 
 if TYPE_CHECKING:
     from oomwise.diagnose.findings import FitReport
@@ -45,7 +46,16 @@ _MOST_GPUS = 65_536
 )
 @click.option("--plan", "wants_plans", is_flag=True, help="Search for the changes that make it fit.")
 @click.option("--context", default=_CONTEXT, show_default=True, metavar="SIZE", help="Memory for CUDA's context.")
-@click.option("--steps", type=click.IntRange(1), help="Optimizer steps to run. Default: 3, or 2 if they are slow.")
+@click.option("--steps", type=click.IntRange(1), help="Run at least this many optimizer steps. Default: 3.")
+@click.option(
+    "--time",
+    "time_limit_s",
+    type=click.FloatRange(1),
+    default=USUAL_TIME_LIMIT_S,
+    show_default=True,
+    metavar="SECONDS",
+    help="The time for one rehearsal. With more, it skips less.",
+)
 @click.option("--show-output", is_flag=True, help="Show the script's own output, on standard error.")
 @network_option
 @unguarded_option
@@ -58,6 +68,7 @@ def fit(
     wants_plans: bool,
     context: str,
     steps: int | None,
+    time_limit_s: float,
     show_output: bool,
     may_use_network: bool,
     unguarded: bool,
@@ -83,7 +94,9 @@ def fit(
     settings_from_environment(os.environ)  # rejects bad settings before the script starts
     confirm_guard(may_use_network, unguarded)
     with showing_progress(not show_output), scratch_folder() as folder:
-        plan = RehearsalPlan(str(folder), steps, card or find_card("a100-80gb"), engine, gpus)
+        plan = RehearsalPlan(
+            str(folder), steps, card or find_card("a100-80gb"), engine, gpus, time_limit_s=time_limit_s
+        )
         rehearser = Rehearser(job, plan, show_output, may_use_network)
         report = _answer(rehearser, job.name, card, context_bytes, wants_plans)
     if as_json:
@@ -98,14 +111,25 @@ def fit(
 def _answer(
     rehearser: "Rehearser", program: str, card: "Card | None", context_bytes: int, wants_plans: bool
 ) -> "FitReport":
-    from oomwise.diagnose.fit.other_runs import add_resume, add_worst_routing
+    from oomwise.diagnose.fit.other_runs import add_resume, add_worst_routing, smallest_that_fits
+    from oomwise.diagnose.fit.outcome import write_outcome
     from oomwise.diagnose.fit.plans import PlanSearch
-    from oomwise.diagnose.verdicts.fit import explain_rehearsal
+    from oomwise.diagnose.verdicts.fit import cannot_tell, explain_rehearsal
 
     progress.note(f"rehearsing {program}")
     first = rehearser.first()
     progress.note("replaying its allocations on the GPU's allocator")
-    report = explain_rehearsal(first, program, card, context_bytes)
+    try:
+        report = explain_rehearsal(first, program, card, context_bytes)
+    except OomwiseError:
+        if rehearser.why_not_cuda:
+            say(f"the shapes engine ran, since the CUDA engine could not: {rehearser.why_not_cuda}")
+        raise
+    if report.out_of_memory and (guess := next((one for one in first.guesses if one.kind == "size"), None)):
+        progress.note("rehearsing it with the smallest sizes that values could give")
+        if smallest := smallest_that_fits(lambda: rehearser.again(guesses_smallest=True), card, context_bytes):
+            reason = f"{guess.location} makes a tensor whose size depends on values, and at its largest it does not fit"
+            raise cannot_tell(reason, smallest)
     if rehearser.plan.gpus not in (None, first.gpus):
         report.notes.insert(0, f"The script trains on {first.gpus:,} of the {rehearser.plan.gpus:,} GPUs.")
     if rehearser.why_not_cuda:
@@ -116,6 +140,7 @@ def _answer(
     if first.checkpoint and not report.out_of_memory:
         progress.note("rehearsing a resume from its checkpoint")
         add_resume(report, lambda: rehearser.again(resume_from=first.checkpoint, steps=2), card, context_bytes)
+        write_outcome(report, first, first.program or program, card)
     if wants_plans and card is not None:
 
         def rehearse(changes: "Changes", gpus: int) -> "Rehearsal":

@@ -1,8 +1,10 @@
 """The arguments and options that several commands share."""
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import click
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 # It completes as a path in a shell, but checks nothing, since each command has clearer messages of its own.
 ANY_PATH = click.Path(readable=False, allow_dash=True)
+
+_printed: list[bool] = []
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 host_limit_option = click.option(
@@ -45,17 +49,32 @@ def confirm_guard(may_use_network: bool, may_be_unguarded: bool) -> None:
 
 
 def print_json(result: object) -> None:
+    _printed.append(True)
     click.echo(json.dumps(result, indent=2))
+
+
+def print_json_error(
+    command: click.Command | None, args: list[str], message: str, details: Mapping[str, object]
+) -> None:
+    """Prints the object that stands for an answer, if the command was asked for one and has printed none."""
+    own = args[: command.first_job_word(args)] if isinstance(command, JobCommand) else args
+    if "--json" in own and not _printed:
+        with contextlib.suppress(OSError):
+            print_json({"error": message, **details})
 
 
 class JobCommand(click.Command):
     """A command that leaves everything after the script, `-m` or `--` to the job, even options that match ours."""
 
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+    def first_job_word(self, args: list[str]) -> int:
         takes_value = {name for option in self.params if not getattr(option, "is_flag", True) for name in option.opts}
         index = 0
         while index < len(args) and args[index].startswith("-") and args[index] not in ("-m", "--"):
             index += 2 if args[index] in takes_value else 1
+        return index
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        index = self.first_job_word(args)
         return super().parse_args(ctx, [*args[:index], "--", *args[index:]] if args[index:] else args)
 
 

@@ -1,7 +1,7 @@
 """What a diagnosis says: a report, its findings, and its figures for each device."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
@@ -211,7 +211,10 @@ class FitReport(Report):
     gpus = 1
     plans: list[Plan] | None = None
     fewest_gpus: int | None = None
+    is_whole = True  # the rehearsal came to the script's end
+    unreached: Sequence[str] = ()
 
     def to_dict(self) -> dict[str, Any]:
         plans = {} if self.plans is None else {"plans": self.plans, "fewest_gpus": self.fewest_gpus}
-        return super().to_dict() | {"engine": self.engine, "gpus": self.gpus} | plans
+        seen = {"is_whole": self.is_whole, "unreached": list(self.unreached)}
+        return super().to_dict() | {"engine": self.engine, "gpus": self.gpus} | seen | plans

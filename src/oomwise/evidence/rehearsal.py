@@ -15,6 +15,8 @@ RESULT_PATTERN = "result-*.json"
 NO_ROOM_EXIT_CODE = 74  # EX_IOERR
 CUDA, SHAPES = "cuda", "shapes"  # the engines
 
+USUAL_TIME_LIMIT_S = 60.0
+
 _MOST_GPUS_PER_NODE = 8
 
 
@@ -60,7 +62,10 @@ class RehearsalPlan(NamedTuple):
     # Every token goes to the same experts.
     skews_choices: bool = False
     resume_from: str | None = None
-    cuts_idle_loops: bool = True
+    # No counter is moved, and only a loop that trains is ended early.
+    is_cautious: bool = False
+    guesses_smallest: bool = False
+    time_limit_s: float = USUAL_TIME_LIMIT_S
 
     @classmethod
     def from_text(cls, text: str) -> "RehearsalPlan":
@@ -107,11 +112,35 @@ class LoaderScan(NamedTuple):
     is_varied: bool
 
 
+class LoopRun(NamedTuple):
+    """A loop as far as it had run, and how many iterations it then `skipped`. That is None if its length is unknown.
+
+    `marks` are the positions in the events at which its iterations ended.
+    """
+
+    location: str
+    marks: list[int]
+    skipped: int | None
+    step: int
+    steps_per_iteration: int
+
+
+class Growth(NamedTuple):
+    """What each iteration of a loop adds. With `is_assumed`, the loop's length is not known."""
+
+    location: str
+    bytes: int
+    total_bytes: int
+    steps_per_iteration: int
+    phase: str
+    is_assumed: bool
+
+
 @dataclass
 class Rehearsal:
     """The run's result. In `events`, N allocates request N (counted from 1) and -N frees it.
 
-    With the `ending` "steps", a `problem` is what kept it from going on to the evaluation and the save.
+    With the `ending` "steps", a `problem` is what kept it from going on to the script's end.
     """
 
     requests: list[Request] = field(default_factory=list)
@@ -119,7 +148,10 @@ class Rehearsal:
     settings: str = ""
     fraction: float | None = None
     steps: int = 0
-    floors: list[int] = field(default_factory=list)
+    loops: list[LoopRun] = field(default_factory=list)
+    growths: list[Growth] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)  # the user's lines that run a model, and did not
+    program: str | None = None
     ending: str = "finished"
     problem: str | None = None
     batch_size: int | None = None
@@ -148,7 +180,12 @@ class Rehearsal:
     @property
     def is_complete(self) -> bool:
         """Whether it ended as planned, and neither failed nor ran out of time before it had trained."""
-        return self.ending in ("steps", "finished", "upload")
+        return self.ending in ("steps", "finished", "endless") or (self.ending == "time" and self.steps > 1)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it saw the script to its end."""
+        return self.ending in ("finished", "endless")
 
     def save(self, path: Path) -> None:
         """Writes the whole result or none. On a full disk it ends the process, whose exit code needs no room."""
@@ -165,6 +202,6 @@ class Rehearsal:
     @classmethod
     def load(cls, path: Path) -> "Rehearsal":
         plain = json.loads(path.read_text())
-        for name, kind in (("requests", Request), ("scans", LoaderScan), ("guesses", Guess)):
+        for name, kind in (("requests", Request), ("scans", LoaderScan), ("guesses", Guess), ("loops", LoopRun)):
             plain[name] = [kind(*fields) for fields in plain[name]]
         return cls(**plain)

@@ -5,6 +5,7 @@ It keeps account of memory and skips every kernel. docs/null-card.md says what i
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,7 +46,9 @@ class NullCard:
         library = build_library()
         settings = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
         return {f"OOMWISE_NULL_{name.upper()}": str(value) for name, value in settings.items()} | {
-            "LD_PRELOAD": _before("LD_PRELOAD", library.name),  # by name, since this variable splits at spaces
+            "LD_PRELOAD": _before(
+                "LD_PRELOAD", library.name if re.search("[ :]", str(library)) else library
+            ),  # it splits there
             "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", library.parent),
             "TRITON_LIBCUDA_PATH": str(library.parent),
         }

@@ -38,7 +38,8 @@ _CUBLAS_ROUTINE = re.compile(r"cublas(?!Lt|Xt|Get|Set|Logger)")
 
 @functools.cache
 def build_library() -> Path:
-    torch_libraries = _torch_libraries()
+    if not (torch_libraries := _torch_libraries()):
+        raise OomwiseError("the null card needs Linux and a CUDA build of torch: install one in this environment")
     cuda_libraries = sorted(set(re.findall(r"=> (/.*/lib(?:cu|nccl)[^/]+) \(", _run("ldd", *torch_libraries))))
     runtime = re.search(r"libcudart\.so\.(1[23])", " ".join(cuda_libraries))
     if runtime is None:
@@ -65,10 +66,11 @@ def build_library() -> Path:
 def _torch_libraries() -> list[Path]:
     spec = importlib.util.find_spec("torch")
     folder = Path(spec.origin).with_name("lib") if spec and spec.origin and sys.platform == "linux" else None
-    libraries = sorted([*folder.glob("*cuda*.so"), *folder.glob("*nvrtc.so")]) if folder else []
-    if not libraries:
-        raise OomwiseError("the null card needs Linux and a CUDA build of torch: install one in this environment")
-    return libraries
+    return sorted([*folder.glob("*cuda*.so"), *folder.glob("*nvrtc.so")]) if folder else []
+
+
+def has_cuda_build() -> bool:
+    return bool(_torch_libraries())
 
 
 def _compile(folder: Path, sources: list[Path], libraries: list[Path], major_version: int) -> None:
@@ -78,8 +80,21 @@ def _compile(folder: Path, sources: list[Path], libraries: list[Path], major_ver
         rest, library = Path(scratch, "rest.c"), built / _LIBRARY
         rest.write_text("\n".join(_stubs(libraries)))
         options = f"-I{_SOURCES}", f"-DRUNTIME_VERSION={major_version * 1000 + 80}", f"-Wl,-soname,{_LIBRARY}"
+        flags = _run(sys.executable, "-c", "import torch; print(torch._C._cuda_getArchFlags())")
+        architectures = ",".join(sorted(set(re.findall(r"sm_(\d+)", flags)), key=int))
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        _run(*compiler, *_FLAGS.split(), *options, *sources, rest, "-o", library, "-ldl", "-pthread")
+        _run(
+            *compiler,
+            *_FLAGS.split(),
+            *options,
+            f"-DCOMPILED_ARCHITECTURES={architectures}",
+            *sources,
+            rest,
+            "-o",
+            library,
+            "-ldl",
+            "-pthread",
+        )
         for name in _OTHER_NAMES:
             (built / name).symlink_to(_LIBRARY)
         try:

@@ -20,7 +20,9 @@ _ENGINES = {"cuda": "cuda: PyTorch's own CUDA code, with no GPU", "shapes": "sha
 def show_fit(report: FitReport) -> None:
     device = report.devices["0"]
     verdict = Text("does not fit. ", "bold red") if report.out_of_memory else Text("fits. ", "bold green")
-    if device["is_tight"] and not report.out_of_memory:
+    if not report.out_of_memory and (report.unreached or not report.is_whole):
+        verdict = Text("what was rehearsed fits. ", "bold yellow")
+    elif device["is_tight"] and not report.out_of_memory:
         verdict = Text("fits, but barely. ", "bold yellow")
     parts: list[RenderableType] = [
         Text.assemble(("oomwise: ", "bold"), verdict if device["capacity"] else "", printable(report.outcome), "\n"),
@@ -47,12 +49,14 @@ def _facts(device: RehearsedDevice) -> Iterator[tuple[str, str]]:
     yield "roles", describe_roles(device["roles"])
     if device["modules"]:
         yield "modules", describe_roles(dict(list(device["modules"].items())[:_MODULES_SHOWN]))
-    if device["input_shape"]:
+    if device["input_shape"] and not device["batch_size"]:
+        yield "input", f"{describe_shape(device['input_shape'])}, the whole graph in each step"
+    elif device["input_shape"]:
         largest = device["largest_batch"]
         limit = "" if largest is None else f"; the largest that fits is about {largest:,}" if largest else "; none fits"
         if rows := device["recommended_batch"]:
             limit += ", with room to spare" if rows == largest else f", and {rows:,} leaves room to spare"
-        yield "batch", f"{device['batch_size'] or 1:,}, with an input of {describe_shape(device['input_shape'])}{limit}"
+        yield "batch", f"{device['batch_size']:,}, with an input of {describe_shape(device['input_shape'])}{limit}"
     if device["host_per_node"]:
         yield "host", f"{format_size(device['host_per_node'])} of RAM a node, without DataLoader workers"
 

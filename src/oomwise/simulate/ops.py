@@ -85,7 +85,7 @@ class ShapePredictor:
             if any(one.name == "device" and one.kwarg_only for one in simulation_api.schema_of(op).arguments):
                 meta_kwargs["device"] = _META
             inputs = tensors_in([*meta_args, *meta_kwargs.values()])
-            self._known[key] = _describe(op(*meta_args, **meta_kwargs), inputs)
+            self._known[key] = describe_result(op(*meta_args, **meta_kwargs), inputs)
         return self._known[key]
 
 
@@ -105,7 +105,7 @@ def _as_meta(value: Any) -> Any:
     return None if type(value) is torch.Generator else value
 
 
-def _describe(result: Any, inputs: list[torch.Tensor]) -> Any:
+def describe_result(result: Any, inputs: list[torch.Tensor]) -> Any:
     if isinstance(result, torch.Tensor):
         if result.layout is not torch.strided:
             raise NotImplementedError
@@ -116,5 +116,5 @@ def _describe(result: Any, inputs: list[torch.Tensor]) -> Any:
         size_bytes = extent * result.element_size() if result.numel() else 0
         return TensorLayout(tuple(result.shape), result.stride(), result.dtype, size_bytes)
     if isinstance(result, (list, tuple)):
-        return (list if isinstance(result, list) else tuple)(_describe(part, inputs) for part in result)
+        return (list if isinstance(result, list) else tuple)(describe_result(part, inputs) for part in result)
     return result

@@ -1,5 +1,6 @@
 """Runs a script's rehearsals for `oomwise fit`, each in a separate process, as a trial run."""
 
+import contextlib
 import importlib.metadata
 import json
 import re
@@ -21,7 +22,9 @@ from oomwise.evidence.rehearsal import (
     Rehearsal,
     RehearsalPlan,
 )
+from oomwise.evidence.skipped_growth import add_growth
 from oomwise.null_card import MOST_DEVICES, NullCard
+from oomwise.null_card.build import has_cuda_build
 from oomwise.supervise.job import Job
 from oomwise.supervise.trial_run import Access, trial_run, way_out_of
 
@@ -32,6 +35,7 @@ _VARIABLES = {
     "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE)
 _TAIL_BYTES = 4096
 _REFUSAL = re.compile(r"the null card cannot stand in for .*|CU[A-Z_]+_NOT_SUPPORTED|invalid device ordinal")
 
@@ -62,29 +66,43 @@ class Rehearser:
         self._job, self._shows_output, self._access = job, shows_output, Access(may_use_network)
 
     def first(self) -> Rehearsal:
+        """A job may count on every iteration, so one that fails after a skip is rehearsed with fewer of them."""
         rehearsal = self._on_best_engine()
-        if "cut loop" in rehearsal.features and "raised" in (rehearsal.problem or ""):
-            self.plan = self.plan._replace(cuts_idle_loops=False)  # it may have counted on every batch
-            return self.again()
+        if "skipped loop" in rehearsal.features and rehearsal.problem:
+            with contextlib.suppress(OomwiseError):
+                if not (cautious := self.again(is_cautious=True)).problem and cautious.is_complete:
+                    self.plan = self.plan._replace(is_cautious=True)
+                    return cautious
         return rehearsal
 
     def _on_best_engine(self) -> Rehearsal:
-        if self.plan.engine not in (CUDA, SHAPES):
+        if self.plan.engine in (CUDA, SHAPES):
+            return self.again()
+        on_cuda, failure, self.plan = None, None, self.plan._replace(engine=CUDA)
+        try:
+            null_card_variables(self.plan)
+        except OomwiseError as error:
+            self.why_not_cuda = str(error) if has_cuda_build() else None
+        else:
             try:
-                null_card_variables(self.plan)
-            except OomwiseError:
-                self.plan = self.plan._replace(engine=SHAPES)
-                return self.again()
-            self.plan = self.plan._replace(engine=CUDA)
-            try:
-                rehearsal = self.again()
-            except _Refused as refusal:
-                self.why_not_cuda = refusal.reason
+                on_cuda = self.again()
+            except _EngineFailed as error:
+                self.why_not_cuda, failure = error.reason, error
             else:
-                if rehearsal.ending != "refused" and (rehearsal.requests or rehearsal.ending == "failed"):
-                    return rehearsal
-            self.plan = self.plan._replace(engine=SHAPES)
-        return self.again()
+                if on_cuda.requests and on_cuda.ending not in ("refused", "failed", "faulty", "unmodelled"):
+                    return on_cuda
+                self.why_not_cuda = on_cuda.problem
+        try:
+            on_shapes = self.again(engine=SHAPES)
+        except OomwiseError as error:
+            if on_cuda is None or not on_cuda.requests:
+                raise failure or error from None
+            on_shapes = Rehearsal(ending="failed")
+        if on_cuda and on_cuda.requests and not on_shapes.is_complete:
+            self.why_not_cuda = None
+            return on_cuda
+        self.plan = self.plan._replace(engine=SHAPES)
+        return on_shapes
 
     def again(self, **changes: Any) -> Rehearsal:
         """`changes` are fields of the plan."""
@@ -111,7 +129,9 @@ class Rehearser:
         rehearsal = max(results, key=_weight, default=None)
         if exit_code and not (rehearsal and rehearsal.ending == "steps"):
             if refusal := _REFUSAL.search(f"{rehearsal and rehearsal.problem}\n{tail}"):
-                raise _Refused(refusal[0])
+                raise _EngineFailed(refusal[0], plan.engine)
+            if -exit_code in _CRASHES or exit_code - 128 in _CRASHES:
+                raise _EngineFailed("it crashed, which is probably a fault in oomwise", plan.engine)
             last_line = tail.rpartition("\n")[2][-200:]
             problem = (rehearsal and rehearsal.problem) or last_line
             is_own_ending = rehearsal is not None and rehearsal.ending in ("refused", "unmodelled")
@@ -122,12 +142,13 @@ class Rehearser:
                 raise OomwiseError(f"{name} ended {how} ({last_line or 'no output'}): add --show-output to see why")
         if rehearsal is None:
             raise OomwiseError(f"{name} never imported torch, so there is nothing to fit: pass the training script")
+        add_growth(rehearsal)
         return rehearsal
 
 
-class _Refused(OomwiseError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"the CUDA engine cannot run the script ({reason}): try --engine shapes")
+class _EngineFailed(OomwiseError):
+    def __init__(self, reason: str, engine: str) -> None:
+        super().__init__(f"the {engine} engine cannot run the script ({reason}): try `oomwise run --simulate-gpu`")
         self.reason = reason
 
 

@@ -119,7 +119,7 @@ def _from_log(context: FailureContext, reason: Reason) -> Hint | None:
 
 
 def _from_fit(failure: PredictedFailure) -> Fix | None:
-    if "kept outputs" in failure.rehearsal.features and failure.device["peak_phase"] == "evaluation":
+    if failure.growth and not failure.growth.steps_per_iteration and failure.growth.phase == "evaluation":
         comment = "A pass over the data keeps its outputs. Move each to the host"
         return [Advice(comment, "output.cpu()", changes_results=False)]
     return None

@@ -21,6 +21,7 @@ from oomwise.source.rewrites import holders as rewrites
 
 if TYPE_CHECKING:
     from oomwise.allocator.history import Allocation
+    from oomwise.diagnose.fit.card_replay import PredictedFailure
     from oomwise.diagnose.logs.failure_context import FailureContext
     from oomwise.diagnose.recording.growth import Growth
     from oomwise.diagnose.recording.process_view import ProcessView, WorkerPool
@@ -386,6 +387,13 @@ def _piles_up(kept: list[Allocation], ends: list[int]) -> bool:
     return len(steps) > _STEPS_OF_GRACE and is_spread_over_the_trace
 
 
+def _from_fit(failure: PredictedFailure) -> Fix | None:
+    if (growth := failure.growth) is None or (growth.phase == "evaluation" and not growth.steps_per_iteration):
+        return None
+    comment = "To see which variable keeps it, run the script for a while with `oomwise run --simulate-gpu`"
+    return [Advice(comment, changes_results=False)]
+
+
 CAUSE = Cause(
     name="leak",
     precedence=60,
@@ -394,4 +402,5 @@ CAUSE = Cause(
     at_limit=_at_limit,
     from_log=_from_log,
     from_snapshot=_from_snapshot,
+    from_fit=_from_fit,
 )

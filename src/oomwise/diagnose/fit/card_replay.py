@@ -8,9 +8,10 @@ from oomwise.allocator.driver import Driver
 from oomwise.allocator.model import Allocator
 from oomwise.allocator.settings import Settings, parse_settings
 from oomwise.diagnose.findings import RehearsedDevice
+from oomwise.diagnose.fit.outcome import large_growth
 from oomwise.diagnose.remedies import TrainingSetup
 from oomwise.evidence.oom_figures import OomFigures
-from oomwise.evidence.rehearsal import EMPTY_CACHE, Rehearsal, Request
+from oomwise.evidence.rehearsal import EMPTY_CACHE, Growth, Rehearsal, Request
 
 _LARGEST_BATCH = 1 << 24
 
@@ -72,6 +73,17 @@ class PredictedFailure(NamedTuple):
     def setup(self) -> TrainingSetup:
         return setup_of(self.rehearsal)._replace(phase=self.request.phase)
 
+    @property
+    def growth(self) -> Growth | None:
+        """Returns a loop's growth, if that had filled a good part of the card by then."""
+        if (growth := large_growth(self.rehearsal)) is None:
+            return None
+        if growth.steps_per_iteration:
+            grown_bytes = growth.bytes * self.request.step // growth.steps_per_iteration
+        else:
+            grown_bytes = growth.total_bytes * (self.request.phase == growth.phase)
+        return growth if min(grown_bytes, growth.total_bytes) > self.capacity // 4 else None
+
     def fits_with(self, settings: Settings) -> bool:
         return replay_on_card(self.rehearsal, self.capacity, settings).failure is None
 
@@ -80,7 +92,11 @@ def setup_of(rehearsal: Rehearsal) -> TrainingSetup:
     is_checkpointed = "checkpointing" in rehearsal.features
     is_low_precision = "autocast" in rehearsal.features or "low precision" in rehearsal.features
     return TrainingSetup(
-        rehearsal.batch_size, is_checkpointed, is_low_precision, rehearsal.optimizer, rehearsal.can_checkpoint
+        1 if "whole graph" in rehearsal.features else rehearsal.batch_size,
+        is_checkpointed,
+        is_low_precision,
+        rehearsal.optimizer,
+        rehearsal.can_checkpoint,
     )
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from oomwise._base.sizes import MIB, format_size
 from oomwise._base.wording import count, describe_shape
+from oomwise.diagnose.fit.outcome import describe_growth, large_growth
 from oomwise.evidence.rehearsal import CUDA, Rehearsal
 
 _GUESSES = {
@@ -45,6 +45,8 @@ def describe_caveats(rehearsal: Rehearsal, fits: bool, is_tight: bool) -> Iterat
 def _unseen_data(rehearsal: Rehearsal) -> Iterator[str]:
     shape = f" of {describe_shape(rehearsal.input_shapes[0])}" if rehearsal.input_shapes else ""
     scans = rehearsal.scans
+    if "whole graph" in rehearsal.features:
+        return
     if not scans or any(scan.samples is None for scan in scans):
         source = "a dataset that does not show its lengths" if scans else "no DataLoader"
         yield f"It could not look for the longest batch, as the data comes from {source}. It judged a batch{shape}."
@@ -54,20 +56,10 @@ def _unseen_data(rehearsal: Rehearsal) -> Iterator[str]:
 
 
 def _unseen_work(rehearsal: Rehearsal) -> Iterator[str]:
-    if rehearsal.ending == "steps" and rehearsal.problem:
-        yield f"It could not rehearse all that follows training: {rehearsal.problem}."
-    elif rehearsal.ending == "steps" and not (rehearsal.framework or "evaluation" in rehearsal.features):
-        yield f"It saw no evaluation in {count(rehearsal.steps, 'step')}. If one comes later, it may need more."
-    elif rehearsal.ending in ("time", "calls"):
-        yield "The script went on too long, so only its start was rehearsed."
-    elif rehearsal.ending == "upload" and not rehearsal.steps:
-        yield "It stopped where the script uploads to the Hugging Face Hub."
     if "errors" in rehearsal.features:
         yield "The script caught an error from its model, so the work after that error is not counted."
-    if len(floors := rehearsal.floors) > 2 and (growth := floors[2] - floors[1]) >= MIB:
-        is_varied = any(scan.is_varied for scan in rehearsal.scans)
-        if not is_varied and floors[1] - floors[0] >= growth / 2:
-            yield f"Each step keeps {format_size(growth)} more. If that goes on, a longer run needs more."
+    if growth := large_growth(rehearsal):
+        yield f"{describe_growth(growth)}, which is counted to the run's end."
 
 
 def _uncounted_memory(rehearsal: Rehearsal) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Adds to `fit`'s answer what further rehearsals show: a resume, and the worst choice of experts."""
+"""Adds to `fit`'s answer what further rehearsals show: a resume, the worst choice of experts, and smaller guesses."""
 
 import dataclasses
 from collections.abc import Callable
@@ -26,6 +26,13 @@ def _replayed(
     settings, capacity = settings_of(rehearsal), Room.of(rehearsal, card, context_bytes).capacity
     on_card = replay_on_card(rehearsal, capacity, settings)
     return rehearsal, (replay_on_card(rehearsal, None, settings) if on_card.failure else on_card).peak_reserved, on_card
+
+
+def smallest_that_fits(rehearse: Callable[[], Rehearsal], card: Card | None, context_bytes: int) -> Rehearsal | None:
+    """Returns the rehearsal with each guessed size at its smallest, unless even that does not fit."""
+    rehearsal = rehearse()
+    on_card = replay_on_card(rehearsal, Room.of(rehearsal, card, context_bytes).capacity, settings_of(rehearsal))
+    return None if on_card.failure else rehearsal
 
 
 def add_worst_routing(
@@ -62,4 +69,3 @@ def add_resume(report: FitReport, rehearse: Callable[[], Rehearsal], card: Card 
             cause, fix = fragmentation.CAUSE, [set_allocator(str(expandable), "With this it fits")]
         finding = cause.finding("simulated", summary, fix, phase=request.phase, confidence="likely")
         report.out_of_memory, report.figures, report.findings = True, on_card.failure.to_dict(), [finding]
-        report.outcome += f" A resume needs {format_size(reserved_bytes + device['outside'])}."

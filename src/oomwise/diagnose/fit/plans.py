@@ -189,7 +189,7 @@ class PlanSearch:
         return (
             any(getattr(changes, name) for name in _CHANGE_RESULTS)
             or rows != self._rows_per_step(gpus)
-            or (regroups and "compares samples" in features)
+            or (regroups and not {"compares samples", "mean over targets"}.isdisjoint(features))
             or ((regroups or changes.checkpointing) and "batch statistics" in features)
         )
 

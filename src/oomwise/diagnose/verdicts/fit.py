@@ -20,11 +20,12 @@ from oomwise.diagnose.fit.card_replay import (
     setup_of,
 )
 from oomwise.diagnose.fit.caveats import describe_caveats, unconfirmed
+from oomwise.diagnose.fit.outcome import describe_growth, large_growth, write_outcome
 from oomwise.diagnose.fit.room import Room
 from oomwise.diagnose.fixes import render
 from oomwise.diagnose.peak import PeakView
 from oomwise.diagnose.registry import CAUSES, find_steady_waste
-from oomwise.evidence.cards import CARDS, Card
+from oomwise.evidence.cards import Card
 from oomwise.evidence.reader import decode
 from oomwise.evidence.records import Anatomy
 from oomwise.evidence.rehearsal import CUDA, Rehearsal
@@ -32,15 +33,17 @@ from oomwise.source.project import Project
 
 _MODULES_KEPT = 10
 _SMALLEST_MODULE_SHARE = 0.001
-_CARDS_SHOWN = 4
 
 
 def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, context_bytes: int) -> FitReport:
+    program = rehearsal.program or program
     _refuse_if_incomplete(rehearsal, program)
     room, settings = Room.of(rehearsal, card, context_bytes), settings_of(rehearsal)
     capacity, with_spare = room.capacity, room.capacity_with_spare
     is_compiled = rehearsal.engine == CUDA and "torch.compile" in rehearsal.features  # nothing tells what grows
-    scales = not (is_compiled or {"kept outputs", "errors"} & set(rehearsal.features))
+    scales = not (is_compiled or {"whole graph", "errors"} & set(rehearsal.features) or large_growth(rehearsal))
+    if "whole graph" in rehearsal.features:
+        rehearsal.batch_size = None
     with gc_paused():
         unlimited = replay_on_card(rehearsal, None, settings)
         on_card = (
@@ -48,11 +51,6 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
             if capacity and unlimited.peak_reserved > capacity * (settings.fraction or 1)
             else unlimited
         )
-        if on_card.failure and (guess := next((one for one in rehearsal.guesses if one.kind == "size"), None)):
-            raise OomwiseError(
-                f"cannot tell: {guess.location} makes a tensor whose size depends on values, and at its largest it "
-                "does not fit; try `oomwise run --simulate-gpu`, which computes them"
-            )
         device = _describe(rehearsal, unlimited if on_card.failure else on_card, unlimited, room)
         if capacity and with_spare:
             device["is_tight"] = not on_card.failure and unlimited.peak_reserved > with_spare
@@ -73,15 +71,8 @@ def explain_rehearsal(rehearsal: Rehearsal, program: str, card: Card | None, con
         report.findings = [*waste, *report.findings] if is_enough else [*report.findings, *waste]
     else:
         report.notes[:0] = [f"It could need less. {finding.summary}" for finding in waste]
-    needed_bytes = device["peak_reserved"] + room.outside_bytes
-    report.outcome = f"{program} needs {format_size(needed_bytes)}"
-    report.outcome += f" on each of {rehearsal.gpus:,} GPUs" if rehearsal.gpus > 1 else ""
-    if card is not None:
-        report.outcome += f", and {card.name if card in CARDS else 'the card'} has {format_size(card.total_memory)}."
-    elif names := [one.name for one in CARDS if one.total_memory >= needed_bytes]:
-        report.outcome += f". The smallest cards for it: {', '.join(names[:_CARDS_SHOWN])}."
-    else:
-        report.outcome += ". No card has that."
+    report.unreached, report.is_whole = rehearsal.unreached, rehearsal.is_whole
+    write_outcome(report, rehearsal, program, card)
     if on_card.retries and not on_card.failure:
         report.notes.insert(
             0, "It fits only because the allocator empties its cache and retries, which slows training."
@@ -100,19 +91,31 @@ def _find_waste(rehearsal: Rehearsal, ran_out: bool) -> list[Finding]:
     return findings
 
 
+def cannot_tell(reason: str | None, rehearsal: Rehearsal) -> OomwiseError:
+    """`rehearsal` gives the peak that is certain."""
+    peak_bytes = replay_on_card(rehearsal, None, settings_of(rehearsal)).peak_reserved
+    error = OomwiseError(
+        f"cannot tell: {reason}. It needs at least {format_size(peak_bytes)}, plus CUDA's context; "
+        "try `oomwise run --simulate-gpu`, which computes the values"
+    )
+    error.details = {"peak_reserved_so_far": peak_bytes}
+    return error
+
+
 def _refuse_if_incomplete(rehearsal: Rehearsal, program: str) -> None:
     if rehearsal.ending == "refused":
         raise OomwiseError(rehearsal.problem)
+    if rehearsal.ending == "faulty":
+        raise OomwiseError(f"a fault in oomwise ended the rehearsal ({rehearsal.problem}): please report it")
     if rehearsal.ending == "unmodelled":
-        raise OomwiseError(f"cannot tell: {rehearsal.problem}; try `oomwise run --simulate-gpu`, which computes it")
+        raise cannot_tell(rehearsal.problem, rehearsal)
     if rehearsal.ending == "failed":
         after = " after reading values that a rehearsal cannot know" if rehearsal.guesses else ""
         raise OomwiseError(f"{program} failed{after}: {rehearsal.problem}; see more with --show-output")
     branch = next((guess for guess in rehearsal.guesses if guess.kind == "branch"), None)
     if branch and "idle weights" in rehearsal.features:
-        raise OomwiseError(
-            f"cannot tell: {branch.location} branches on values, and the path taken left most weights unused; "
-            "try `oomwise run --simulate-gpu`, which computes them"
+        raise cannot_tell(
+            f"{branch.location} branches on values, and the path taken left most weights unused", rehearsal
         )
     if not rehearsal.requests:
         raise OomwiseError(f"{program} ran no model and put nothing on a GPU: pass the training script and its options")
@@ -158,9 +161,13 @@ def _explain(failure: PredictedFailure) -> Finding:
     cause, fix = next((cause, fix) for cause in CAUSES if cause.from_fit and (fix := cause.from_fit(failure)))
     request = failure.request
     moment = describe_moment(request.phase, request.step - 1) + (f", in {request.module}" if request.module else "")
+    summary = f"A request for {format_size(request.bytes)} would fail {moment}."
+    if growth := failure.growth:
+        step = f" in step {request.step:,}" if growth.steps_per_iteration else ""
+        summary = f"{describe_growth(growth)}, so memory runs out{step}{', if it runs that long' * growth.is_assumed}."
     return cause.finding(
         "simulated",
-        f"A request for {format_size(request.bytes)} would fail {moment}.",
+        summary,
         fix,
         step=request.step if failure.rehearsal.steps and request.phase != "load" else None,
         phase=request.phase,

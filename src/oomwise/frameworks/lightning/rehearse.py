@@ -1,4 +1,4 @@
-"""Lightning under `fit`: one short epoch with its validation and its save, with a plan's settings."""
+"""Lightning under `fit`: its first save, from which a resume is rehearsed, and a plan's settings."""
 
 import os
 from types import ModuleType
@@ -6,11 +6,10 @@ from typing import Any
 
 from oomwise._base.patching import Function
 from oomwise.evidence.rehearsal import Ranks
-from oomwise.simulate.fit.observer import MOST_ACCUMULATION_STEPS, USUAL_STEPS
 from oomwise.simulate.fit.session import RehearsalSession
 
 
-def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
+def follow_training(module: ModuleType, session: RehearsalSession) -> None:
     rehearsal, plan, changes = session.rehearsal, session.plan, session.plan.changes
 
     def make(original: Function, trainer: Any, **options: Any) -> None:
@@ -37,9 +36,6 @@ def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
 
     def fit(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         rehearsal.framework, rehearsal.accumulation = "lightning", trainer.accumulate_grad_batches
-        trainer.accumulate_grad_batches = min(rehearsal.accumulation, MOST_ACCUMULATION_STEPS)
-        trainer.limit_train_batches = (plan.steps or USUAL_STEPS) * trainer.accumulate_grad_batches
-        trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
         return original(trainer, *args, **kwargs | ({"ckpt_path": plan.resume_from} if plan.resume_from else {}))
 
     def save(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from oomwise._base.patching import Function
+from oomwise._base.patching import Function, patched
 from oomwise.simulate.fit import values
 from oomwise.simulate.fit.session import RehearsalSession
 
@@ -47,10 +47,12 @@ def generate_at_its_longest(module: ModuleType, session: RehearsalSession) -> No
     def generate(original: Function, model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("assistant_model") or kwargs.get("prompt_lookup_num_tokens"):
             session.give_up("assisted generation, whose steps depend on values")
+        session.observer.loops.work_started(model)
         calls.append(call := _Call())
         guesses_before = dict(values.guesses)
         try:
-            output = original(model, inputs, *args, **kwargs)
+            with patched(session.observer.loops, "is_paused", True):
+                output = original(model, inputs, *args, **kwargs)
         except _Skipped:
             output = inputs if inputs is not None else kwargs["input_ids"]
         finally:

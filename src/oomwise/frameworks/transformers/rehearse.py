@@ -1,4 +1,4 @@
-"""Trainer under `fit`: a few steps, one evaluation and one save, with a plan's settings."""
+"""Trainer under `fit`: an early save, from which a resume is rehearsed, and a plan's settings."""
 
 import dataclasses
 import importlib.util
@@ -10,7 +10,6 @@ from typing import Any
 from oomwise._base.import_hooks import when_imported
 from oomwise._base.patching import Function
 from oomwise.evidence.rehearsal import CUDA
-from oomwise.simulate.fit.observer import MOST_ACCUMULATION_STEPS
 from oomwise.simulate.fit.session import RehearsalSession
 
 _SMALL_OPTIMIZERS = ("8bit", "4bit", "adafactor", "sgd", "lomo")
@@ -75,29 +74,28 @@ def change_arguments(module: ModuleType, session: RehearsalSession) -> None:
     )
 
 
-def shorten_training(module: ModuleType, session: RehearsalSession) -> None:
+def follow_training(module: ModuleType, session: RehearsalSession) -> None:
     rehearsal, plan = session.rehearsal, session.plan
 
-    class Ending(sys.modules["transformers.trainer_callback"].TrainerCallback):  # type: ignore[misc]
-        def __init__(self, saves_for_resume: bool) -> None:
-            self._saves_for_resume = saves_for_resume
+    class SaveForResume(sys.modules["transformers.trainer_callback"].TrainerCallback):  # type: ignore[misc]
+        output_dir: str | None = None
 
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if session.observer.has_trained_enough or control.should_training_stop:
-                control.should_training_stop = True
-                control.should_evaluate, control.should_save = args.eval_strategy != "no", args.save_strategy != "no"
-                if control.should_save and self._saves_for_resume:
-                    args.output_dir = os.path.join(plan.folder, "trainer")
+            is_saved = args.save_strategy != "no" and not args.save_only_model
+            if is_saved and self.output_dir is None and (state.global_step > 1 or state.max_steps < 3):
+                self.output_dir, args.output_dir = args.output_dir, os.path.join(plan.folder, "trainer")
+                control.should_save = True
 
         def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if args.output_dir.startswith(plan.folder) and not args.save_only_model:
+            if args.output_dir.startswith(plan.folder):
                 rehearsal.checkpoint = os.path.join(args.output_dir, f"checkpoint-{state.global_step}")
+                args.output_dir = self.output_dir
 
     def train(original: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         rehearsal.framework, rehearsal.accumulation = "transformers", trainer.args.gradient_accumulation_steps
         rehearsal.rows_per_batch = trainer.args.per_device_train_batch_size
-        trainer.args.gradient_accumulation_steps = min(rehearsal.accumulation, MOST_ACCUMULATION_STEPS)
-        trainer.add_callback(Ending(saves_for_resume=not resume_from_checkpoint))
+        if not (resume_from_checkpoint or plan.resume_from or rehearsal.checkpoint or any(plan.changes)):
+            trainer.add_callback(SaveForResume())
         return original(trainer, plan.resume_from or resume_from_checkpoint, *args, **kwargs)
 
     session.patches.wrap(module.Trainer, "train", train)

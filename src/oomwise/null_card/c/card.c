@@ -4,11 +4,14 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 // Processes that share a card map one file of these. Each locks the byte of its slot, so a dead one holds nothing.
 typedef struct { int pid; size_t bytes[MOST_DEVICES]; bool has_context[MOST_DEVICES]; } Slot;
 #define WHOLE_ACCOUNT MOST_PROCESSES  // the byte that is locked while memory is taken
+
+API const int oomwise_null_card = 1;  // by which a process can tell that it has been loaded
 
 static Card description;
 static Slot *slots, *own;
@@ -39,7 +42,8 @@ static void set_up(void) {
     };
     const char *path = getenv("OOMWISE_NULL_ACCOUNT");
     size_t bytes = MOST_PROCESSES * sizeof(Slot);
-    account_file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : memfd_create("null card", MFD_CLOEXEC);
+    // An old C library, as conda's compilers have, lacks `memfd_create`. Its flag 1 closes the file on exec.
+    account_file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : syscall(SYS_memfd_create, "null card", 1);
     bool is_open = account_file >= 0 && ftruncate(account_file, bytes) == 0;
     slots = is_open ? mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, account_file, 0) : MAP_FAILED;
     if (slots == MAP_FAILED || description.devices > MOST_DEVICES) description.devices = 0;

@@ -9,6 +9,7 @@ typedef struct {
     int type, rank, sizes[MOST_DIMENSIONS], strides[MOST_DIMENSIONS];  // a tensor, or a batch of sequences
     int gates, directions, biases, inputs, hidden, outputs, layers;    // an RNN
     size_t workspace_bytes;                                            // an engine's configuration, or a plan
+    int64_t id, values, is_virtual;                                    // a tensor in a graph
 } Descriptor;
 
 static int create(Descriptor **descriptor) {
@@ -41,11 +42,24 @@ IGNORE(cudnnSetFilterNdDescriptor) IGNORE(cudnnSetActivationDescriptor)
 // Convolutions and attention, through the graph interface. The heuristics offer an engine with the card's workspace,
 // and then one with none, so that a refused workspace is survived as it is on a card.
 enum { HEURISTIC_RESULTS = 202, CONFIG_ENGINE = 300, CONFIG_WORKSPACE = 303, CONFIG_SHARED_BYTES = 304,
-       PLAN_CONFIG = 401, PLAN_WORKSPACE = 402, ENGINE_COUNT = 802, ENGINE_INDEX = 1301, ENGINES = 2 };
+       TENSOR_SIZES = 902, TENSOR_ID = 906, TENSOR_IS_VIRTUAL = 907, PLAN_CONFIG = 401, PLAN_WORKSPACE = 402, ENGINE_COUNT = 802, ENGINE_INDEX = 1301, ENGINES = 2 };
+// Attention's backward pass sums the query's gradient in float32, in a workspace that it cannot do without.
+enum { QUERY_GRADIENT_ID = 10 };  // in PyTorch's graph
+static _Thread_local size_t sum_bytes;
+API int cudnnBackendFinalize(Descriptor *descriptor) {
+    if (descriptor->values && !descriptor->is_virtual && descriptor->id == QUERY_GRADIENT_ID)
+        sum_bytes = descriptor->values * sizeof(float);
+    return OK;
+}
+API int cudnnBackendExecute(void) { return sum_bytes = 0, launch(); }
 API int cudnnBackendCreateDescriptor(int kind, Descriptor **descriptor) { return create(descriptor); }
 API int cudnnBackendDestroyDescriptor(Descriptor *descriptor) { return free(descriptor), OK; }
 API int cudnnBackendSetAttribute(Descriptor *descriptor, int attribute, int type, int64_t count, Descriptor **values) {
-    if (attribute == PLAN_CONFIG) descriptor->workspace_bytes = values[0]->workspace_bytes;
+    if (attribute == PLAN_CONFIG) descriptor->workspace_bytes = values[0]->workspace_bytes + sum_bytes;
+    if (attribute == TENSOR_ID) descriptor->id = *(int64_t *)values;
+    if (attribute == TENSOR_IS_VIRTUAL) descriptor->is_virtual = *(bool *)values;
+    if (attribute == TENSOR_SIZES)
+        for (descriptor->values = 1; count--;) descriptor->values *= ((int64_t *)values)[count];
     return OK;
 }
 API int cudnnBackendGetAttribute(Descriptor *descriptor, int attribute, int type, int64_t room, int64_t *count,
@@ -66,7 +80,6 @@ API int cudnnBackendGetAttribute(Descriptor *descriptor, int attribute, int type
     if (count) *count = found;
     return OK;
 }
-IGNORE(cudnnBackendFinalize) LAUNCH(cudnnBackendExecute)
 // Batch norm and grid sampling. Each of these queries ends with the place for its answer.
 #define NO_BYTES(name, ...) \
     API int name(__VA_ARGS__, size_t *bytes) { return *bytes = 0, OK; }

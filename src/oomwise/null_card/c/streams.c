@@ -111,8 +111,13 @@ typedef struct {
     size_t shared_bytes, constant_bytes, local_bytes;
     int most_threads, registers, ptx_version, binary_version, cache_mode, most_dynamic_shared_bytes;
 } KernelAttributes;
+// A card runs the newest code that it can of what torch was compiled for, and CUB knows no other version.
 API int cudaFuncGetAttributes(KernelAttributes *attributes) {
-    *attributes = (KernelAttributes){0, 0, 0, 1024, 32, card()->architecture, card()->architecture, 0, 48 << 10};
+    const int compiled[] = {COMPILED_ARCHITECTURES};
+    int version = compiled[0];
+    for (size_t index = 0; index < sizeof compiled / sizeof *compiled; index++)
+        if (compiled[index] <= (int)card()->architecture) version = compiled[index];
+    *attributes = (KernelAttributes){0, 0, 0, 1024, 32, version, version, 0, 48 << 10};
     return OK;
 }
 API int cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) { return *blocks = 2, OK; }

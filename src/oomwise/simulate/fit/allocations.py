@@ -61,6 +61,10 @@ class AllocationLog:
         """Returns what is allocated, without the rounding up that depends on which blocks were free."""
         raise NotImplementedError
 
+    def mark(self) -> int:
+        """Returns a name for this moment, which `finish` turns into a position in the events."""
+        raise NotImplementedError
+
     def finish(self) -> None:
         """Brings the rehearsal's requests and events up to date."""
         raise NotImplementedError

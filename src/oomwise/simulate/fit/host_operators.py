@@ -1,5 +1,6 @@
 """Runs an operator on the CPU if its inputs are known and it is cheap, and otherwise on shapes alone."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -8,11 +9,24 @@ import torch
 
 from oomwise._base.sizes import MIB
 from oomwise._torch import simulation_api
+from oomwise.evidence.rehearsal import RehearsalPlan
 from oomwise.probe.user_frames import frames_outward
 from oomwise.simulate.dispatch import may_exceed
 from oomwise.simulate.fit.allocations import AllocationLog
+from oomwise.simulate.fit.batches import JudgedBatch
+from oomwise.simulate.fit.dynamic_sizes import bounded_layouts, dense
 from oomwise.simulate.fit.values import SMALL_BYTES, Knowledge, UnknownValues, is_one_number, note_guess
-from oomwise.simulate.ops import Alias, Op, OpInfo, ShapePredictor, TensorLayout, layouts_in, tensors_in, written_by
+from oomwise.simulate.ops import (
+    Alias,
+    Op,
+    OpInfo,
+    ShapePredictor,
+    TensorLayout,
+    describe_result,
+    layouts_in,
+    tensors_in,
+    written_by,
+)
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
@@ -23,7 +37,9 @@ _LARGEST_DEVICE_FLOAT_BYTES = 4 * MIB
 _MASK_SOURCES = (torch.bool, torch.int64, torch.int32)
 _GUESSED_RESULTS = {"equal": False, "allclose": False}
 # The position of each one's `dim`.
-_CHOOSING = {"topk": 2, "argmax": 1, "max": 1}
+_CHOOSING = {"topk": 2, "argmax": 1, "argmin": 1, "max": 1, "min": 1}
+# With predictions that are made up, a mask could select too little. What counts their kinds is at its largest.
+_SELECTING = ("index", "nonzero", "masked_select")
 _MOST_EXPERTS = 1024
 
 
@@ -49,9 +65,11 @@ def _is_in_constructor() -> bool:
 
 
 class HostOperators:
-    def __init__(self, log: AllocationLog, give_up: Callable[[str], NoReturn], skews_choices: bool) -> None:
+    def __init__(
+        self, log: AllocationLog, batch: JudgedBatch, give_up: Callable[[str], NoReturn], plan: RehearsalPlan
+    ) -> None:
         self.values = UnknownValues(log)
-        self._log, self.give_up, self._skews_choices = log, give_up, skews_choices
+        self._log, self._batch, self.give_up, self._plan = log, batch, give_up, plan
         self._predictor = ShapePredictor()
 
     @staticmethod
@@ -87,7 +105,7 @@ class HostOperators:
         if knowledge is Knowledge.UNKNOWN:
             can_compute = can_compute and not may_exceed(args, [], SMALL_BYTES)
         elif knowledge is Knowledge.MADE_UP and _takes_size_from_values(op, info, args):
-            can_compute = self.values.lets_choices_decide()
+            can_compute = self.values.lets_choices_decide() or info.name not in _SELECTING
         if not (can_compute and self._has_cheap_result(op, info, args, kwargs, tensors, is_factory, is_on_device)):
             return self._skip(op, info, args, kwargs, tensors, is_on_device)
         try:
@@ -100,27 +118,31 @@ class HostOperators:
             self.values.mark(tensor, knowledge)
         return result
 
-    def note_operator(self, info: OpInfo, tensors: list[Any]) -> None:
+    def note_operator(self, info: OpInfo, args: Any, tensors: list[Any]) -> None:
         """Notes what the verdict may have to say of an operator that ran on the device."""
+        self._batch.operator_ran(info.name, args)
         if info.name == "_cudnn_rnn":
             self._log.note_feature("recurrent layers")
         elif info.name == "_grouped_mm" and Knowledge.MADE_UP in map(self.values.knowledge_of, tensors):
             self.values.lets_choices_decide()
 
     def made_up_choices(self, info: OpInfo, args: Any, kwargs: Any, indices: torch.Tensor) -> torch.Tensor | None:
-        """Returns what a router might choose from unknown scores: each expert in turn, or always the same ones."""
-        if info.name not in _CHOOSING or self._log.moment.module is None or indices.dtype != torch.int64:
+        """Returns what might be chosen from unknown scores: each class or expert in turn, or the same experts."""
+        if info.name not in _CHOOSING or indices.dtype != torch.int64 or indices.nbytes > _LARGEST_DEVICE_BYTES:
             return None
-        position = _CHOOSING[info.name]
+        position, is_routing = _CHOOSING[info.name], self._log.moment.module is not None
         default = -1 if info.name == "topk" else None
         dimension = args[position] if len(args) > position else kwargs.get("dim", default)
-        if type(dimension) is not int or not args[0].dim() or dimension not in (-1, args[0].dim() - 1):
+        if type(dimension) is not int or not args[0].dim():
             return None
-        experts, chosen = args[0].shape[-1], args[1] if info.name == "topk" else 1
-        if not 0 < experts <= _MOST_EXPERTS or not chosen or indices.nbytes > _LARGEST_DEVICE_BYTES:
+        choices, chosen = args[0].shape[dimension], args[1] if info.name == "topk" else 1
+        is_last = dimension in (-1, args[0].dim() - 1)
+        if not (choices and chosen) or (
+            is_routing and not (is_last and choices <= _MOST_EXPERTS and "min" not in info.name)
+        ):
             return None
         turns = torch.arange(indices.numel(), device="cpu")
-        return (turns % (chosen if self._skews_choices else experts)).view(indices.shape)
+        return (turns % (chosen if self._plan.skews_choices and is_routing else choices)).view(indices.shape)
 
     def _has_cheap_result(
         self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], is_factory: bool, is_on_device: bool
@@ -157,23 +179,40 @@ class HostOperators:
         if name in INDEXING and not info.written:
             args = (args[0], [part for index in args[1] for part in self._as_positions(index)], *args[2:])
         elif name == "nonzero":
-            return _dense((self._count(args[0]), args[0].dim()), torch.int64)
+            return dense((self._count(args[0]), args[0].dim()), torch.int64)
         elif name == "masked_select":
             tensor, mask = args
             repeats = torch.broadcast_shapes(tensor.shape, mask.shape).numel() // max(1, mask.numel())
-            return _dense((self._count(mask) * repeats,), tensor.dtype)
+            return dense((self._count(mask) * repeats,), tensor.dtype)
         elif name == "_grouped_mm":  # PyTorch's own rule is for bfloat16 alone
             left, right, offsets = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs")
             groups = () if left.dim() != right.dim() else (len(left) if offsets is None else len(offsets),)
-            return _dense((*groups, left.shape[-2], right.shape[-1]), kwargs.get("out_dtype") or left.dtype)
+            return dense((*groups, left.shape[-2], right.shape[-1]), kwargs.get("out_dtype") or left.dtype)
         try:
             return self._predictor.predict(op, args, kwargs)
         except Exception as error:
-            if depends_on_values(op):
-                self.give_up(f"{op.name()}, whose result depends on values that `fit` does not compute")
-            if isinstance(error, NotImplementedError) or "::" in name:
-                self.give_up(f"{op.name()}, whose output shape PyTorch cannot work out without running it")
+            if depends_on_values(op) or isinstance(error, NotImplementedError) or "::" in name:
+                return self._predict_without_rule(op, args, kwargs)
             raise
+
+    def _predict_without_rule(self, op: Op, args: Any, kwargs: Any) -> Any:
+        """Takes the bounds of its sizes, or else runs it on plausible values."""
+        if depends_on_values(op):
+            note_guess("size")
+        with contextlib.suppress(Exception):
+            return bounded_layouts(op, args, kwargs, self._plan.guesses_smallest)
+        if sum(one.nbytes for one in tensors_in(args)) <= _LARGEST_HOST_BYTES:
+            with contextlib.suppress(Exception):
+                return describe_result(compute(op, [self._plausible(one) for one in args], kwargs), [])
+        return self.give_up(f"{op.name()}, whose output shape PyTorch cannot work out without its values")
+
+    def _plausible(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return [self._plausible(one) for one in value]
+        if not isinstance(value, torch.Tensor) or not self.values.is_unknown(value):
+            return value
+        make = torch.rand if value.is_floating_point() or value.is_complex() else torch.ones
+        return make(value.shape, dtype=value.dtype, device="cpu")
 
     def _build(self, prediction: Any, name: str, tensors: list[Any], is_on_device: bool) -> Any:
         if type(prediction) is TensorLayout:
@@ -190,7 +229,7 @@ class HostOperators:
         if self.values.can_decide(mask):
             return int(mask.count_nonzero())
         note_guess("size")
-        return mask.numel()
+        return min(1, mask.numel()) if self._plan.guesses_smallest else mask.numel()
 
     def _as_positions(self, index: torch.Tensor | None) -> list[torch.Tensor | None]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -202,8 +241,3 @@ def _takes_size_from_values(op: Op, info: OpInfo, args: Any) -> bool:
     if info.name == "index":
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     return depends_on_values(op)
-
-
-def _dense(size: tuple[int, ...], dtype: torch.dtype) -> TensorLayout:
-    shape_only = torch.empty(size, dtype=dtype, device="meta")
-    return TensorLayout(size, shape_only.stride(), dtype, shape_only.nbytes)

@@ -11,19 +11,22 @@ from typing import Any, NoReturn
 
 import torch
 
-from oomwise._base.patching import Function, Patches
+from oomwise._base.patching import Function, Patches, own_origin_of
 from oomwise.evidence.rehearsal import CUDA, Rehearsal, RehearsalPlan
 from oomwise.probe.host_memory import HostMemory
 from oomwise.probe.user_frames import user_location
 from oomwise.simulate.fit import ranks, values
 from oomwise.simulate.fit.allocations import AllocationLog, BatchScaling
+from oomwise.simulate.fit.batches import JudgedBatch
 from oomwise.simulate.fit.host_operators import HostOperators
 from oomwise.simulate.fit.observer import TrainingObserver
 from oomwise.simulate.fit.weights import WeightFiles
 
 # Their kernels bypass PyTorch's dispatcher, so the shapes engine can neither run them nor see their shapes.
 _FOREIGN_KERNELS = ("triton", "flash_attn", "xformers", "apex", "deepspeed", "cupy", "liger_kernel", "unsloth")
-_LONGEST_AFTER_TRAINING_S = 90.0
+_LONGEST_WAIT_S = 30.0
+# What a slip in our own code raises. A wrong shape or dtype is the job's, even if it is raised beneath our hooks.
+_SLIPS = (AttributeError, KeyError, NameError, AssertionError, ZeroDivisionError, RecursionError)
 
 
 class RehearsalSession:
@@ -37,14 +40,14 @@ class RehearsalSession:
         self._host_memory = HostMemory()
         self._resident_bytes = 0
         self._host_bytes_in_training: int | None = None
-        self._is_saving = threading.RLock()
+        self._is_saving, self._is_saved = threading.RLock(), False
 
     def begin(self, adapt_libraries: Callable[["RehearsalSession"], None]) -> None:
         plan, patches = self.plan, self.patches
         start_engine = self._start_on_null_card if plan.engine == CUDA else self._start_on_shapes
         self.observer = start_engine()
         self.observer.install(patches)
-        WeightFiles(self.values, os.path.dirname(plan.folder), self.end).install(patches)
+        WeightFiles(self.values, os.path.dirname(plan.folder)).install(patches)
         ranks.install(patches, plan, self.log)
         torch.backends.mha.set_fastpath_enabled(False)  # it makes nested tensors, which have no shape
         patches.wrap(torch, "compile", self._compile)
@@ -53,7 +56,8 @@ class RehearsalSession:
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)  # a `multiprocessing` child skips `atexit`
 
     def _use(self, log: AllocationLog) -> tuple[HostOperators, BatchScaling]:
-        host = HostOperators(log, self.give_up, self.plan.skews_choices)
+        self._batch = JudgedBatch(log)
+        host = HostOperators(log, self._batch, self.give_up, self.plan)
         self.log, self.values = log, host.values
         self.values.install(self.patches)  # beneath the engine, which has to see a placeholder's new size
         return host, BatchScaling(log)
@@ -63,7 +67,7 @@ class RehearsalSession:
 
         host, scaling = self._use(log := history.CardLog(self.rehearsal))
         start.start(self.patches, log, host, scaling, self.plan.card)
-        return TrainingObserver(log, scaling, self.plan, self.end, self._training_ended)
+        return TrainingObserver(log, scaling, self._batch, self.plan, self.end, self._on_trained)
 
     def _start_on_shapes(self) -> TrainingObserver:
         from oomwise.simulate.fit.shapes_engine import device, mode
@@ -71,18 +75,18 @@ class RehearsalSession:
         host, scaling = self._use(log := device.RehearsalDevice(self.plan.card.total_memory, self.rehearsal))
         shapes = mode.ShapeOnlyMode(log, host, scaling, self.plan.card)
         shapes.install(self.patches)  # first, so that the observer finds a model on the device
-        return TrainingObserver(log, scaling, self.plan, self.end, self._training_ended, shapes)
+        return TrainingObserver(log, scaling, self._batch, self.plan, self.end, self._on_trained, shapes)
 
     def _compile(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.nn.Module):
             self.log.note_feature("torch.compile")
         return original(*args, **kwargs)
 
-    def _training_ended(self) -> None:
+    def _on_trained(self) -> None:
         """What follows is rehearsed if it can be. It may wait for ever, or branch on a metric."""
         self.rehearsal.guesses = list(values.guesses)
         self._host_bytes_in_training = self._most_host_bytes()
-        timer = threading.Timer(_LONGEST_AFTER_TRAINING_S, self._stop, ("unmodelled", "the script took too long"))
+        timer = threading.Timer(self.plan.time_limit_s + _LONGEST_WAIT_S, self._stop, ("time", None))
         timer.daemon = True
         timer.start()
 
@@ -93,8 +97,14 @@ class RehearsalSession:
     def _save(self, ending: str, problem: str | None) -> None:
         rehearsal = self.rehearsal
         with self._is_saving:
+            if self._is_saved:
+                return
+            self._is_saved = True
+            self.observer.loops.finish(is_early=ending != "finished")
+            rehearsal.steps = rehearsal.steps and self.observer.loops.steps_done
+            rehearsal.unreached, rehearsal.program = self.observer.uses.unreached(), _program_name()
             if self.observer.has_trained_enough:
-                ending = ending if ending == "upload" else "steps"
+                ending = "steps" if problem else ending
                 rehearsal.guesses = [one for one in values.guesses if one.kind == "size" or one in rehearsal.guesses]
             else:
                 rehearsal.guesses = list(values.guesses)
@@ -128,4 +138,12 @@ class RehearsalSession:
         if foreign:
             return self._save("unmodelled", f"{place} uses {foreign}'s own GPU kernels")
         message = str(error).strip().partition("\n")[0][:200]
+        if isinstance(error, _SLIPS) and (own_place := own_origin_of(error)):
+            return self._save("faulty", f"{type(error).__name__} at {own_place}, reached from {place}: {message}")
         return self._save("failed", f"{place} raised {type(error).__name__}: {message}")
+
+
+def _program_name() -> str:
+    """Returns the name of what trains, and not of its launcher."""
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    return spec.name.removesuffix(".__main__") if spec else os.path.basename(sys.argv[0])

@@ -24,28 +24,21 @@ _DEEPEST_NESTING = 8
 
 
 class WeightFiles:
-    def __init__(self, values: UnknownValues, scratch: str, end: Callable[[str], object]) -> None:
-        self._values, self._scratch, self._end = values, scratch, end
+    def __init__(self, values: UnknownValues, scratch: str) -> None:
+        self._values, self._scratch = values, scratch
         self._would_read_file = False
 
     def install(self, patches: Patches) -> None:
         patches.wrap(torch.serialization, "load", self._load, torch)
         patches.wrap(torch.serialization, "save", self._save, torch)
         patches.set(torch.UntypedStorage, "from_file", staticmethod(self._mapping(torch.UntypedStorage.from_file)))
-        torch.serialization.add_safe_globals([float])  # a placeholder for a number is saved as a call of it
+        torch.serialization.add_safe_globals([float, int])  # a placeholder or a counter is saved as a call
         torch.nn.modules.module.register_module_parameter_registration_hook(self._on_parameter)
 
         def follow_safetensors(module: ModuleType) -> None:
             patches.wrap(module, "save_file", self._save_safetensors)
 
-        def stop_at_uploads(module: ModuleType) -> None:
-            for name in {"create_commit", "upload_file", "upload_folder", "upload_large_folder"} & set(
-                dir(module.HfApi)
-            ):
-                patches.wrap(module.HfApi, name, lambda *_, **__: self._end("upload"))
-
         when_imported("safetensors.torch", follow_safetensors)
-        when_imported("huggingface_hub.hf_api", stop_at_uploads)
 
     def _on_parameter(self, _: object, __: str, parameter: torch.Tensor | None) -> None:
         if parameter is not None and parameter.is_floating_point():

@@ -4,6 +4,7 @@ The allocator stamps each event with a tick that we set. A tick tells the moment
 allocation a tensor had.
 """
 
+import bisect
 import collections
 import os
 from typing import Any, NamedTuple
@@ -97,15 +98,22 @@ class CardLog(AllocationLog):
     def requested_bytes(self) -> int:
         return _counter("requested_bytes")
 
+    def mark(self) -> int:
+        return self.tick()
+
     def finish(self) -> None:
         traces = simulation_api.allocator_traces() if private_api.has_started_cuda() else []
         totals = [sum(entry["size"] for entry in trace if entry["action"] == "alloc") for trace in traces]
         if sum(map(bool, totals)) > 1:
             self.note_feature("several GPUs")
+        ticks: list[int] = []
         if any(totals):
-            self.rehearsal.requests, self.rehearsal.events = self._read(traces[totals.index(max(totals))])
+            self.rehearsal.requests, self.rehearsal.events = self._read(traces[totals.index(max(totals))], ticks)
+        for run in self.rehearsal.loops:
+            run.marks[:] = [bisect.bisect_left(ticks, tick) for tick in run.marks]
 
-    def _read(self, trace: list[dict[str, Any]]) -> tuple[list[Request], list[int]]:
+    def _read(self, trace: list[dict[str, Any]], ticks: list[int]) -> tuple[list[Request], list[int]]:
+        """Also fills `ticks` with that of each event."""
         requests: list[Request] = []
         events: list[int] = []
         live: dict[int, tuple[int, int]] = {}  # the number and the tick, by address
@@ -139,5 +147,6 @@ class CardLog(AllocationLog):
                     scratch.stream, requests[number - 1] = requests[number - 1].stream, scratch
             elif action in _RELEASES and events[-1:] != [EMPTY_CACHE]:
                 events.append(EMPTY_CACHE)
+            ticks += [tick] * (len(events) - len(ticks))
         apply_labels(float("inf"))
         return requests, events

@@ -68,7 +68,7 @@ class CardOperators:
         self._log.operator_ended(
             tick, [(one, self._scaling.grows_with_batch(info.name, tensors, sources, one)) for one in made]
         )
-        self._host.note_operator(info, tensors)
+        self._host.note_operator(info, args, tensors)
         return result
 
     def _result(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], tensors: list[Any]) -> Any:

@@ -1,5 +1,7 @@
 """Switches the CUDA engine on."""
 
+import ctypes
+
 import torch
 
 from oomwise._base.errors import OomwiseError
@@ -17,6 +19,11 @@ def start(patches: Patches, log: CardLog, host: HostOperators, scaling: BatchSca
     require_version(CUDA_ENGINE)
     if torch.version.cuda is None or not interception.has_spare_key():
         raise OomwiseError(f"the CUDA engine cannot run on torch {torch.__version__}: use --engine shapes")
+
+    if not hasattr(ctypes.CDLL(None), "oomwise_null_card"):  # the addresses of a real GPU are not the host's
+        raise OomwiseError(
+            "the command changes LD_PRELOAD, which the CUDA engine needs: add to it, or use --engine shapes"
+        )
 
     log.install(patches)
     compiler_api.skip_kernels(patches)

@@ -59,6 +59,10 @@ class RehearsalDevice(SimulatedDevice, AllocationLog):
         self.apply_frees()
         return self._requested_bytes
 
+    def mark(self) -> int:
+        self.apply_frees()
+        return len(self.rehearsal.events)
+
     def empty_cache(self) -> None:
         super().empty_cache()
         self.rehearsal.events.append(EMPTY_CACHE)

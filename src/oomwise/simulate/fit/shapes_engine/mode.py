@@ -38,6 +38,7 @@ class ShapeOnlyMode(DeviceMode):
         ImplicitPlacement(self).place_called_models(patches)
         self._kernels.install()
         autocast.install(patches)
+        patches.wrap(torch.nn.RNNBase, "flatten_parameters", lambda *_: None)  # a CUDA build would call cuDNN
         if torch.distributed.is_available():
             for name in distributed_api.DDP_BUCKET_MAKERS:
                 patches.wrap(torch.nn.parallel.DistributedDataParallel, name, self._make_buckets)
@@ -86,7 +87,7 @@ class ShapeOnlyMode(DeviceMode):
                 workspace.request.role, workspace.request.module = "other", None
         for temporary in temporaries:
             device.free(temporary)
-        self._host.note_operator(info, tensors)
+        self._host.note_operator(info, args, tensors)
         if "::" in name and name.partition("::")[0] not in _OWN_NAMESPACES:
             device.note_feature(f"{name.partition('::')[0]} kernels")
         return None

@@ -1,0 +1,30 @@
+"""Fine-tunes a pretrained model with timm's loader, mixup, optimizer, schedule, average and checkpoints."""
+
+import timm
+import torch
+from timm import data, loss, optim, scheduler, utils
+
+model = timm.create_model("convnext_tiny", pretrained=True, num_classes=2).cuda()
+train, validation = (
+    data.create_loader(data.create_dataset("", "data", name), (3, 224, 224), 32, is_training=name == "train")
+    for name in ("train", "validation")
+)
+optimizer = optim.create_optimizer_v2(model, "lamb", 1e-3, layer_decay=0.8)
+schedule, epochs = scheduler.create_scheduler_v2(optimizer, num_epochs=300)
+average, mixup, criterion = utils.ModelEmaV3(model), data.Mixup(num_classes=2), loss.SoftTargetCrossEntropy()
+saver, scaler = utils.CheckpointSaver(model, optimizer, checkpoint_dir="."), utils.NativeScaler()
+for epoch in range(epochs):
+    model.train()
+    for images, labels in train:
+        images, targets = mixup(images, labels)
+        with torch.autocast("cuda"):
+            value = criterion(model(images), targets)
+        optimizer.zero_grad()
+        scaler(value, optimizer, clip_grad=1.0, parameters=model.parameters())
+        average.update(model)
+    top1 = utils.AverageMeter()
+    with torch.no_grad():
+        for images, labels in validation:
+            top1.update(utils.accuracy(average.module(images), labels)[0].item(), len(images))
+    saver.save_checkpoint(epoch, top1.avg)
+    schedule.step(epoch + 1)
