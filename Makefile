@@ -7,7 +7,7 @@ COMPILE := -W ignore -m compileall -qq -j 0 -x '/(tests?|testing/_internal)/'
 PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest -n 2 --dist worksteal
 GPU_TESTS := -m gpu --variants too -rs tests/cuda
 
-.PHONY: demo test test-variants test-all test-cuda test-gpu test-deepspeed test-old lint bench
+.PHONY: demo test test-variants test-all test-cuda test-gpu test-projects test-deepspeed test-old lint bench
 
 demo: $(VENV)/.base  ## Train a small model that has a memory fault, and show the verdict
 	$(BIN)/oomwise demo
@@ -27,6 +27,9 @@ test-cuda: $(VENV)-cuda/.ready  ## Test PyTorch's real CUDA code on the null car
 test-gpu: $(VENV)-cuda/.ready  ## The same tests on a real CUDA device, one at a time
 	$(VENV)-cuda/bin/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no CUDA device.')"
 	$(VENV)-cuda/bin/pytest $(GPU_TESTS)
+
+test-projects: $(VENV)-cuda/.projects  ## Run `fit` on real projects, from their packages; needs what test-cuda needs
+	$(VENV)-cuda/bin/pytest -n 2 -rP --variants too tests/projects
 
 test-deepspeed: $(VENV)-deepspeed/.ready  ## Test ZeRO on the CPU; needs a C++ compiler
 	$(VENV)-deepspeed/bin/pytest -rP tests/e2e/test_deepspeed.py
@@ -79,5 +82,11 @@ $(VENV)/.dev: $(VENV)/.base
 $(VENV)-%/.ready: tests/stacks/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $< -e .
+	$(@D)/bin/python $(COMPILE) $(@D)/lib || true
+	touch $@
+
+$(VENV)-cuda/.projects: $(VENV)-cuda/.ready tests/stacks/projects.txt tests/stacks/projects-alone.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r tests/stacks/projects.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-deps -r tests/stacks/projects-alone.txt
 	$(@D)/bin/python $(COMPILE) $(@D)/lib || true
 	touch $@

@@ -5,7 +5,9 @@ import sys
 import textwrap
 
 import pytest
-from harness import MIB
+from harness import MIB, ROOT
+
+from oomwise.evidence.cards import CARDS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs(torch="2.10")]
 
@@ -114,7 +116,7 @@ def test_what_does_not_depend_on_weights_has_its_real_value(project):
         scores = nn.Linear(8, 8).cuda()(torch.ones(100, 8).cuda())
         picked = scores[:, 0].masked_scatter(torch.arange(100).cuda() < 7, scores[:7, 1])
         picked[torch.arange(100).cuda() % 2 == 0].sum().backward()
-        assert len(scores[scores > 0]) == 800 and scores.argmax(1)[5].item() == 0
+        assert len(scores[scores > 0]) == 800 and scores.argmax(1)[13].item() == 13 % 8
         if scores.mean() > 0:
             pass
         """,
@@ -175,3 +177,64 @@ def test_accelerates_launcher_gives_the_count_and_the_settings(project):
     )
 
     assert (report["gpus"], report["engine"]) == (16, "cuda")
+
+
+def test_sparse_gradients_and_a_sparse_matrix_are_counted_by_their_entries(project):
+    report = fit(
+        project,
+        """
+        table, layer = nn.Embedding(2**20, 64, sparse=True).cuda(), nn.Linear(64, 64).cuda()
+        optimizer, edges = torch.optim.SparseAdam(table.parameters()), torch.randint(4096, (2, 50_000))
+        adjacency = torch.sparse_coo_tensor(edges, torch.ones(50_000), (4096, 4096)).cuda().coalesce()
+        for matrix in (adjacency, adjacency.to_sparse_csr(), adjacency):
+            for _ in range(2):
+                torch.sparse.mm(matrix, layer(table(torch.arange(4096).cuda()))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    )
+
+    assert report["engine"] == "cuda" and report["is_whole"] and "sparse kernels" in report["unconfirmed"]
+    assert 3 * 256 * MIB < report["peak_allocated"] < 3.3 * 256 * MIB
+
+
+ARCHITECTURES = {(card.major, card.minor): card.name for card in CARDS if (card.major, card.minor) >= (7, 5)}
+# A real GPU raises for these too.
+NOT_FOR_CUDA = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "tensor_split"}
+
+
+@pytest.mark.parametrize("card", ARCHITECTURES.values())
+def test_pytorchs_own_samples_run_on_each_architecture(project, card):
+    script = ROOT / "tests" / "support" / "fit_operator_samples.py"
+    done = project.oomwise("fit", "--engine=cuda", "--time=900", "--show-output", f"--gpu={card}", script, 1, 1)
+
+    assert done.returncode == 0, done.stderr[-3000:]
+    outcome = json.loads(done.stderr.rpartition("OUTCOME")[2].splitlines()[0])
+    assert outcome["counts"]["ran"] > 700 and set(outcome["failures"]) <= NOT_FOR_CUDA, outcome
+
+
+def test_a_wrapper_that_overwrites_the_library_path_still_gets_the_null_card(project):
+    command = ("--", "env", "LD_LIBRARY_PATH=/nowhere", sys.executable, "train.py")
+
+    assert fit(project, "nn.Linear(8, 8).cuda()(torch.ones(8).cuda())", command=command)["engine"] == "cuda"
+
+
+def test_with_no_compiler_the_reason_is_given_and_a_recurrent_layer_cannot_be_told(project, tmp_path):
+    project.write(START + "nn.LSTM(8, 8).cuda()(torch.ones(4, 8).cuda())")
+    done = project.oomwise("fit", "train.py", env={"CC": "no-such-cc", "XDG_CACHE_HOME": str(tmp_path / "cache")})
+
+    assert done.returncode == 2 and "no-such-cc" in done.stderr and "cannot tell" in done.stderr
+
+
+def test_a_sharded_weight_is_initialised_at_random_and_cudnns_attention_has_its_sum(project):
+    source = """
+        from torch.distributed.fsdp import fully_shard
+        torch.distributed.init_process_group("nccl")
+        nn.init.normal_(fully_shard(nn.Linear(64, 64, device="meta")).to_empty(device="cuda").weight)
+        parts = [torch.empty(4, 32, 8192, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"]
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.CUDNN_ATTENTION):
+            (output := F.scaled_dot_product_attention(*parts)).backward(torch.empty_like(output))
+    """
+    report = fit(project, source, "--gpus=8", "--gpu=h100")
+
+    assert report["engine"] == "cuda" and report["peak_allocated"] >= (8 * 256 + 512) * MIB

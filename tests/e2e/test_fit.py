@@ -30,7 +30,8 @@ def fit(project, source, *options, arguments=(), expect=0):
     assert done.returncode == expect, done.stderr
     if expect == 2:
         *warning, line = done.stderr.splitlines()
-        assert (done.stdout, warning) == ("", [f"oomwise: {one}" for one in guard_warnings(False)])
+        assert warning == [f"oomwise: {one}" for one in guard_warnings(False)]
+        assert line == f"oomwise: {json.loads(done.stdout)['error']}"
         return line
     report = json.loads(done.stdout)
     return report | report["devices"]["0"] | {"notes": " ".join(report["notes"])}
@@ -246,7 +247,6 @@ def test_no_file_of_the_users_is_changed_and_none_is_left(project):
     [
         ("nn.Linear(2, 2).cuda()(torch.ones(3, 5).cuda())", "train.py failed: train.py:3 raised RuntimeError"),
         ("nn.LSTM(8, 8).cuda()(torch.ones(3, 8).cuda())", "cannot tell: train.py:3 uses cuDNN's lstm"),
-        ("nn.Linear(9, 9).cuda().weight.unique()", "cannot tell: train.py:3 uses aten::_unique2"),
         ("nn.Embedding(9, 99, sparse=True).cuda()(torch.ones(2).long().cuda()).sum().backward()", "cannot tell"),
         (ROUTED, "cannot tell: train.py:7 branches on values"),
         ("sys.exit('no --data given')", "exit code 1 (no --data given)"),

@@ -96,12 +96,12 @@ for epoch in range(100):
 
 
 @pytest.mark.variant
-def test_the_evaluation_after_an_epoch_counts_and_a_failure_there_is_a_note(project):
+def test_the_evaluation_after_an_epoch_counts_and_a_failure_there_is_in_the_headline(project):
     report = fit(project, EPOCHS.replace("data = ", f"{CHECKPOINTING}\ndata = "), command=("train.py", 512, "fail"))
 
     assert report["peak_phase"] == "evaluation" and report["roles"]["activations"] > 4 * GIB
-    assert report["notes"] == (
-        f"It could not rehearse all that follows training: {project.line_of('no such metric')} raised "
+    assert not report["is_whole"] and report["outcome"].endswith(
+        f"The rehearsal ended after 128 steps, as {project.line_of('no such metric')} raised "
         "AssertionError: no such metric."
     )
 

@@ -12,8 +12,6 @@ from pathlib import Path
 import pytest
 from inputs import text, write_images, write_json, write_language_model, write_rows, write_tokenizer
 
-pytestmark = pytest.mark.needs(torchtitan="0.4")
-
 SCRIPTS = Path(__file__).with_name("scripts")
 PATH = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]), "YOLO_OFFLINE": "true"}
 TRL = "--model_name_or_path base --dataset_name data --output_dir out --report_to none --per_device_train_batch_size 4"
@@ -29,7 +27,7 @@ def fit(project, command, *options, program, batch=None):
     device = report["devices"]["0"]
     assert report["engine"] == "cuda" and report["outcome"].startswith(program), done.stderr[-6000:]
     assert report["is_whole"], done.stderr[-6000:]
-    assert device["batch_size"] == batch or batch is ...
+    assert device["batch_size"] == batch
     return report | device
 
 
@@ -99,9 +97,10 @@ def test_ultralytics(project):
 def test_torchtitan_with_tensor_parallelism(project):
     write_tokenizer(project.folder / "tests/assets/tokenizer")
     write_rows(project.folder / "tests/assets/c4_test/data.json", lambda rng: {"text": text(rng, 900)})
-    command = "torchrun --nproc_per_node 8 -m torchtitan.train --module titan_recipe --config parallel"
+    command = "torchrun --nproc_per_node 8 -m torchtitan.train --module llama3 --config llama3_debugmodel"
+    command += " --parallelism.tensor_parallel_degree 2 --training.steps 10000"
 
-    assert fit(project, command, program="torchtitan.train", batch=...)["gpus"] == 8
+    assert fit(project, command, program="torchtitan.train", batch=8)["gpus"] == 8
 
 
 def test_litgpt(project):

@@ -124,7 +124,8 @@ def rehearsal_interceptor(handler: Handler) -> _SpareKey:
     """Returns a switch that meets collectives too, and meets a gradient that is made of other operators as those."""
 
     def is_wanted(name: str) -> bool:
-        is_made_of_others = "_backward" in name and not _C._dispatch_has_kernel_for_dispatch_key(name, "CUDA")
+        has_kernel = any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in ("CUDA", "CPU"))
+        is_made_of_others = "_backward" in name and not has_kernel
         return name.startswith("c10d::") or (_may_allocate(name) and not is_made_of_others)
 
     return _SpareKey(handler, is_wanted)

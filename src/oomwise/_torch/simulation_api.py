@@ -16,6 +16,7 @@ from oomwise._base.patching import Function, Patches, patched
 from oomwise._torch import private_api
 
 CUDA_INITIALISER = "_lazy_init"
+LOADER_ITERATOR_MAKERS = ("__iter__", "_get_iterator")  # a subclass may call either
 CUDA_SNAPSHOT_FUNCTIONS = ("_snapshot", "_dump_snapshot", "_record_memory_history")
 
 _C: Any = torch._C
@@ -53,6 +54,15 @@ def as_host_memory(tensor: torch.Tensor) -> torch.Tensor:
     _C._set_conj(empty, tensor.is_conj())
     _C._set_neg(empty, tensor.is_neg())
     return empty
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Returns its indices, and last its values."""
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
 def upload_literals_visibly() -> None:

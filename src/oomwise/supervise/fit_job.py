@@ -35,7 +35,7 @@ _VARIABLES = {
     "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
 }
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE)
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, getattr(signal, "SIGBUS", None))
 _TAIL_BYTES = 4096
 _REFUSAL = re.compile(r"the null card cannot stand in for .*|CU[A-Z_]+_NOT_SUPPORTED|invalid device ordinal")
 

@@ -38,6 +38,8 @@ class JudgedBatch:
         if not inputs or (self._has_trained and not torch.is_grad_enabled()):
             return
         is_list = args and type(args[0]) is list and args[0] and args[0][0] is inputs[0]  # as detection models take
+        rows = self._rows_of_loader.values()
+        inputs = sorted(inputs, key=lambda one: len(one) not in rows or one.dim() == 1)  # labels may come first
         size = inputs[0].numel(), sum(tensor.numel() for tensor in inputs)
         if self._pending is None or size >= self._pending[0] or not self._has_trained:
             self._pending = size, list(inputs[0].shape), len(args[0]) if is_list else 0

@@ -35,7 +35,7 @@ _LARGEST_HOST_BYTES = 256 * MIB
 _LARGEST_DEVICE_BYTES = 160 * MIB
 _LARGEST_DEVICE_FLOAT_BYTES = 4 * MIB
 _MASK_SOURCES = (torch.bool, torch.int64, torch.int32)
-_GUESSED_RESULTS = {"equal": False, "allclose": False}
+_GUESSED_RESULTS = {"equal": False, "allclose": True}
 # The position of each one's `dim`.
 _CHOOSING = {"topk": 2, "argmax": 1, "argmin": 1, "max": 1, "min": 1}
 # With predictions that are made up, a mask could select too little. What counts their kinds is at its largest.

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import itertools
+import math
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,15 +38,30 @@ class _StreamInWorker(torch.utils.data.IterableDataset[Any]):
             yield sample
 
 
+@dataclass(eq=False)
+class LoaderPass:
+    """One iterator of a DataLoader. It ends early by as many batches as have been `dropped`."""
+
+    length: int | None
+    drawn: int = 0
+    dropped: int = 0
+
+    @property
+    def batches_left(self) -> int | None:
+        return self.length and max(0, self.length - self.drawn - self.dropped)
+
+
 class LongestBatchLoaders:
     def __init__(self, device: AllocationLog, judged: JudgedBatch, is_cautious: bool) -> None:
         self._device, self._rehearsal, self._judged, self._is_cautious = device, device.rehearsal, judged, is_cautious
         self._costliest: dict[tuple[int, int], list[Any] | None] = {}
         self.most_rows: int | None = None
+        self.passes: list[LoaderPass] = []
         self.batches_drawn = self.model_calls = 0
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
+        for name in simulation_api.LOADER_ITERATOR_MAKERS:
+            patches.wrap(torch.utils.data.DataLoader, name, self._iterate)
 
     def _iterate(self, _: Function, loader: Any) -> Any:
         local = copy.copy(loader)
@@ -57,29 +74,31 @@ class LongestBatchLoaders:
         if isinstance(loader.dataset, torch.utils.data.IterableDataset) or loader.batch_sampler is None:
             self._note(LoaderScan(None, 0, False))
             if loader.batch_sampler is not None:  # for a stream, it only counts samples
-                vars(local)["batch_sampler"] = self._counted(iter(loader.batch_sampler), id(loader.dataset))
+                vars(local)["batch_sampler"] = self._counted(iter(loader.batch_sampler), loader)
             else:
-                self._judged.loader_yielded(id(loader.dataset), None)
+                self._judged.loader_yielded((id(loader.dataset), loader.batch_size), None)
         else:
-            vars(local)["batch_sampler"] = self._counted(self._batches(loader), id(loader.dataset))
+            vars(local)["batch_sampler"] = self._counted(self._batches(loader), loader)
         return simulation_api.iterate_in_process(local, loader)
 
-    def _counted(self, batches: Iterator[list[Any]], source: int) -> Iterator[list[Any]]:
+    def _counted(self, batches: Iterator[list[Any]], loader: Any) -> Iterator[list[Any]]:
         """Ends a long pass that runs no model, such as one that works out the data's mean."""
-        model_calls, deadline_s = self.model_calls, None
-        for batch in batches:
-            if (
-                self.model_calls == model_calls
-                and deadline_s
-                and time.monotonic() > deadline_s
-                and not self._is_cautious
-            ):
-                self._device.note_feature("skipped loop")
-                return
-            self.batches_drawn += 1
-            self._judged.loader_yielded(source, len(batch[: self.most_rows]))
-            yield batch[: self.most_rows]
-            deadline_s = deadline_s or time.monotonic() + _LONGEST_PASS_WITHOUT_MODEL_S
+        model_calls, deadline_s = self.model_calls, math.inf
+        self.passes.append(own := LoaderPass(None))
+        with contextlib.suppress(TypeError, NotImplementedError):
+            own.length = len(loader.batch_sampler)
+        try:
+            for batch in batches:
+                is_idle = self.model_calls == model_calls and time.monotonic() > deadline_s and not self._is_cautious
+                if is_idle or (own.dropped and not own.batches_left):
+                    self._device.note_feature("skipped loop")
+                    return
+                own.drawn, self.batches_drawn = own.drawn + 1, self.batches_drawn + 1
+                self._judged.loader_yielded((id(loader.dataset), loader.batch_size), len(batch[: self.most_rows]))
+                yield batch[: self.most_rows]
+                deadline_s = min(deadline_s, time.monotonic() + _LONGEST_PASS_WITHOUT_MODEL_S)
+        finally:
+            self.passes.remove(own)
 
     def _note(self, scan: LoaderScan) -> None:
         if scan not in self._rehearsal.scans:

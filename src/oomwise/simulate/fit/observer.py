@@ -52,7 +52,7 @@ class TrainingObserver:
         self._steps = StepCounter()
         self._anatomy = RehearsalAnatomy(log, self._steps)
         self.loaders = LongestBatchLoaders(log, batch, plan.is_cautious)
-        self.loops, self.uses = LoopSkipper(log, self._steps, plan, end), ModelUses()
+        self.loops, self.uses = LoopSkipper(log, self._steps, self.loaders.passes, plan, end), ModelUses()
         self.loaders.most_rows = plan.changes.batch_size
         self._levers = LoopLevers(plan.changes, log.rehearsal)
         self.has_trained_enough = False
@@ -123,9 +123,10 @@ class TrainingObserver:
             self._levers.model_started(model)
         self._anatomy.model_called(model)
         self._device.set_role([*model.parameters(), *model.buffers()], "parameters")
+        is_in_first_steps = bool(self._optimizers) and not self.has_trained_enough  # others only probe or count
         if self._shapes and not self._shapes.job_uses_cuda:
             self._device.note_feature("adopted")
-        elif all(parameter.device.type == "cpu" for parameter in model.parameters()):
+        elif is_in_first_steps and all(parameter.device.type == "cpu" for parameter in model.parameters()):
             self._device.note_feature("host model")
         if self._shapes and (not self._shapes.job_uses_cuda or isinstance(model, torch.nn.DataParallel)):
             args, kwargs = tuple(map(self._upload, args)), {name: self._upload(value) for name, value in kwargs.items()}
@@ -188,6 +189,8 @@ class TrainingObserver:
         return original(optimizer, *args, **kwargs)
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
+        if not self._outer_modules and self._device.moment.phase not in ("backward", "optimizer"):
+            self._work_started(None)  # a CUDA graph's replay calls no model
         self._steps.optimizer_started(optimizer)
         self._levers.optimizer_started(optimizer)
         if self.loaders.batches_drawn and self._steps.backward_passes and not self.has_trained_enough:
@@ -197,14 +200,14 @@ class TrainingObserver:
                 self._rehearsal.accumulation = passes + self.loops.passes_skipped
         self.loaders.batches_drawn = self.loops.passes_skipped = 0
         self._device.enter(phase="optimizer")
-        trainable = [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
-        idle_bytes = sum(parameter.nbytes for parameter in trainable if parameter.grad is None)
-        if self.loops.backward_passes and idle_bytes > sum(parameter.nbytes for parameter in trainable) / 2:
-            self._device.note_feature("idle weights")
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         device, rehearsal = self._device, self._rehearsal
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        trainable = [one for one in parameters if one.requires_grad]
+        idle_bytes = sum(parameter.nbytes for parameter in trainable if parameter.grad is None)
+        if self.loops.backward_passes and idle_bytes > sum(parameter.nbytes for parameter in trainable) / 2:
+            device.note_feature("idle weights")
         device.set_role(parameters, "parameters")
         device.set_role((parameter.grad for parameter in parameters), "gradients")
         for state in optimizer.state.values():

@@ -69,6 +69,9 @@ class WeightFiles:
         tensors = [tensor for _, tensor in find_tensors([("", obj)], _MOST_VALUES, _DEEPEST_NESTING)]
         unknown_bytes = sum(tensor.nbytes for tensor in tensors if self._values.is_unknown(tensor))
         skips_data = isinstance(obj, torch.nn.Module) or unknown_bytes >= _SMALLEST_MAPPED_BYTES
+        if isinstance(f, (str, os.PathLike)) and os.path.isfile(f):  # it may be mapped, and must not be cut short
+            with contextlib.suppress(OSError):
+                os.unlink(f)
         with torch.serialization.skip_data() if skips_data else contextlib.nullcontext():
             return original(obj, f, *args, **kwargs)
 

@@ -10,6 +10,7 @@ from oomwise._base.sizes import MIB
 from oomwise._torch import simulation_api
 from oomwise.simulate.fit import collectives
 from oomwise.simulate.fit.allocations import BatchScaling
+from oomwise.simulate.fit.cuda_engine import sparse
 from oomwise.simulate.fit.cuda_engine.history import CardLog
 from oomwise.simulate.fit.host_operators import (
     INDEXING,
@@ -18,7 +19,7 @@ from oomwise.simulate.fit.host_operators import (
     depends_on_values,
     placeholder_number,
 )
-from oomwise.simulate.fit.values import Knowledge, is_one_number
+from oomwise.simulate.fit.values import Knowledge, is_one_number, note_guess
 from oomwise.simulate.ops import Op, OpInfo, op_info, tensors_in, written_by
 
 _aten: Any = torch.ops.aten
@@ -29,6 +30,8 @@ _OVERWRITING = ("copy_", "fill_", "zero_")
 _NOT_ON_CARD = re.compile(
     r"_fft_|_?linalg_(?!vector_norm|cross)|_?cholesky|geqrf|ormqr|triangular_solve|isin$|segment_reduce"
 )
+_SPARSE_BOOKKEEPING = ("_coalesced_", "sparse_resize_", "sparse_resize_and_clear_", "resize_as_sparse_", "zero_")
+_LARGEST_SPARSE_INPUT_BYTES = 2048 * MIB
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -55,8 +58,8 @@ class CardOperators:
             kwargs["pin_memory"] = False
         if not ((target is not None and target.type == "cuda") or any(tensor.is_cuda for tensor in tensors)):
             return self._host.result(op, info, args, kwargs, tensors, is_on_device=False)
-        if info.name.startswith("_to_sparse") or any(one.is_sparse or one.is_sparse_csr for one in tensors):
-            self._host.give_up(f"{op.name()}, but `fit` cannot model sparse tensors")
+        if not info.is_view and (info.name.startswith("_to_sparse") or any(map(sparse.is_sparse, tensors))):
+            return self._run_sparse(op, info, args, kwargs, tensors, run)
         if info.is_view or info.name == "_efficientzerotensor" or any(tensor.is_nested for tensor in tensors):
             return run()
         if info.name in INDEXING:
@@ -90,6 +93,42 @@ class CardOperators:
         result = op(*args, **kwargs)
         self._fill(op, info, args, kwargs, tensors, [one for one in tensors_in((result,)) if one.is_cuda])
         return result
+
+    def _run_sparse(
+        self, op: Op, info: OpInfo, args: Any, kwargs: Any, tensors: list[Any], run: Callable[[], Any]
+    ) -> Any:
+        """Only the result is counted, and not what cuSPARSE or a sort would take to make it."""
+        self._log.note_feature("sparse kernels")
+        written = written_by(info, args, kwargs)
+        if info.name in _SPARSE_BOOKKEEPING or "Tensor" not in str(simulation_api.schema_of(op)).partition("->")[2]:
+            return run()
+        if written and not any(map(sparse.is_sparse, written)):
+            self._values.mark(written[0], Knowledge.UNKNOWN)
+            return written[0]
+        if sum(one.nbytes for one in tensors if not sparse.is_sparse(one)) > _LARGEST_SPARSE_INPUT_BYTES:
+            self._host.give_up(f"{op.name()} on more data than `fit` can work through on the CPU")
+        if info.name.startswith("_to_sparse") and self._values.is_unknown(args[0]):
+            note_guess("size")
+
+        def plausible(part: torch.Tensor) -> torch.Tensor:
+            if not self._values.is_unknown(part):
+                return self._on_host(part).clone() if written else self._on_host(part)
+            return torch.full(part.shape, int(part.is_floating_point()), dtype=part.dtype, device=_CPU)
+
+        def upload(part: torch.Tensor) -> torch.Tensor:
+            self._values.mark(part, Knowledge.UNKNOWN if part.is_floating_point() and not is_known else Knowledge.KNOWN)
+            return part.clone() if device.type == "cpu" else self._upload(part.contiguous(), device)
+
+        parts = (
+            part
+            for one in tensors
+            for part in (simulation_api.sparse_parts(one.detach()) if sparse.is_sparse(one) else [one])
+        )
+        is_known = not any(map(self._values.is_unknown, parts))
+        device = kwargs.get("device") or next(one.device for one in tensors if one.is_cuda)
+        host_args, host_kwargs = self._host_arguments(args, kwargs, lambda one: sparse.with_parts(one, plausible))
+        result = _mapped(lambda one: sparse.with_parts(one, upload), op(*host_args, **host_kwargs))
+        return written[0].copy_(result) if written else result
 
     def _fill(self, op: Op, info: OpInfo, args: Any, kwargs: Any, inputs: list[Any], outputs: list[Any]) -> None:
         """Gives values to an operator's new tensors, where it can."""

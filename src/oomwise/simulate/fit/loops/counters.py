@@ -101,8 +101,8 @@ class _Remainder(_PlainWhenSaved):
         place, slope = (_place(), self.period, wanted), min(self.slopes.values(), key=abs)
         common, gap = math.gcd(slope, self.period), wanted - int(self)
         cycle = self.period // common
-        rises = None if gap % common else (gap // common * pow(slope // common, -1, cycle)) % cycle or cycle
-        _note(self.slopes, place, rises, is_periodic=True)
+        rises = (gap // common * pow(slope // common, -1, cycle)) % cycle or cycle
+        _note(self.slopes, place, None if gap % common or cycle == 1 else rises, is_periodic=True)
         if int(self) == wanted:
             periods_seen.add(place)
             _just_seen.append(place)

@@ -114,6 +114,12 @@ def replace(slot: ctypes.c_size_t, iterator: object) -> None:
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
 
 
+def is_new(frame: FrameType) -> bool:
+    """Whether it is met for the first time. A new frame often has the id of the last, so a flag of its own is set."""
+    was_new, frame.f_trace_lines = frame.f_trace_lines, False
+    return was_new
+
+
 def set_variables(frame: FrameType, values: dict[str, object]) -> None:
     variables = frame.f_locals
     variables.update(values)

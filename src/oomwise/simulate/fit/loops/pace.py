@@ -1,5 +1,7 @@
 """Follows a loop's counters from one iteration to the next, and moves them on to the next iteration that differs."""
 
+from collections.abc import Callable
+
 from oomwise.simulate.fit.loops import counters
 from oomwise.simulate.fit.loops.counters import Schedule
 from oomwise.simulate.fit.loops.variables import Numbers, Path
@@ -45,6 +47,10 @@ class Pace(Schedule):
         events = (one for place, one in self.events.items() if one.is_periodic == is_periodic and place not in seen)
         distances = (event.iteration - self.iteration for event in events)
         return [one for one in distances if one >= 0 and (most is None or one < most)]
+
+    def to_limit(self, choose: Callable[..., int | None] = min) -> int | None:
+        """Returns how many iterations lie before the nearest threshold, or the one that `choose` picks."""
+        return choose(self._distances(None, False, set()), default=None)
 
     def to_next_event(self, iterations_left: int | None) -> int | None:
         """Returns how many iterations to skip. The rarest of the periodic events mostly brings the others with it."""

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from oomwise._base.sizes import MIB
 from oomwise.evidence.rehearsal import LoopRun, RehearsalPlan
+from oomwise.evidence.skipped_growth import ASSUMED_ITERATIONS
 from oomwise.probe.steps import StepCounter
 from oomwise.probe.user_frames import format_location
 from oomwise.simulate.fit.allocations import AllocationLog
+from oomwise.simulate.fit.loaders import LoaderPass
 from oomwise.simulate.fit.loops import frames
 from oomwise.simulate.fit.loops.frames import LoopSite
 from oomwise.simulate.fit.loops.iterators import LoopIterator
@@ -24,10 +25,9 @@ USUAL_STEPS = 3
 # Shares of the time limit. A script runs whole if it ends within the first, and a loop if it takes under the second.
 _WHOLE_SCRIPT_SHARE, _WHOLE_LOOP_SHARE = 1 / 12, 1 / 120
 # Growth may level off, as a queue's does, so it is watched for longer.
-_GROWTH_SHARE, _LEAST_GROWTH_BYTES, _LEAST_GROWING_ITERATIONS = 1 / 4, 16 * MIB, 5
+_GROWTH_SHARE, _LEAST_GROWTH_OF_CARD, _LEAST_GROWING_ITERATIONS = 1 / 4, 0.01, 5
 # A short list holds things that differ, such as sizes or splits.
 _LONGEST_VARIED_LIST = 32
-_UNKNOWN_LENGTH = 100_000
 
 
 class _Loop:
@@ -48,6 +48,8 @@ class _Loop:
         self.items = self.items_per_iteration = self.steps_per_iteration = 0
         self.ended_at_s, self.item_s = time.monotonic(), 0.0
         self.is_skipping = self.trains = False
+        self.drawn: dict[LoaderPass, int] = {}
+        self.feed: tuple[LoaderPass, int] | None = None  # what a `while` loop draws from, and how much in an iteration
 
     @property
     def items_left(self) -> int | None:
@@ -64,9 +66,14 @@ class LoopSkipper:
     """`end` is called where a loop can neither be left nor show more."""
 
     def __init__(
-        self, log: AllocationLog, steps: StepCounter, plan: RehearsalPlan, end: Callable[[str], object]
+        self,
+        log: AllocationLog,
+        steps: StepCounter,
+        passes: list[LoaderPass],
+        plan: RehearsalPlan,
+        end: Callable[[str], object],
     ) -> None:
-        self._log, self._steps, self._plan, self._end = log, steps, plan, end
+        self._log, self._steps, self._passes, self._plan, self._end = log, steps, passes, plan, end
         self.paces: dict[LoopSite, tuple[Pace, Pace]] = collections.defaultdict(lambda: (Pace(), Pace()))
         self._loops: list[_Loop] = []
         self.began_s: float | None = None
@@ -82,15 +89,16 @@ class LoopSkipper:
         return (time.monotonic() - (self.began_s or time.monotonic())) / self._plan.time_limit_s
 
     def work_started(self, model: object) -> None:
-        """Call it as a model is called, or a backward pass begins. It finds the loops that lead here."""
+        """Call it as a model is called, or a backward pass or a step begins. It finds the loops that lead here."""
         self.began_s = self.began_s or time.monotonic()
         if self.is_paused:
             return
         stack = job_frames(sys._getframe(1))[::-1]
         found = [(frame, site, slot) for frame in stack for site, slot in frames.loops_in(frame)]
-        kept = 0
+        kept, new_frames = 0, {id(frame) for frame, _, slot in found if slot is None and frames.is_new(frame)}
         for loop, (frame, site, slot) in zip(self._loops, found, strict=False):
-            if (loop.site, loop.frame_id) != (site, id(frame)) or (slot and frames.read(slot) is not loop.iterator()):
+            is_same = id(frame) not in new_frames if slot is None else frames.read(slot) is loop.iterator()
+            if not (is_same and (loop.site, loop.frame_id) == (site, id(frame))):
                 break
             kept += 1
         self._leave(kept)
@@ -140,7 +148,7 @@ class LoopSkipper:
             self._log.rehearsal.loops.append(run)
 
     def _iteration_ended(self, loop: _Loop, frame: FrameType) -> None:
-        now_s, has_trained = time.monotonic(), self.backward_passes > loop.passes
+        now_s, has_trained = time.monotonic(), self.backward_passes > loop.passes or self.steps_done > loop.steps
         is_accumulating = has_trained and self.steps_done == loop.steps
         loop.item_s, loop.items, loop.trains = now_s - loop.ended_at_s, loop.items + 1, loop.trains or has_trained
         pace = loop.accumulation_pace if is_accumulating else loop.pace
@@ -152,6 +160,9 @@ class LoopSkipper:
             loop.items_per_iteration, loop.items = loop.items, 0
             loop.steps_per_iteration = self.steps_done - loop.steps_at_mark
             loop.accumulation_pace.restart()
+            drawn = ((one, one.drawn - loop.drawn.get(one, 0)) for one in self._passes if one.length)
+            loop.feed = next(((one, max(count, loop.items_per_iteration)) for one, count in drawn if count), None)
+            loop.drawn = {one: one.drawn for one in self._passes}
         if self._is_worth_skipping(loop) or (len(loop.marks) < 2 and pace.iteration == 1 and loop.items_left != 0):
             self._follow(loop, pace, Numbers(frame), repeats)
         else:
@@ -172,7 +183,13 @@ class LoopSkipper:
                 self._skip_rest(loop, iterator)
             return
         left = loop.items_left and loop.items_left // items
+        # With no limit on any counter, a `while` loop goes by the ends of its data.
+        feed = loop.feed if is_main and not iterator and not loop.site.is_endless and pace.to_limit() is None else None
+        if feed:
+            left = (feed[0].batches_left or 0) // feed[1]
         skipped = self._iterations_to_skip(loop, pace, left) if may_skip else 0
+        if feed and skipped:
+            feed[0].dropped += skipped * feed[1]
         if skipped is None and iterator:
             self._skip_rest(loop, iterator)
         elif skipped is None and loop.site.is_endless:
@@ -211,7 +228,7 @@ class LoopSkipper:
     def _count_skipped(self, loop: _Loop, iterations: int, is_main: bool) -> None:
         self._log.note_feature("skipped loop")
         if is_main:
-            loop.pace.was_growing = self._is_growing(loop)
+            loop.pace.was_growing |= loop.growth_bytes > 0
             self._note_run(loop, iterations)
             self.steps_skipped += iterations * loop.steps_per_iteration
             self._log.enter(step=self.steps_done + 1)
@@ -223,8 +240,9 @@ class LoopSkipper:
         return math.prod((one.items_left or 0) + 1 for one in self._loops[: self._loops.index(loop)])
 
     def _is_growing(self, loop: _Loop) -> bool:
-        left = _UNKNOWN_LENGTH if loop.items_left is None else loop.items_left + len(loop.levels)
-        return loop.growth_bytes * left * self._runs_left(loop) >= _LEAST_GROWTH_BYTES
+        left = next(one for one in (loop.items_left, loop.pace.to_limit(max), ASSUMED_ITERATIONS) if one is not None)
+        total_bytes = loop.growth_bytes * (left + len(loop.levels)) * (self._runs_left(loop) if loop.trains else 1)
+        return total_bytes >= _LEAST_GROWTH_OF_CARD * self._plan.card.total_memory
 
     def _needs_more_iterations(self, loop: _Loop) -> bool:
         if loop.trains and self._steps.count < (self._plan.steps or USUAL_STEPS):

@@ -60,7 +60,7 @@ class Numbers:
             if owner is None and (id(entries) in seen or (len(path) > 1 and dict.__len__(entries) > _MOST_ENTRIES)):
                 continue
             seen |= set() if owner else {id(entries)}
-            for name, value in list(dict.items(entries)):
+            for name, value in [one for one in dict.items(entries) if type(one[0]) in (str, int)]:
                 if type(value) in (int, Counter):
                     self.values[(*path, name)], self._owners[(*path, name)] = value, owner or entries
                 elif (

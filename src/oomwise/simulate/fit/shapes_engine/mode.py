@@ -60,7 +60,7 @@ class ShapeOnlyMode(DeviceMode):
         if info.name in _WAITS:
             return op(*args, **kwargs)
         if is_on_device and any(one.layout is not torch.strided for one in tensors):
-            self._host.give_up(f"{op.name()}, but `fit` cannot model sparse tensors")
+            self._host.give_up(f"{op.name()}, and only the CUDA engine follows sparse tensors")
         result = self._host.result(op, info, args, kwargs, tensors, is_on_device)
         if is_on_device:
             self._allocate_outputs(info, args, kwargs, tensors, result)
