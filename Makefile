@@ -43,7 +43,7 @@ lint: $(VENV)/.dev  ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idle machine
+bench: $(VENV)/.dev $(VENV)-cuda/.projects  ## Measure cost and speed; needs an idle machine
 	$(INSTALL) -e ".[bench]"
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/long_run.py
@@ -51,7 +51,7 @@ bench: $(VENV)/.dev $(VENV)-cuda/.ready  ## Measure cost and speed; needs an idl
 	$(BIN)/python benchmarks/many_ranks.py
 	$(BIN)/python benchmarks/logs.py
 	$(BIN)/python benchmarks/replay.py $(VENV)-cuda/bin/python
-	$(VENV)-cuda/bin/python -m pip install --quiet trl
+	$(VENV)-cuda/bin/python benchmarks/fit_model_types.py
 	$(VENV)-cuda/bin/python benchmarks/fit.py
 	$(VENV)-cuda/bin/python benchmarks/real_size.py
 	$(BIN)/python benchmarks/guard.py

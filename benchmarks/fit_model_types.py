@@ -2,9 +2,9 @@
 
     python fit_model_types.py [NAME…]
 
-Each takes a step and is evaluated, with its default config cut to four layers. To spare an import for each, they are
-forked from one rehearsal, on the CUDA engine. A config that fails in the same way with no oomwise, on the meta device,
-is broken and is not counted.
+Each takes a step and is evaluated, with its default config cut to four layers, or whole if that fails. To spare an
+import for each, they are forked from one rehearsal, on the CUDA engine. A default config that fails in the same way
+with no oomwise, on the meta device, is broken and is not counted.
 """
 
 import atexit
@@ -44,7 +44,7 @@ def shortened(config):
     return config
 
 
-def train(name, device):
+def train(name, device, is_whole):
     import timm
     import torch
     import transformers
@@ -59,7 +59,7 @@ def train(name, device):
             transformers.AutoConfig.for_model(model_type),
         )
         with torch.device(device):
-            model = auto.from_config(shortened(config))
+            model = auto.from_config(config if is_whole else shortened(config))
         size = getattr(getattr(config, "vision_config", config), "image_size", 224)
         images = torch.randn(2, 3, *(size if isinstance(size, (list, tuple)) else (size, size)))
         tokens = torch.randint(5, 20, (2, 128))
@@ -73,13 +73,13 @@ def train(name, device):
         model.eval()(**inputs)
 
 
-def in_child(name, device):
+def in_child(name, device, is_whole=True):
     """Returns the child's id and the error that it ended with."""
     ours, theirs = os.pipe()
     if not (pid := os.fork()):
         signal.alarm(LONGEST_S)
         try:
-            train(name, device)
+            train(name, device, is_whole)
         except Exception as error:
             traceback.print_exc()
             sys.last_value = error
@@ -99,7 +99,10 @@ def rehearse(names):
 
     plan = RehearsalPlan.from_text(os.environ["OOMWISE_FIT"])
     for name in names:
-        pid, error = in_child(name, "cuda")
+        pid, error = in_child(name, "cuda", is_whole=False)
+        if error:
+            plan.result_path().with_name(f"result-{pid}.json").unlink(missing_ok=True)
+            pid, error = in_child(name, "cuda")
         file = plan.result_path().with_name(f"result-{pid}.json")
         try:
             explain_rehearsal(Rehearsal.load(file), name, plan.card, 0)

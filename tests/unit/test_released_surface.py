@@ -54,7 +54,7 @@ FLAGS = {
     "explain": "--json --html --follow --all",
     "compare": "--json",
     "replay": "--capacity --conf --json",
-    "fit": "--gpu --gpus --engine --plan --context --steps --show-output --network --unguarded --json",
+    "fit": "--gpu --gpus --engine --plan --context --steps --time --show-output --network --unguarded --json",
     "fix": "--patch --apply --unsafe --steps --network --unguarded --json --host-limit --simulate-gpu",
     "demo": "",
 }

@@ -22,7 +22,7 @@ from oomwise._base.syntax import parse_quietly
 _WORD_BYTES = ctypes.sizeof(ctypes.c_size_t)
 _NEWEST_KNOWN = (3, 14)
 _TAG_BITS, _TAGGED_NUMBER = 3, 3  # from 3.14, a slot's lowest bits say what it holds
-_MOST_HEADER_WORDS = 48
+_MOST_HEADER_WORDS = 64
 
 
 class LoopSite(NamedTuple):
