@@ -1,6 +1,7 @@
 """What `oomwise fit` and the script's rehearsal pass to each other, through temporary files."""
 
 import dataclasses
+import itertools
 import json
 import os
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ NO_ROOM_EXIT_CODE = 74  # EX_IOERR
 CUDA, SHAPES = "cuda", "shapes"  # the engines
 
 USUAL_TIME_LIMIT_S = 60.0
+# For a script that fails after a skip. Each level includes the one before.
+SKIPS_ONLY_TRAINING, MOVES_NO_COUNTER = 1, 2
 
 _MOST_GPUS_PER_NODE = 8
 
@@ -62,8 +65,7 @@ class RehearsalPlan(NamedTuple):
     # Every token goes to the same experts.
     skews_choices: bool = False
     resume_from: str | None = None
-    # No counter is moved, and only a loop that trains is ended early.
-    is_cautious: bool = False
+    caution: int = 0
     guesses_smallest: bool = False
     time_limit_s: float = USUAL_TIME_LIMIT_S
 
@@ -181,6 +183,11 @@ class Rehearsal:
     def is_complete(self) -> bool:
         """Whether it ended as planned, and neither failed nor ran out of time before it had trained."""
         return self.ending in ("steps", "finished", "endless") or (self.ending == "time" and self.steps > 1)
+
+    @property
+    def peak_bytes(self) -> int:
+        changes = (self.requests[abs(one) - 1].bytes * (1 if one > 0 else -1) for one in self.events if one)
+        return max(itertools.accumulate(changes), default=0)
 
     @property
     def is_whole(self) -> bool:

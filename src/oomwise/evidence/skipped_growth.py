@@ -81,7 +81,7 @@ def add_growth(rehearsal: Rehearsal) -> None:
         like = requests[abs(events[position - 1]) - 1]
         rehearsal.growths.append(
             Growth(
-                run.location, rates.peak_bytes, total_bytes, run.steps_per_iteration, like.phase, run.skipped is None
+                run.location, rates.level_bytes, total_bytes, run.steps_per_iteration, like.phase, run.skipped is None
             )
         )
         if not iterations:

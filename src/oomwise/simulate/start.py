@@ -24,7 +24,8 @@ def arm(plan_text: str, adapt_libraries: Function) -> None:
         except OomwiseError as error:
             Rehearsal(ending="refused", problem=str(error)).save(plan.result_path())
             os._exit(1)
-        except Exception:  # the script must not go on, or it would train for real
+        except Exception as error:  # the script must not go on, or it would train for real
+            Rehearsal(ending="faulty", problem=f"{type(error).__name__}: {error}").save(plan.result_path())
             traceback.print_exc()
             sys.stderr.flush()
             os._exit(1)

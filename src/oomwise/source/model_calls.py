@@ -1,8 +1,6 @@
 """Finds the calls in the user's source that run a model, by the names that its models were seen to have."""
 
 import ast
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from oomwise._base.syntax import parse_quietly
@@ -10,14 +8,15 @@ from oomwise.source.nodes import FUNCTIONS, last_name
 
 # The methods of libraries' models that run them.
 _RUNNING = {"forward", "generate", "predict", "sample", "encode", "decode", "encode_image", "encode_text"}
+_MODES = ("train", "eval")
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def _calls(node: ast.AST, words: Counter[str]) -> Iterator[ast.Call]:
+def _calls(node: ast.AST, words: set[str]) -> Iterator[ast.Call]:
     """Leaves out `forward`, whose branches are settings, and a function that nothing names."""
     for child in ast.iter_child_nodes(node):
-        if not (isinstance(child, FUNCTIONS) and ("forward" in child.name or words[child.name] < 2)):
+        if not (isinstance(child, FUNCTIONS) and ("forward" in child.name or child.name not in words)):
             yield from [child] if isinstance(child, ast.Call) else ()
             yield from _calls(child, words)
 
@@ -44,8 +43,13 @@ def unreached_calls(
     sources: Mapping[str, str], lines_run: Mapping[str, set[int]], names: set[str], children: set[str]
 ) -> list[tuple[str, int]]:
     """`children` are the names of the models' direct parts."""
-    words = Counter(word for text in sources.values() for word in re.findall(r"\w+", text))
     trees = {file: tree for file, text in sources.items() if names and (tree := parse_quietly(text))}
+    nodes = (node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, (ast.Name, ast.Attribute)))
+    words = {
+        last_name(node)
+        for node in nodes
+        if not (isinstance(node, ast.Attribute) and node.attr in _MODES and last_name(node.value) in names)
+    }
     functions = [node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, FUNCTIONS)]
     by_name = {one.name: one for one in functions}
     calls = [(file, call) for file, tree in trees.items() for call in _calls(tree, words)]

@@ -15,9 +15,11 @@ from oomwise._base.job_environment import FIT_VARIABLE
 from oomwise._base.versions import CUDA_ENGINE
 from oomwise.evidence.rehearsal import (
     CUDA,
+    MOVES_NO_COUNTER,
     NO_ROOM_EXIT_CODE,
     RESULT_PATTERN,
     SHAPES,
+    SKIPS_ONLY_TRAINING,
     Ranks,
     Rehearsal,
     RehearsalPlan,
@@ -67,13 +69,18 @@ class Rehearser:
 
     def first(self) -> Rehearsal:
         """A job may count on every iteration, so one that fails after a skip is rehearsed with fewer of them."""
-        rehearsal = self._on_best_engine()
-        if "skipped loop" in rehearsal.features and rehearsal.problem:
-            with contextlib.suppress(OomwiseError):
-                if not (cautious := self.again(is_cautious=True)).problem and cautious.is_complete:
-                    self.plan = self.plan._replace(is_cautious=True)
-                    return cautious
-        return rehearsal
+        best = last = self._on_best_engine()
+        for caution, feature in ((SKIPS_ONLY_TRAINING, "skipped pass"), (MOVES_NO_COUNTER, "skipped steps")):
+            if last.problem and feature in last.features:
+                with contextlib.suppress(OomwiseError):
+                    problem, last = last.problem, self.again(caution=caution)
+                    if caution == MOVES_NO_COUNTER and feature in last.features and last.is_whole:
+                        last.ending, last.problem = "steps", f"{problem} once steps were skipped"
+                    if last.is_whole or (
+                        last.is_complete and (last.peak_bytes > best.peak_bytes or not best.is_complete)
+                    ):
+                        best, self.plan = last, self.plan._replace(caution=caution)
+        return best
 
     def _on_best_engine(self) -> Rehearsal:
         if self.plan.engine in (CUDA, SHAPES):

@@ -31,6 +31,9 @@ def write_outcome(report: FitReport, rehearsal: Rehearsal, program: str, card: C
     device = report.devices["0"]
     needed_bytes = max(device["peak_reserved"], device["resumed_reserved"] or 0) + device["outside"]
     text = f"{program} needs {format_size(needed_bytes)}"
+    # With no limit the allocator never gives back, so tensors that keep outgrowing their blocks reserve without end.
+    if report.out_of_memory and needed_bytes > 2 * (least_bytes := device["peak_allocated"] + device["outside"]):
+        text = f"{program} needs at least {format_size(least_bytes)}"
     text += f" on each of {rehearsal.gpus:,} GPUs" if rehearsal.gpus > 1 else ""
     if (device["resumed_reserved"] or 0) > device["peak_reserved"]:
         text += " to resume"

@@ -91,7 +91,7 @@ class LongestBatchLoaders:
             for batch in batches:
                 is_idle = self.model_calls == model_calls and time.monotonic() > deadline_s and not self._is_cautious
                 if is_idle or (own.dropped and not own.batches_left):
-                    self._device.note_feature("skipped loop")
+                    self._device.note_feature("skipped steps" if own.dropped else "skipped pass")
                     return
                 own.drawn, self.batches_drawn = own.drawn + 1, self.batches_drawn + 1
                 self._judged.loader_yielded((id(loader.dataset), loader.batch_size), len(batch[: self.most_rows]))

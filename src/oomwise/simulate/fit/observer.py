@@ -51,7 +51,7 @@ class TrainingObserver:
         self._plan, self._end, self._on_trained, self._batch = plan, end, on_trained, batch
         self._steps = StepCounter()
         self._anatomy = RehearsalAnatomy(log, self._steps)
-        self.loaders = LongestBatchLoaders(log, batch, plan.is_cautious)
+        self.loaders = LongestBatchLoaders(log, batch, plan.caution > 0)
         self.loops, self.uses = LoopSkipper(log, self._steps, self.loaders.passes, plan, end), ModelUses()
         self.loaders.most_rows = plan.changes.batch_size
         self._levers = LoopLevers(plan.changes, log.rehearsal)
@@ -188,8 +188,8 @@ class TrainingObserver:
         self._anatomy.optimizer_made(optimizer)
         return original(optimizer, *args, **kwargs)
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
-        if not self._outer_modules and self._device.moment.phase not in ("backward", "optimizer"):
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not self._outer_modules and self._device.moment.phase != "backward" and not self._steps.running_optimizer:
             self._work_started(None)  # a CUDA graph's replay calls no model
         self._steps.optimizer_started(optimizer)
         self._levers.optimizer_started(optimizer)
@@ -199,7 +199,8 @@ class TrainingObserver:
                 passes = min(self.loaders.batches_drawn, self._steps.backward_passes)
                 self._rehearsal.accumulation = passes + self.loops.passes_skipped
         self.loaders.batches_drawn = self.loops.passes_skipped = 0
-        self._device.enter(phase="optimizer")
+        has_closure = any(map(callable, (*args[1:2], kwargs.get("closure"))))  # which runs the passes first
+        self._device.enter(phase="forward" if has_closure else "optimizer")
 
     def _after_step(self, optimizer: Any, *_: object) -> None:
         device, rehearsal = self._device, self._rehearsal

@@ -105,7 +105,11 @@ class RehearsalSession:
             rehearsal.unreached, rehearsal.program = self.observer.uses.unreached(), _program_name()
             if self.observer.has_trained_enough:
                 ending = "steps" if problem else ending
-                rehearsal.guesses = [one for one in values.guesses if one.kind == "size" or one in rehearsal.guesses]
+                rehearsal.guesses = [
+                    one
+                    for one in values.guesses
+                    if one.kind == "size" or (one.is_users and one.kind == "branch") or one in rehearsal.guesses
+                ]
             else:
                 rehearsal.guesses = list(values.guesses)
             rehearsal.ending, rehearsal.problem = ending, problem

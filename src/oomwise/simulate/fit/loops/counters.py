@@ -10,6 +10,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from oomwise.probe.attributes import attributes, frame_variables
+
+_MOST_KEYS = 32
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
@@ -90,7 +93,37 @@ class Counter(_PlainWhenSaved):
         remainder.slopes, remainder.period = self.slopes, int(other)
         return remainder
 
+    def __truediv__(self, other: Any) -> Any:
+        if type(other) not in (int, float) or other <= 0:
+            return int.__truediv__(self, other)
+        share = _Share(int(self) / other)
+        share.counter, share.divisor = self, other
+        return share
+
+    def __hash__(self) -> int:
+        """`epoch in {30, 60}` compares nothing until then, so the sets at hand tell when."""
+        frame = sys._getframe(1)
+        names = (frame_variables(frame) | frame.f_globals).items()
+        named = [one for name, one in names if name in (*frame.f_code.co_names, *frame.f_code.co_varnames)]
+        members = [one for owner in named for name, one in attributes(owner).items() if name in frame.f_code.co_names]
+        for group in (*frame.f_code.co_consts, *named, *members):
+            for key in group if type(group) in (set, frozenset, dict) and len(group) <= _MOST_KEYS else ():
+                if type(key) is int and key > int(self):
+                    _note_change(operator.eq, self, key, (_place(), key))
+        return int.__hash__(self)
+
     __radd__, __rmul__ = __add__, __mul__
+
+
+class _Share(float):
+    """A counter divided by a number, such as the part of the run that is done."""
+
+    counter: Counter
+    divisor: float
+    __hash__ = float.__hash__
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return float, (float(self),)
 
 
 class _Remainder(_PlainWhenSaved):
@@ -138,21 +171,29 @@ def _sum(first: int, second: int, sign: int) -> int:
     return counter(int(first) + sign * int(second), slopes)
 
 
-def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Counter, Any], Any]:
-    def method(self: Counter, other: Any) -> Any:
+def _note_change(compare: Callable[[Any, Any], Any], followed: Counter, other: float, place: object) -> None:
+    value, limit = (_sum(followed, other, -1), 0) if isinstance(other, int) else (followed, other)
+    if (slopes := slopes_of(value)) and math.isfinite(limit):
+        slope, answer = min(slopes.values(), key=abs), compare(int(value), limit)
+        near = int((limit - int(value)) // slope)
+        changes = (n for n in (near, near + 1) if n > 0 and compare(int(value) + n * slope, limit) != answer)
+        _note(slopes, place, next(changes, None), is_periodic=False)
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def method(self: Counter | _Share, other: Any) -> Any:
         if not isinstance(other, (int, float)):
             return NotImplemented
-        value, limit = (_sum(self, other, -1), 0) if isinstance(other, int) else (self, other)
-        answer = compare(int(value), limit)
-        if (slopes := slopes_of(value)) and math.isfinite(limit):
-            slope = min(slopes.values(), key=abs)
-            near = int((limit - int(value)) // slope)
-            changes = (n for n in (near, near + 1) if n > 0 and compare(int(value) + n * slope, limit) != answer)
-            _note(slopes, _place(), next(changes, None), is_periodic=False)
-        return answer
+        plain = int(other) if isinstance(other, int) else float.__float__(other)
+        if isinstance(self, Counter):
+            _note_change(compare, self, other if isinstance(other, int) else plain, _place())
+            return compare(int(self), plain)
+        _note_change(compare, self.counter, plain * self.divisor, _place())
+        return compare(float(self), plain)
 
     return method
 
 
 for _name in _COMPARISONS:
-    setattr(Counter, f"__{_name}__", _comparison(getattr(operator, _name)))
+    for _kind in (Counter, _Share):
+        setattr(_kind, f"__{_name}__", _comparison(getattr(operator, _name)))

@@ -32,6 +32,7 @@ class LoopSite(NamedTuple):
     line: int
     is_for: bool
     is_endless: bool = False
+    makes_list: bool = False
 
 
 @functools.lru_cache(maxsize=64)
@@ -48,7 +49,10 @@ def _loops_of(code: CodeType) -> tuple[list[tuple[range, LoopSite]], list[tuple[
     for step, following in itertools.pairwise(steps):
         if step.opname == "FOR_ITER":
             line = next(line for start, end, line in lines if start <= step.offset < end)
-            fors.append((range(following.offset, step.argval), LoopSite(code, line or 0, True)))
+            body = range(following.offset, step.argval)
+            last_two = [one for one in steps if one.offset in body and one.opname != "EXTENDED_ARG"][-2:]
+            makes_list = [(one.opname, one.arg) for one in last_two[:1]] == [("LIST_APPEND", 2)]
+            fors.append((body, LoopSite(code, line or 0, True, makes_list=makes_list)))
     if any("JUMP" in step.opname and step.argval <= step.offset for step in steps):
         own_lines = {line for *_, line in lines}
         for node in (one for one in _while_statements(code.co_filename) if one.lineno in own_lines):
@@ -105,6 +109,12 @@ def _variables_at() -> int:
 
 def read(slot: ctypes.c_size_t) -> Any:
     return ctypes.cast(slot.value & ~_TAG_BITS, ctypes.py_object).value
+
+
+def list_being_made(site: LoopSite, slot: ctypes.c_size_t) -> list[Any] | None:
+    """A comprehension's list lies right beneath its iterator."""
+    below = read(ctypes.c_size_t.from_address(ctypes.addressof(slot) - _WORD_BYTES)) if site.makes_list else None
+    return below if type(below) is list else None
 
 
 def replace(slot: ctypes.c_size_t, iterator: object) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from oomwise._torch import simulation_api
 from oomwise.probe.attributes import frame_variables
 from oomwise.simulate.fit.loops.counters import Schedule, counter
+from oomwise.simulate.fit.loops.lists import repeat_latest
 
 _DEEPEST = 6
 _LISTED = {type(iter(one)) for one in ([0], (0,), {0}, {0: 0}, {0: 0}.items(), {0: 0}.values())}
@@ -55,6 +56,7 @@ class LoopIterator:
         self.items_left = min(counts, default=None)
         self.is_listed = any(type(one) in _LISTED for one in sources)
         self.stride = 0
+        self.made: list[Any] | None = None  # by a comprehension
         # For each schedule that follows the loop, the items in one of its iterations.
         self.items_per_iteration: dict[Schedule, int] = {}
         self._last_number: int | None = None
@@ -66,6 +68,7 @@ class LoopIterator:
         if items is None:
             self.items_left = 0
         else:
+            repeat_latest(self.made or [], items, 1)
             self._offset += self.stride * items * is_numbered
             self.items_left = self.items_left and self.items_left - items
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from oomwise.simulate.fit.loops import counters
-from oomwise.simulate.fit.loops.counters import Schedule
+from oomwise.simulate.fit.loops.counters import Event, Schedule
 from oomwise.simulate.fit.loops.variables import Numbers, Path
 
 
@@ -12,10 +12,15 @@ class Pace(Schedule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.slopes: dict[Path, int] | None = None
-        self.stride = 0
+        self.slopes: dict[Path, int] = {}
+        self.stride = self.items_per_iteration = 0
         self.is_confirmed = self.was_growing = self.has_visited_last = False
         self._last: dict[Path, int] | None = None
+        self._rises: dict[Path, int] | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        return self._rises is not None
 
     def restart(self) -> None:
         self.iteration, self.events, self._last = 0, {}, None
@@ -24,12 +29,14 @@ class Pace(Schedule):
         self._last = None
 
     def measure(self, numbers: Numbers) -> None:
-        """A counter is a number that rises by the same amount in each iteration."""
+        """A counter has risen by the same amount twice running. It may be reset once, as at an epoch's end."""
         if self._last is not None:
             rises = {path: int(one) - self._last[path] for path, one in numbers.values.items() if path in self._last}
-            self.is_confirmed = self.slopes is not None
-            known = rises if self.slopes is None else self.slopes
-            self.slopes = {path: rise for path, rise in known.items() if rise and rises.get(path) == rise}
+            earlier = rises if self._rises is None else self._rises
+            kept = {path: one for path, one in self.slopes.items() if one in (rises.get(path), earlier.get(path))}
+            steady = {path: rise for path, rise in rises.items() if rise and earlier.get(path) == rise}
+            self.slopes = (kept if self.is_confirmed else {}) | steady
+            self.is_confirmed, self._rises = self._rises is not None, rises
         self._last = {path: int(one) for path, one in numbers.values.items()}
 
     def advance(self, numbers: Numbers, iterations: int) -> None:
@@ -37,29 +44,27 @@ class Pace(Schedule):
         self.iteration += iterations
         counters.periods_seen -= {one.guarded for one in self.events.values() if one.iteration == self.iteration}
         for path, value in numbers.values.items():
-            slope, slopes = (self.slopes or {}).get(path, 0), counters.slopes_of(value)
+            slope, slopes = self.slopes.get(path, 0), counters.slopes_of(value)
+            if path in numbers.lists and self._rises and self._rises.get(path) != slope:
+                slope = 0  # it has been filled
             if slope or self in slopes:
-                numbers.set(path, raised := counters.counter(int(value) + slope * iterations, slopes | {self: slope}))
+                raised = numbers.set(
+                    path, counters.counter(int(value) + slope * iterations, slopes | {self: slope}), slope
+                )
                 if self._last is not None:
-                    self._last[path] = int(raised)
+                    self._last[path] = raised
+                if slope > 0 and (room := numbers.room_in(path)):
+                    self.events[path] = Event(self.iteration + room // slope, is_periodic=False)
 
-    def _distances(self, most: int | None, is_periodic: bool, seen: set[object]) -> list[int]:
+    def _distances(self, is_periodic: bool, seen: set[object]) -> list[int]:
         events = (one for place, one in self.events.items() if one.is_periodic == is_periodic and place not in seen)
-        distances = (event.iteration - self.iteration for event in events)
-        return [one for one in distances if one >= 0 and (most is None or one < most)]
+        return [event.iteration - self.iteration for event in events if event.iteration >= self.iteration]
 
     def to_limit(self, choose: Callable[..., int | None] = min) -> int | None:
         """Returns how many iterations lie before the nearest threshold, or the one that `choose` picks."""
-        return choose(self._distances(None, False, set()), default=None)
+        return choose(self._distances(False, set()), default=None)
 
-    def to_next_event(self, iterations_left: int | None) -> int | None:
-        """Returns how many iterations to skip. The rarest of the periodic events mostly brings the others with it."""
-        limit = min(self._distances(iterations_left, False, set()), default=None)
-        most = iterations_left if limit is None else limit + 1
-        return max(self._distances(most, True, counters.periods_seen), default=limit)
-
-    def to_nearest_event(self, iterations_left: int | None) -> int | None:
-        """While gradients accumulate, the nearest may be the optimizer's step, which must come each time."""
-        return min(
-            (one for kind in (False, True) for one in self._distances(iterations_left, kind, set())), default=None
-        )
+    def to_next_event(self, iterations_left: int | None, seen: set[object]) -> int | None:
+        """Returns how many iterations lie before the nearest event, apart from the periodic ones in `seen`."""
+        nearest = min(self._distances(False, set()) + self._distances(True, seen), default=None)
+        return None if nearest is None or (iterations_left is not None and nearest >= iterations_left) else nearest

@@ -9,7 +9,7 @@ from typing import Any
 from oomwise._base.code_origin import CodeOrigin, is_user_file, origin_of
 from oomwise.probe.attributes import class_attribute, frame_variables
 from oomwise.probe.user_frames import frames_outward
-from oomwise.simulate.fit.loops import frames
+from oomwise.simulate.fit.loops import frames, lists
 from oomwise.simulate.fit.loops.counters import Counter
 
 Path = tuple[object, ...]
@@ -48,8 +48,10 @@ class Numbers:
 
     def __init__(self, frame: FrameType) -> None:
         self.values: dict[Path, int] = {}
+        self.lists: dict[Path, Any] = {}  # their lengths are among the values
         self._owners: dict[Path, FrameType | dict[Any, Any]] = {}
         queue: collections.deque[tuple[Path, FrameType | None, dict[Any, Any]]] = collections.deque()
+        self._users_globals = [one.f_globals for one in job_frames(frame) if is_user_file(one.f_code.co_filename)]
         for one in job_frames(frame):
             queue.append(((one.f_code,), one, frame_variables(one)))
             if one is frame or is_user_file(one.f_code.co_filename):
@@ -63,13 +65,24 @@ class Numbers:
             for name, value in [one for one in dict.items(entries) if type(one[0]) in (str, int)]:
                 if type(value) in (int, Counter):
                     self.values[(*path, name)], self._owners[(*path, name)] = value, owner or entries
+                elif type(value) in (list, collections.deque):
+                    self.values[(*path, name)], self.lists[(*path, name)] = lists.followed_length(value), value
                 elif (
                     len(path) < _DEEPEST and name not in ("_modules", "__builtins__") and (inner := _entries_of(value))
                 ):
                     queue.append(((*path, name), None, inner))
 
-    def set(self, path: Path, value: int) -> None:
+    def set(self, path: Path, value: int, slope: int) -> int:
+        """Returns what it has become, since a list may not take that length."""
+        if path in self.lists:
+            return lists.set_length(self.lists[path], value, slope, self._users_globals)
         if isinstance(owner := self._owners[path], FrameType):
             frames.set_variables(owner, {str(path[-1]): value})
         else:
             dict.__setitem__(owner, path[-1], value)
+        return int(value)
+
+    def room_in(self, path: Path) -> int:
+        """Returns how many more items a bounded queue takes, and otherwise 0."""
+        most = getattr(self.lists.get(path), "maxlen", None)
+        return most - len(self.lists[path]) if most else 0
