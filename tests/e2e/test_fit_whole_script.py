@@ -155,17 +155,57 @@ def test_a_loop_that_cannot_be_ended_runs_out_of_time_and_says_how_to_allow_more
     assert not report["is_whole"] and "--time" in report["outcome"] and len(report["unreached"]) == 1
 
 
+KEEP = 'kept.append(torch.empty(2**20, dtype=torch.uint8, device="cuda"))'
+# For each, the MiB that it keeps in the end.
+KEEPING = {
+    "in short epochs": (f"for epoch in range(200):\n    for _ in range(50):\n        train(), {KEEP}", 10_000),
+    "every N steps": (f"for step in range(100_000):\n    train()\n    if step % 1000 == 0:\n        {KEEP}", 100),
+    "in each micro-batch": (
+        f"for step in range(500):\n    for _ in range(8):\n        model(model.bias).sum().backward(), {KEEP}"
+        "\n    train()",
+        4000,
+    ),
+    "up to a limit": (f"for _ in range(100_000):\n    train(), {KEEP}\n    len(kept) > 9000 and kept.pop(0)", 9000),
+    "in a bounded queue": (f"kept = deque(maxlen=9000)\nfor _ in range(100_000):\n    train(), {KEEP}", 9000),
+    "and joins it": (f"for _ in range(9000):\n    train(), {KEEP}\ntorch.cat(kept)", 18_000),
+    "until a placeholder stops it": (
+        f"for step in range(9000):\n    train(), {KEEP}\n    if step > 20 and model.bias.sum() < 9:\n        break",
+        9000,
+    ),
+}
+
+
 @pytest.mark.variant
-def test_a_script_that_needs_each_step_is_rehearsed_with_no_counter_moved(project):
+@pytest.mark.parametrize("name", KEEPING)
+def test_all_that_a_run_keeps_is_counted(project, name):
+    source, kept_mib = KEEPING[name]
+    report = fit(project, f"from collections import deque\nkept = []\n{source}", "--gpu=80GiB", "--time=4", expect=0)
+
+    assert report["peak_allocated"] == pytest.approx((kept_mib + 25) * MIB, rel=0.05) and report["is_whole"]
+
+
+@pytest.mark.variant
+def test_a_script_that_needs_each_step_is_rehearsed_with_no_counter_moved_and_that_is_said(project):
     source = """
-        losses = []
+        losses = {}
         for step in range(100_000):
-            losses.append(train())
-            losses[step]
+            losses[step] = train()
+            losses[max(0, step - 2)]
         evaluate()
     """
+    report = fit(project, source, "--gpu=80GiB", expect=0)
 
-    assert fit(project, source, expect=1)["is_whole"]
+    assert report["peak_phase"] == "evaluation" and "KeyError" in report["outcome"] and not report["is_whole"]
+
+
+@pytest.mark.variant
+@pytest.mark.parametrize(
+    "condition", ["step in {70_000, 80_000}", "0.7 <= step / 100_000 < 0.8", "step % 70_000 == 0 < step"]
+)
+def test_the_first_step_that_fails_is_named(project, condition):
+    source = f"for step in range(100_000):\n    if {condition}:\n        evaluate()\n    train()"
+
+    assert fit(project, source, "--time=4", expect=1)["findings"][0]["step"] == 70_001
 
 
 def test_a_batch_is_padded_in_every_dimension(project):

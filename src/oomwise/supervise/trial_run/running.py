@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -28,10 +26,11 @@ from oomwise._base.job_environment import (
 from oomwise.supervise.trial_run import landlock, launcher
 from oomwise.supervise.trial_run.access import Access
 from oomwise.supervise.trial_run.caches import EMPTY_CACHE_VARIABLES, is_cached, keep_downloads, library_caches
-from oomwise.supervise.trial_run.network import loopback, socket_filter
+from oomwise.supervise.trial_run.network import loopback
 from oomwise.supervise.trial_run.processes import kill_users_of, marker_variable
 from oomwise.supervise.trial_run.project_copy import ProjectCopy
-from oomwise.supervise.trial_run.scratch import command_calling, place_on_disk, scratch_folder
+from oomwise.supervise.trial_run.scratch import place_on_disk, scratch_folder
+from oomwise.supervise.trial_run.starting import started
 from oomwise.supervise.trial_run.surroundings import TRACKERS_OFF, named_paths
 from oomwise.supervise.trial_run.written import Written, remember_copy, written_files
 
@@ -101,7 +100,7 @@ def trial_run(
         )
         try:
             process, layers = stack.enter_context(
-                _started(launch, proxy, env=environment, cwd=working_folder, stdout=stdout, stderr=stderr)
+                started(launch, proxy, env=environment, cwd=working_folder, stdout=stdout, stderr=stderr)
             )
         except OSError as error:
             if error.errno in NO_ROOM:
@@ -168,61 +167,12 @@ def _works(guard: FileGuard, network: NetworkGuard) -> bool:
     with scratch_folder() as scratch:
         launch = launcher.Launch([], str(scratch), *guard, os.getpid(), network)
         try:
-            with _started(launch, None, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as (process, _):
+            with started(launch, None, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as (process, _):
                 return process.wait() == 0
         except OSError as error:
             if error.errno in NO_ROOM:
                 raise
             return False
-
-
-@contextlib.contextmanager
-def _started(
-    launch: launcher.Launch, proxy: "DownloadProxy | None", **options: Any
-) -> Iterator[tuple[psutil.Popen, Path | None]]:
-    """Yields the process once it has become the command, and its layers. Its own session keeps signals from it."""
-    options |= {"stdin": subprocess.DEVNULL, "start_new_session": True}
-    with contextlib.ExitStack() as stack:
-        if sys.platform == "linux":
-            plan = stack.enter_context(open(os.memfd_create("plan"), "w+b"))  # arguments may hold secrets
-            plan.write(json.dumps(launch).encode())
-            plan.seek(0)
-            channel, theirs = map(stack.enter_context, socket.socketpair())
-            with theirs:
-                command = command_calling(launcher.main, str(plan.fileno()), str(theirs.fileno()))
-                process = psutil.Popen(command, pass_fds=(plan.fileno(), theirs.fileno()), **options)
-        else:
-            process, channel = psutil.Popen(launch.command, **options), None
-        stack.enter_context(process)
-        try:
-            problem, layers = b"", None
-            while channel and (received := socket.recv_fds(channel, 1, 2))[0]:
-                message, descriptors = received[:2]
-                for descriptor in descriptors:
-                    stack.callback(os.close, descriptor)
-                if not descriptors:
-                    problem += message
-                elif message == launcher.LAYERS:
-                    layers = Path(f"/proc/self/fd/{descriptors[0]}")
-                else:
-                    stack.enter_context(_serving(descriptors, Path(launch.scratch), proxy))
-            if problem:
-                raise OSError(*json.loads(problem))
-            yield process, layers
-        finally:
-            kill_users_of(Path(launch.scratch), process)
-
-
-@contextlib.contextmanager
-def _serving(descriptors: list[int], scratch: Path, proxy: "DownloadProxy | None") -> Iterator[None]:
-    """Serves the proxy's socket, and the filter's questions if a second descriptor brings any."""
-    with socket.socket(fileno=os.dup(descriptors[0])) as listener, contextlib.ExitStack() as stack:
-        on_refused = proxy.on_refused if proxy else lambda _: None
-        for questions in descriptors[1:]:
-            stack.enter_context(socket_filter.answering(questions, scratch, listener.getsockname(), on_refused))
-        if proxy:
-            stack.enter_context(proxy.serving(listener))
-        yield
 
 
 def _write_replacements(scratch: Path, replaced: Mapping[Path, bytes]) -> dict[Path, Path]:

@@ -74,13 +74,13 @@ class LoopSkipper:
                 break
             kept += 1
         self._leave(kept)
-        for frame, site, slot in found[kept:]:
-            self._enter(frame, site, slot)
         place = tuple((frame.f_code, frame.f_lasti) for frame in stack)
         # Nothing marks the end of a `while` loop's iteration, but that it comes to the same place with new inner loops.
         if kept and not (loop := self._loops[kept - 1]).site.is_for and place in loop.places:
             loop.places.clear()
             self._iteration_ended(loop, found[kept - 1][0])
+        for frame, site, slot in found[kept:]:
+            self._enter(frame, site, slot)
         for loop in self._loops:
             loop.places.add(place)
             loop.models.add(id(model))
@@ -117,14 +117,14 @@ class LoopSkipper:
 
     def _iterations_lost_to_a_guess(self, loop: Loop) -> int:
         """A loss that never falls sets off early stopping, where the real run may go on."""
-        has_guessed = any(one.kind == "branch" and one.is_users for one in values.guesses)
+        has_guessed = any(one.kind == "branch" for one in values.guesses)
         is_at_limit = any(one.pace.to_limit() == 0 for one in (loop, *self._loops))
         left = loop.iterations_left if loop.site.is_for else loop.pace.to_limit(max)
         return (left or 0) if has_guessed and loop.trains and not is_at_limit else 0
 
     def _note_run(self, loop: Loop, skipped: int | None) -> None:
         if len(loop.marks) > 2:
-            location = format_location(loop.site.code.co_filename, loop.site.line)
+            location = format_location(loop.site.code.co_filename, loop.site.line).rpartition("-packages/")[2]
             run = LoopRun(location, list(loop.marks), skipped, self.steps_done, loop.steps_per_iteration)
             self._log.rehearsal.loops.append(run)
 
@@ -132,7 +132,7 @@ class LoopSkipper:
         has_trained = self.backward_passes > loop.passes or self.steps_done > loop.steps
         is_accumulating, iterator = has_trained and self.steps_done == loop.steps, loop.iterator()
         loop.item_s, loop.items = time.monotonic() - loop.ended_at_s, loop.items + 1
-        loop.trains, loop.items_left = loop.trains or has_trained, iterator and iterator.items_left
+        loop.trains, loop.items_left = loop.trains or has_trained, iterator.items_left if iterator else None
         pace = loop.accumulation_pace if is_accumulating else loop.pace
         pace.iteration += 1
         if is_accumulating:
@@ -149,7 +149,11 @@ class LoopSkipper:
                 self._skip(loop, pace, numbers)
         else:
             pace.forget_last()
-        loop.earlier_models, loop.models, loop.items_left = loop.models, set(), iterator and iterator.items_left
+        loop.earlier_models, loop.models, loop.items_left = (
+            loop.models,
+            set(),
+            iterator.items_left if iterator else None,
+        )
         loop.steps, loop.passes, loop.ended_at_s = self.steps_done, self.backward_passes, time.monotonic()
         loop.steps_at_mark = loop.steps_at_mark if is_accumulating else self.steps_done
 
