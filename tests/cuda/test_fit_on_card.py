@@ -200,7 +200,7 @@ def test_sparse_gradients_and_a_sparse_matrix_are_counted_by_their_entries(proje
 
 ARCHITECTURES = {(card.major, card.minor): card.name for card in CARDS if (card.major, card.minor) >= (7, 5)}
 # A real GPU raises for these too.
-NOT_FOR_CUDA = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "tensor_split"}
+NOT_FOR_CUDA = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", "sparse.mm reduce", "tensor_split"}
 
 
 @pytest.mark.parametrize("card", ARCHITECTURES.values())

@@ -208,6 +208,21 @@ def test_the_first_step_that_fails_is_named(project, condition):
     assert fit(project, source, "--time=4", expect=1)["findings"][0]["step"] == 70_001
 
 
+@pytest.mark.variant
+def test_a_size_that_follows_a_while_loops_counter_is_seen_at_its_largest_and_yaml_saves_the_counter(project):
+    source = """
+        import yaml
+        step = 0
+        while step < 100_000:
+            train(torch.ones(8 + 2048 * (step // 30_000), 1024))
+            step += 1
+        print(yaml.safe_dump({"steps": step}))
+    """
+    report = fit(project, source, "--time=4", expect=0)
+
+    assert report["input_shape"] == [8 + 3 * 2048, 1024] and "steps: 100000" in report["output"]
+
+
 def test_a_batch_is_padded_in_every_dimension(project):
     source = """
         images = [torch.zeros(120, 60) if index == 7 else torch.zeros(75, 133) for index in range(400)]

@@ -8,8 +8,10 @@ import math
 import operator
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
+from oomwise._base.import_hooks import when_imported
 from oomwise.probe.attributes import attributes, frame_variables
 
 _MOST_KEYS = 32
@@ -197,3 +199,13 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 for _name in _COMPARISONS:
     for _kind in (Counter, _Share):
         setattr(_kind, f"__{_name}__", _comparison(getattr(operator, _name)))
+
+
+def _save_as_plain_numbers(module: ModuleType) -> None:
+    """PyYAML goes by the exact type."""
+    for representer in (module.SafeRepresenter, module.Representer):
+        for kind, plain in ((Counter, int), (_Remainder, int), (_Share, float)):
+            representer.add_representer(kind, lambda dumper, value, plain=plain: dumper.represent_data(plain(value)))
+
+
+when_imported("yaml.representer", _save_as_plain_numbers)

@@ -17,6 +17,7 @@ class Pace(Schedule):
         self.is_confirmed = self.was_growing = self.has_visited_last = False
         self._last: dict[Path, int] | None = None
         self._rises: dict[Path, int] | None = None
+        self._thresholds_met: set[object] = set()
 
     @property
     def is_measured(self) -> bool:
@@ -63,6 +64,13 @@ class Pace(Schedule):
     def to_limit(self, choose: Callable[..., int | None] = min) -> int | None:
         """Returns how many iterations lie before the nearest threshold, or the one that `choose` picks."""
         return choose(self._distances(False, set()), default=None)
+
+    def is_new_threshold(self, distance: int) -> bool:
+        """Whether one lies so far ahead that has not been asked about before."""
+        places = {place for place, one in self.events.items() if one[:2] == (self.iteration + distance, False)}
+        is_new = not places <= self._thresholds_met
+        self._thresholds_met |= places
+        return is_new
 
     def to_next_event(self, iterations_left: int | None, seen: set[object]) -> int | None:
         """Returns how many iterations lie before the nearest event, apart from the periodic ones in `seen`."""

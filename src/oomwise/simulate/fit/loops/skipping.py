@@ -106,7 +106,7 @@ class LoopSkipper:
             loop.iterator, iterator.stride = weakref.ref(iterator), loop.pace.stride
             loop.items_left, iterator.made = iterator.items_left, frames.list_being_made(site, slot)
         for pace in (loop.pace, loop.accumulation_pace):
-            if pace.is_confirmed:
+            if pace.is_confirmed and self._plan.caution != MOVES_NO_COUNTER:
                 pace.advance(Numbers(frame), 0)
 
     def _leave(self, depth: int) -> None:
@@ -195,10 +195,12 @@ class LoopSkipper:
             iterator.items_per_iteration[pace], loop.pace.stride = items, iterator.stride
 
     def _to_skip(self, loop: Loop, left: int | None) -> int | None:
-        """Returns None if nothing is known of the loop's end."""
+        """Returns None if nothing is known of the loop's end.
+
+        A size may follow from the counter with no comparison, so the last iteration before a threshold or the end runs.
+        """
         if (to_event := loop.pace.to_next_event(left, counters.periods_seen)) is not None or not left:
-            return 0 if left == 0 else to_event
-        # A size may follow from the counter without any comparison, and is then at its largest in the end.
+            return 0 if left == 0 else to_event and to_event - loop.pace.is_new_threshold(to_event)
         is_quick = loop.item_s * loop.items_per_iteration < _WHOLE_SCRIPT_SHARE * self._plan.time_limit_s / 2
         visits_last, loop.pace.has_visited_last = is_quick and not loop.pace.has_visited_last, True
         return left - visits_last
