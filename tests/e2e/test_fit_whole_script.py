@@ -223,6 +223,13 @@ def test_a_size_that_follows_a_while_loops_counter_is_seen_at_its_largest_and_ya
     assert report["input_shape"] == [8 + 3 * 2048, 1024] and "steps: 100000" in report["output"]
 
 
+@pytest.mark.variant
+def test_a_script_that_exits_with_an_error_after_training_is_judged_as_far_as_it_came(project):
+    report = fit(project, "for _ in range(5):\n    train()\nsys.exit('no metric')", expect=0)
+
+    assert not report["is_whole"] and "exit code 1" in report["outcome"]
+
+
 def test_a_batch_is_padded_in_every_dimension(project):
     source = """
         images = [torch.zeros(120, 60) if index == 7 else torch.zeros(75, 133) for index in range(400)]

@@ -53,7 +53,7 @@ def test_a_bad_file_is_named_in_one_line(tmp_path, says, content):
 def test_an_empty_paste_exits_with_2(project):
     done = project.oomwise("explain", "-", "--json", input="")
 
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert done.returncode == 2 and done.stderr == f"oomwise: {json.loads(done.stdout)['error']}\n"
 
 
 def test_a_kind_is_told_by_content():

@@ -199,7 +199,10 @@ def test_the_compiler_is_off_only_during_a_rehearsal():
 def test_cudas_private_names_and_the_in_process_loader():
     assert hasattr(torch.cuda, simulation_api.CUDA_INITIALISER)
     assert all(hasattr(torch.cuda.memory, name) for name in simulation_api.CUDA_SNAPSHOT_FUNCTIONS)
-    assert next(simulation_api.iterate_in_process(torch.utils.data.DataLoader([7]))).item() == 7
+    loader = torch.utils.data.DataLoader([7, 8, 9])
+    assert all(hasattr(loader, name) for name in simulation_api.LOADER_ITERATOR_MAKERS)
+    assert next(iterator := simulation_api.iterate_in_process(loader, loader)).item() == 7
+    assert (simulation_api.batches_left(iterator), simulation_api.batches_left(iter([1]))) == (2, None)
 
 
 def test_buffers():

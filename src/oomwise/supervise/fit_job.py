@@ -134,23 +134,31 @@ class Rehearser:
             )
         results = [Rehearsal.load(path) for path in folder.glob(RESULT_PATTERN)]
         rehearsal = max(results, key=_weight, default=None)
-        if exit_code and not (rehearsal and rehearsal.ending == "steps"):
-            if refusal := _REFUSAL.search(f"{rehearsal and rehearsal.problem}\n{tail}"):
-                raise _EngineFailed(refusal[0], plan.engine)
-            if -exit_code in _CRASHES or exit_code - 128 in _CRASHES:
-                raise _EngineFailed("it crashed, which is probably a fault in oomwise", plan.engine)
-            last_line = tail.rpartition("\n")[2][-200:]
-            problem = (rehearsal and rehearsal.problem) or last_line
-            is_own_ending = rehearsal is not None and rehearsal.ending in ("refused", "unmodelled")
-            if not is_own_ending and (way_out := way_out_of(f"{problem}\n{tail}", self._access)):
-                raise OomwiseError(f"{name} failed ({problem}): {way_out}")
-            if rehearsal is None or rehearsal.ending == "finished":
-                how = f"by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"with exit code {exit_code}"
-                raise OomwiseError(f"{name} ended {how} ({last_line or 'no output'}): add --show-output to see why")
+        if exit_code:
+            self._judge_failure(rehearsal, exit_code, tail, plan.engine)
         if rehearsal is None:
             raise OomwiseError(f"{name} never imported torch, so there is nothing to fit: pass the training script")
         add_growth(rehearsal)
         return rehearsal
+
+    def _judge_failure(self, rehearsal: Rehearsal | None, exit_code: int, tail: str, engine: str) -> None:
+        """Raises OomwiseError, unless the rehearsal has its own problem to report or had trained before it failed."""
+        last_line = tail.rpartition("\n")[2][-200:]
+        problem = (rehearsal and rehearsal.problem) or last_line
+        way_out = way_out_of(f"{problem}\n{tail}", self._access)
+        how = f"by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"with exit code {exit_code}"
+        ended = f"{self._job.name} ended {how} ({last_line or 'no output'})"
+        if rehearsal and (rehearsal.ending == "steps" or (rehearsal.ending == "finished" and rehearsal.steps > 2)):
+            rehearsal.ending = "steps"
+            rehearsal.problem = (rehearsal.problem or ended) + (f" ({way_out})" if way_out else "")
+        elif refusal := _REFUSAL.search(f"{problem}\n{tail}"):
+            raise _EngineFailed(refusal[0], engine)
+        elif -exit_code in _CRASHES or exit_code - 128 in _CRASHES:
+            raise _EngineFailed("it crashed, which is probably a fault in oomwise", engine)
+        elif way_out and not (rehearsal and rehearsal.ending in ("refused", "unmodelled")):
+            raise OomwiseError(f"{self._job.name} failed ({problem}): {way_out}")
+        elif rehearsal is None or rehearsal.ending == "finished":
+            raise OomwiseError(f"{ended}: add --show-output to see why")
 
 
 class _EngineFailed(OomwiseError):

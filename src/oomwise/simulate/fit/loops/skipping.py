@@ -149,11 +149,8 @@ class LoopSkipper:
                 self._skip(loop, pace, numbers)
         else:
             pace.forget_last()
-        loop.earlier_models, loop.models, loop.items_left = (
-            loop.models,
-            set(),
-            iterator.items_left if iterator else None,
-        )
+        loop.earlier_models, loop.models = loop.models, set()
+        loop.items_left = iterator.items_left if iterator else None
         loop.steps, loop.passes, loop.ended_at_s = self.steps_done, self.backward_passes, time.monotonic()
         loop.steps_at_mark = loop.steps_at_mark if is_accumulating else self.steps_done
 
@@ -258,9 +255,8 @@ class LoopSkipper:
             return False
         if self._plan.caution and not loop.trains:
             return False
-        if not loop.is_skipping and (
-            loop.iterations_run + loop.items > 1 or loop.pace.is_confirmed
-        ):  # the first is slow
+        is_timed = loop.iterations_run + loop.items > 1 or loop.pace.is_confirmed  # the first iteration is slow
+        if is_timed and not loop.is_skipping:
             own_share = loop.item_s * (left or 0) / self._plan.time_limit_s
             is_long = self.share_of_time + own_share * self._runs_left(loop) > _WHOLE_SCRIPT_SHARE
             loop.is_skipping = loop.site.is_endless or (is_long and (left is None or own_share > _WHOLE_LOOP_SHARE))
