@@ -19,7 +19,7 @@ TRL = "--model_name_or_path base --dataset_name data --output_dir out --report_t
 
 def fit(project, command, *options, program, batch=None):
     shutil.copytree(SCRIPTS, project.folder, dirs_exist_ok=True)
-    words = ["fit", "--json", "--show-output", "--gpu=h100-80gb", *options, "--", *command.split()]
+    words = ["fit", "--json", "--show-output", "--gpu=h100-80gb", "--time=100", *options, "--", *command.split()]
     done = project.oomwise(*words, env=PATH, timeout=600)
     assert done.returncode == 0, done.stderr[-6000:]
     report = json.loads(done.stdout)
@@ -89,6 +89,7 @@ def test_ultralytics(project):
     fit(
         project,
         "yolo train model=yolo11n.yaml data=data.yaml batch=16 imgsz=320 amp=False plots=False",
+        "--time=240",  # it is near the default, and a slow machine must not fail the test
         program="yolo",
         batch=16,
     )

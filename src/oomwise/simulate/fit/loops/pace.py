@@ -34,7 +34,10 @@ class Pace(Schedule):
         if self._last is not None:
             rises = {path: int(one) - self._last[path] for path, one in numbers.values.items() if path in self._last}
             earlier = rises if self._rises is None else self._rises
-            kept = {path: one for path, one in self.slopes.items() if one in (rises.get(path), earlier.get(path))}
+            was_reset = {
+                path for path, one in self.slopes.items() if earlier.get(path) == one and rises.get(path, 0) <= 0
+            }
+            kept = {path: one for path, one in self.slopes.items() if rises.get(path) == one or path in was_reset}
             steady = {path: rise for path, rise in rises.items() if rise and earlier.get(path) == rise}
             self.slopes = (kept if self.is_confirmed else {}) | steady
             self.is_confirmed, self._rises = self._rises is not None, rises

@@ -137,9 +137,9 @@ class LoopSkipper:
         pace.iteration += 1
         if is_accumulating:
             (levels := loop.accumulation_levels).append(self._log.requested_bytes())
-            pace.was_growing |= (
-                len(levels) > 1 and (levels[-1] - levels[-2]) * ASSUMED_ITERATIONS > self._least_growth_bytes
-            )
+            if len(levels) > 2:  # one rise may be a larger batch
+                rise_bytes = min(levels[-1] - levels[-2], levels[-2] - levels[-3])
+                pace.was_growing = rise_bytes * ASSUMED_ITERATIONS > self._least_growth_bytes
         else:
             loop.add_iteration(self._log.mark(), self._log.requested_bytes(), self.steps_done, self._passes)
             self._revisit_what_keeps_memory(loop)
