@@ -390,7 +390,7 @@ def _piles_up(kept: list[Allocation], ends: list[int]) -> bool:
 def _from_fit(failure: PredictedFailure) -> Fix | None:
     if (growth := failure.growth) is None or (growth.phase == "evaluation" and not growth.steps_per_iteration):
         return None
-    comment = "To see what keeps it, and whether that levels off, run it with `oomwise run --simulate-gpu`"
+    comment = "To see which variable keeps it, run `oomwise run --simulate-gpu SIZE SCRIPT`, with your card's size"
     return [Advice(comment, changes_results=False)]
 
 
