@@ -46,6 +46,11 @@ def describe_moment(phase: str | None, steps_done: int) -> str:
     return f"{describe_phase(phase)} {when}" if phase in _PHASE_NAMES else when
 
 
+def describe_places(places: list[str], most_shown: int) -> str:
+    more = f" and {len(places) - most_shown} more" if len(places) > most_shown else ""
+    return ", ".join(places[:most_shown]) + more
+
+
 def describe_shape(shape: list[int]) -> str:
     return " × ".join(map(str, shape))
 

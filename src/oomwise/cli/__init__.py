@@ -56,10 +56,8 @@ def main() -> None:
             fail(f"a fault in oomwise: {type(error).__name__}: {error}")
             error.__notes__ = ["This is a fault in oomwise, and not in your job. Please report it."]
             raise
-        say(
-            line
-            := f"cannot write{f' {error.filename}' if error.filename else ''} ({error.strerror}): free some disk space"
-        )
+        line = f"cannot write{f' {error.filename}' if error.filename else ''} ({error.strerror}): free some disk space"
+        say(line)
         fail(line)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try the unwritten output again as it exits
         exit_code = _BAD_INPUT

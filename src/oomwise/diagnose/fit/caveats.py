@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from oomwise._base.wording import count, describe_shape
+from oomwise._base.wording import count, describe_places, describe_shape
 from oomwise.diagnose.fit.outcome import describe_growth, large_growth
 from oomwise.evidence.rehearsal import CUDA, Rehearsal
 
@@ -25,8 +25,7 @@ def describe_caveats(rehearsal: Rehearsal, fits: bool, is_tight: bool) -> Iterat
         for is_users in (True, False):
             places = [one.location for one in rehearsal.guesses if (one.kind, one.is_users) == (kind, is_users)]
             if places and (is_users or kind != "count"):
-                more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
-                yield f"{', '.join(places[:_PLACES_SHOWN])}{more}: the script {words}."
+                yield f"{describe_places(places, _PLACES_SHOWN)}: the script {words}."
     if "adopted" in rehearsal.features:
         yield "The script never moves its model to a GPU, so the model and its inputs were taken to be there."
     if "several GPUs" in rehearsal.features:

@@ -1,7 +1,7 @@
 """The headline of `fit`'s answer: what the script needs, and what was not seen."""
 
 from oomwise._base.sizes import MIB, format_size
-from oomwise._base.wording import count
+from oomwise._base.wording import count, describe_places
 from oomwise.diagnose.findings import FitReport
 from oomwise.evidence.cards import CARDS, Card
 from oomwise.evidence.rehearsal import Growth, Rehearsal
@@ -55,6 +55,5 @@ def _unseen(rehearsal: Rehearsal) -> list[str]:
     elif rehearsal.problem:
         sentences.append(f"The rehearsal ended after {count(rehearsal.steps, 'step')}, as {rehearsal.problem}.")
     if places := rehearsal.unreached:
-        more = f" and {len(places) - _PLACES_SHOWN} more" if len(places) > _PLACES_SHOWN else ""
-        sentences.append(f"It did not reach the use of the model at {', '.join(places[:_PLACES_SHOWN])}{more}.")
+        sentences.append(f"It did not reach the use of the model at {describe_places(places, _PLACES_SHOWN)}.")
     return sentences

@@ -112,8 +112,6 @@ class TrainingObserver:
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
         evaluates = is_evaluation(model, _inputs(args, kwargs), is_trainable)
         self._device.enter(phase="evaluation" if evaluates else "forward")
-        if evaluates and not model.training:
-            self._device.note_feature("evaluation")
         if not self._models:  # those were made to initialise weights
             values.forget_libraries_guesses()
         if model not in self._models:

@@ -35,12 +35,8 @@ def library_caches(variables: Mapping[str, str]) -> dict[str, Path]:
 
 def is_cached(path: Path, caches: Mapping[str, Path]) -> bool:
     """Whether a library wrote it for itself. The two caches of models may be folders that hold results too."""
-    for name, cache in caches.items():
-        if path.is_relative_to(cache) and _OWN_PATHS.get(name, re.compile("")).match(
-            path.relative_to(cache).as_posix()
-        ):
-            return True
-    return False
+    inside = ((name, path.relative_to(cache)) for name, cache in caches.items() if path.is_relative_to(cache))
+    return any(name not in _OWN_PATHS or _OWN_PATHS[name].match(rest.as_posix()) for name, rest in inside)
 
 
 def _is_download(path: Path, caches: Mapping[str, Path]) -> bool:

@@ -51,8 +51,9 @@ class Numbers:
         self.lists: dict[Path, Any] = {}  # their lengths are among the values
         self._owners: dict[Path, FrameType | dict[Any, Any]] = {}
         queue: collections.deque[tuple[Path, FrameType | None, dict[Any, Any]]] = collections.deque()
-        self._users_globals = [one.f_globals for one in job_frames(frame) if is_user_file(one.f_code.co_filename)]
-        for one in job_frames(frame):
+        stack = job_frames(frame)
+        self._users_globals = [one.f_globals for one in stack if is_user_file(one.f_code.co_filename)]
+        for one in stack:
             queue.append(((one.f_code,), one, frame_variables(one)))
             if one is frame or is_user_file(one.f_code.co_filename):
                 queue.append(((one.f_code.co_filename,), None, one.f_globals))
